@@ -1,0 +1,148 @@
+#include "ref_cpu/base/file.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include "ref_cpu/base/error.hpp"
+
+namespace step5 {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Buffer = std::array<char, 1 << 16>;
+
+/// Blames the machine for exhausted or failing resources, and the request for the rest.
+[[noreturn]] void fail(const Path& path, std::string_view action, int code = errno) {
+  const std::string message =
+      fmt::format("{}: cannot {}: {}", path.string(), action, std::strerror(code));
+  for (const int exhausted : {ENOSPC, EDQUOT, EFBIG, EIO, ENOMEM, EMFILE, ENFILE, EPIPE}) {
+    if (code == exhausted) throw EnvironmentError("{}", message);
+  }
+  throw InputError("{}", message);
+}
+
+Descriptor open_or_fail(const Path& path, int flags) {
+  Descriptor file(::open(path.c_str(), flags | O_CLOEXEC));
+  if (!file.valid()) fail(path, "open");
+  return file;
+}
+
+Index read_some(const Descriptor& file, Buffer& buffer, const Path& path) {
+  const Index count = ::read(file.get(), buffer.data(), buffer.size());
+  if (count < 0) fail(path, "read");
+  return count;
+}
+
+void write_all(const Descriptor& file, std::span<const std::byte> bytes, const Path& path) {
+  while (!bytes.empty()) {
+    const Index count = ::write(file.get(), bytes.data(), bytes.size());
+    if (count < 0) fail(path, "write");
+    bytes = bytes.subspan(count);
+  }
+}
+
+}  // namespace
+
+Descriptor::Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  std::swap(fd_, other.fd_);
+  return *this;
+}
+
+Descriptor::~Descriptor() {
+  if (valid()) ::close(fd_);
+}
+
+MappedFile::MappedFile(const Path& path) {
+  const Descriptor file = open_or_fail(path, O_RDONLY | O_NONBLOCK);
+  struct stat status {};
+  if (::fstat(file.get(), &status) != 0) fail(path, "inspect");
+  if (!S_ISREG(status.st_mode)) throw InputError("{}: expected a regular file", path.string());
+  if (status.st_size == 0) return;
+  void* start = ::mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, file.get(), 0);
+  if (start == MAP_FAILED) fail(path, "map");  // NOLINT(performance-no-int-to-ptr)
+  bytes_ = {static_cast<const std::byte*>(start), static_cast<std::size_t>(status.st_size)};
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) ::munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::release_pages() const {
+  ::madvise(const_cast<std::byte*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+}
+
+AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path_, error);
+  if (fs::is_directory(status) || !path_.has_filename()) fail(path_, "write", EISDIR);
+  is_stream_ = fs::is_other(status);
+  destination_ = is_stream_ ? fs::temp_directory_path() / path_.filename()
+                            : fs::weakly_canonical(fs::absolute(path_), error);
+  if (!is_stream_ && error) fail(path_, "write", error.value());
+  scratch_ = fmt::format("{}.{}.partial", destination_.string(), ::getpid());
+
+  // A nameless file leaves nothing behind even after SIGKILL, but not every file system has them.
+  file_ = Descriptor(::open(scratch_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
+  if (file_.valid()) return;
+  file_ = Descriptor(::open(scratch_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666));
+  if (!file_.valid()) fail(path_, "write");
+  scratch_exists_ = true;
+}
+
+AtomicFile::~AtomicFile() {
+  if (scratch_exists_) ::unlink(scratch_.c_str());
+}
+
+void AtomicFile::write_at(Index offset, std::span<const std::byte> bytes) {
+  if (::lseek(file_.get(), offset, SEEK_SET) < 0) fail(path_, "write");
+  write_all(file_, bytes, path_);
+}
+
+void AtomicFile::commit() {
+  if (is_stream_) return copy_to_stream();
+  if (::fsync(file_.get()) != 0) fail(path_, "write");
+  if (!scratch_exists_) {
+    const std::string nameless = fmt::format("/proc/self/fd/{}", file_.get());
+    if (::linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, scratch_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      fail(path_, "write");
+    }
+    scratch_exists_ = true;
+  }
+  if (::rename(scratch_.c_str(), destination_.c_str()) != 0) fail(path_, "write");
+  scratch_exists_ = false;
+}
+
+void AtomicFile::copy_to_stream() const {
+  const Descriptor stream = open_or_fail(path_, O_WRONLY);
+  if (::lseek(file_.get(), 0, SEEK_SET) < 0) fail(path_, "write");
+  Buffer buffer;
+  while (const Index count = read_some(file_, buffer, path_)) {
+    write_all(stream, std::as_bytes(std::span(buffer).first(count)), path_);
+  }
+}
+
+std::string read_file(const Path& path) {
+  const Descriptor file = open_or_fail(path, O_RDONLY);
+  std::string text;
+  Buffer buffer;
+  while (const Index count = read_some(file, buffer, path)) text.append(buffer.data(), count);
+  return text;
+}
+
+void write_file(const Path& path, std::string_view text) {
+  AtomicFile file(path);
+  file.write_at(0, std::as_bytes(std::span(text)));
+  file.commit();
+}
+
+}  // namespace step5

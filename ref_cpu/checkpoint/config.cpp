@@ -1,0 +1,221 @@
+#include "ref_cpu/checkpoint/config.hpp"
+
+#include <charconv>
+#include <cmath>
+#include <initializer_list>
+#include <sstream>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json.hpp"
+#include "ref_cpu/formats/numbers.hpp"
+
+namespace step5 {
+namespace {
+
+// Ids and positions travel in floats, and a packed region id has 24 bits.
+constexpr Index max_count = Index{1} << 24;
+constexpr Index max_width = Index{1} << 18;
+constexpr Index max_heads = 4096;  // also their width, layers and experts
+
+float positive(const JsonField& field) {
+  const auto value = static_cast<float>(field.number());
+  if (value <= 0 || !std::isfinite(value)) field.fail("a positive number");
+  return value;
+}
+
+/// A key that only restates another, or names a feature, must agree when it is present.
+void expect(const JsonField& parent, const std::string& key, const Json& value,
+            std::string_view reason = "the only setting implemented") {
+  if (parent.has(key) && parent[key].value() != value) {
+    parent[key].fail(fmt::format("{} ({})", value.dump(), reason));
+  }
+}
+
+void check_model_type(const JsonField& parent) {
+  if (!parent.has("model_type")) return;
+  const std::set<std::string> known{"step5", "step5_vl", "step4", "step3p5v"};
+  if (known.contains(parent["model_type"].string())) return;
+  parent["model_type"].fail("step5, step5_vl, step4 or step3p5v");
+}
+
+void check_architecture(const JsonField& text) {
+  for (const char* feature : {"fp32_residual_connection", "use_head_wise_attn_gate",
+                              "use_moe_router_bias", "need_fp32_gate", "norm_expert_weight"}) {
+    expect(text, feature, true);
+  }
+  expect(text, "att_impl_type", "GQA");
+  expect(text, "moe_router_activation", "sigmoid");
+  expect(text, "tie_word_embeddings", false);
+  if (text.has("rope_scaling")) expect(text["rope_scaling"], "factor", 1.0);
+}
+
+/// A setting given once for each layer, or once for all.
+JsonField for_layer(const JsonField& field, Index layer, Index layers) {
+  if (!field.value().is_array()) return field;
+  if (field.list_size() < layers) {
+    field.fail(fmt::format("an entry for each of the {} layers (num_hidden_layers)", layers));
+  }
+  return field[layer];
+}
+
+Heads parse_heads(const JsonField& text) {
+  const Heads heads{text["num_attention_heads"].integer(1, max_heads),
+                    text["num_attention_groups"].integer(1, max_heads),
+                    text["head_dim"].integer(1, max_heads)};
+  if (heads.count % heads.groups != 0) {
+    text["num_attention_groups"].fail(
+        fmt::format("a divisor of num_attention_heads ({})", heads.count));
+  }
+  expect(text, "num_sliding_attention_heads", heads.count, "num_attention_heads");
+  for (const std::string kind : {"_full_attention", "_sliding_attention"}) {
+    expect(text, "head_dim" + kind, heads.dim, "head_dim");
+    expect(text, "num_attention_groups" + kind, heads.groups, "num_attention_groups");
+  }
+  if (text.has("attention_other_setting")) {
+    const JsonField other = text["attention_other_setting"];
+    expect(other, "num_attention_heads", heads.count, "as for the other layers");
+    expect(other, "num_attention_groups", heads.groups, "as for the other layers");
+    expect(other, "head_dim", heads.dim, "as for the other layers");
+    expect(other, "true_head_dim", heads.dim, "head_dim");
+  }
+  return heads;
+}
+
+IndexerConfig parse_indexer(const JsonField& sparse, Index groups) {
+  expect(sparse, "enabled", true);
+  expect(sparse, "sparse_indexer_use_rope", true);
+  expect(sparse, "sparse_indexer_num_k_heads", 1);
+  expect(sparse, "sparse_indexer_q_norm_type", "rmsnorm");
+  expect(sparse, "sparse_indexer_k_norm_type", "layernorm");
+  expect(sparse, "sparse_indexer_csa_z_norm_type", "none");
+  expect(sparse, "compression_method", "csa_block_compress");
+  expect(sparse, "apply_to_layer_types", Json::array({"full_attention"}));
+  expect(sparse, "num_provider_groups", groups, "num_attention_groups");
+
+  IndexerConfig indexer;
+  const JsonField heads = sparse["sparse_indexer_num_heads"];
+  indexer.heads = {heads.integer(1, max_heads), groups, sparse["proxy_dim"].integer(1, max_heads)};
+  if (indexer.heads.count % groups != 0) {
+    heads.fail(fmt::format("a multiple of num_attention_groups ({})", groups));
+  }
+  const JsonField span = sparse["sparse_indexer_rope_dim"];
+  indexer.rope_span = span.integer(0, indexer.heads.dim);
+  if (indexer.rope_span % 2 != 0) span.fail("an even number");
+  const JsonField region = sparse["region_block_size"];
+  indexer.region = region.integer(1, 64);
+  if (64 % indexer.region != 0) region.fail("a power of two");
+  indexer.topk = sparse["topk"].integer(1, max_width);
+  return indexer;
+}
+
+std::set<Index> parse_layer_enum(const JsonField& field, Index layers) {
+  std::set<Index> result;
+  std::istringstream items(field.string());
+  for (std::string item; std::getline(items >> std::ws, item, ',');) {
+    item.erase(item.find_last_not_of(' ') + 1);
+    Index layer = -1;
+    const char* end = item.data() + item.size();
+    if (std::from_chars(item.data(), end, layer).ptr != end || layer < 0 || layer >= layers) {
+      field.fail(fmt::format("comma-separated layers from 0 to {}", layers - 1));
+    }
+    result.insert(layer);
+  }
+  return result;
+}
+
+std::set<Index> parse_moe_layers(const JsonField& text, Index layers) {
+  if (!text.has("moe_layer_list")) {
+    const bool dense_only = text.has("use_moe") && text["use_moe"].value() == false;
+    if (dense_only && !text.has("moe_layers_enum")) return {};
+    return parse_layer_enum(text["moe_layers_enum"], layers);
+  }
+  std::set<Index> result;
+  const JsonField list = text["moe_layer_list"];
+  for (Index i = 0; i < list.list_size(); ++i) result.insert(list[i].integer(0, layers - 1));
+  if (text.has("moe_layers_enum") && parse_layer_enum(text["moe_layers_enum"], layers) != result) {
+    text["moe_layers_enum"].fail("the same layers as moe_layer_list");
+  }
+  return result;
+}
+
+void parse_moe(const JsonField& text, Config& config) {
+  expect(text, "use_moe", true, "some layers are listed as MoE");
+  config.expert_width = text["moe_intermediate_size"].integer(1, max_width);
+  config.shared_width = text["share_expert_dim"].integer(1, max_width);
+  config.experts = text["moe_num_experts"].integer(1, max_heads);
+  config.slots = text["moe_top_k"].integer(1, config.experts);
+  expect(text, "num_experts_per_tok", config.slots, "moe_top_k");
+  config.routed_scale = positive(text["moe_router_scaling_factor"]);
+}
+
+LayerConfig parse_layer(const JsonField& text, Index index, Index layers, Index head_dim) {
+  const auto setting = [&](const char* key) { return for_layer(text[key], index, layers); };
+  LayerConfig layer;
+
+  const JsonField type = setting("layer_types");
+  layer.full_attention = type.string() == "full_attention";
+  if (!layer.full_attention && type.string() != "sliding_attention") {
+    type.fail("full_attention or sliding_attention");
+  }
+  const JsonField factor = setting("partial_rotary_factors");
+  const double span = std::round(static_cast<double>(head_dim) * factor.number());
+  if (span < 0 || span > static_cast<double>(head_dim) || std::fmod(span, 2) != 0) {
+    factor.fail(fmt::format("a share of head_dim ({}) that is an even number", head_dim));
+  }
+  layer.rope = {static_cast<Index>(span), positive(setting("rope_theta"))};
+  if (layer.rope.theta < 1) setting("rope_theta").fail("at least 1");
+  layer.swiglu_limit = positive(setting("swiglu_limits"));
+  layer.shared_limit = positive(setting("swiglu_limits_shared"));
+  return layer;
+}
+
+void parse_quantization(const JsonField& quantization, Config& config) {
+  expect(quantization, "quant_method", "fp8");
+  expect(quantization, "fmt", "e4m3");
+  expect(quantization, "activation_scheme", "dynamic");
+  expect(quantization, "weight_block_size", Json::array({fp8_block, fp8_block}));
+  config.quantized = true;
+  if (!quantization.has("modules_to_not_convert")) return;
+  const JsonField modules = quantization["modules_to_not_convert"];
+  for (Index i = 0; i < modules.list_size(); ++i) {
+    config.unconverted_modules.insert(modules[i].string());
+  }
+}
+
+}  // namespace
+
+Config parse_config(std::string_view source, const std::string& origin) {
+  const Json json = parse_json_object(source, origin);
+  const JsonField top(json, origin);
+  const JsonField text = top.has("text_config") ? top["text_config"] : top;
+  check_model_type(top);
+  check_model_type(text);
+  check_architecture(text);
+
+  Config config;
+  config.hidden = text["hidden_size"].integer(1, max_width);
+  config.vocabulary = text["vocab_size"].integer(1, max_count);
+  config.max_positions = text["max_position_embeddings"].integer(1, max_count);
+  config.eps = positive(text["rms_norm_eps"]);
+  config.heads = parse_heads(text);
+  config.window = text["sliding_window"].integer(1, max_count);
+  config.dense_width = text["intermediate_size"].integer(1, max_width);
+
+  const Index layers = text["num_hidden_layers"].integer(1, max_heads);
+  const std::set<Index> moe_layers = parse_moe_layers(text, layers);
+  if (!moe_layers.empty()) parse_moe(text, config);
+  for (Index index = 0; index < layers; ++index) {
+    LayerConfig layer = parse_layer(text, index, layers, config.heads.dim);
+    layer.moe = moe_layers.contains(index);
+    if (layer.full_attention && config.indexer.region == 0) {
+      config.indexer = parse_indexer(text["sparse_config"], config.heads.groups);
+    }
+    config.layers.push_back(layer);
+  }
+
+  const JsonField& holder = top.has("quantization_config") ? top : text;
+  if (holder.has("quantization_config")) parse_quantization(holder["quantization_config"], config);
+  return config;
+}
+
+}  // namespace step5

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ref_cpu/base/index.hpp"
+
+namespace step5 {
+
+/// Rotary position embedding over the first `span` dimensions of a head.
+struct Rope {
+  Index span = 0;
+  float theta = 0;
+};
+
+/// Query head h reads KV group h / per_group().
+struct Heads {
+  Index count = 0;
+  Index groups = 0;
+  Index dim = 0;
+
+  STEP5_HOST_DEVICE Index per_group() const { return count / groups; }
+};
+
+/// The DSA indexer. All zero in a model without full-attention layers.
+struct IndexerConfig {
+  Heads heads;
+  Index rope_span = 0;
+  Index region = 0;  ///< tokens in a region
+  Index topk = 0;    ///< past regions that each group keeps
+};
+
+struct LayerConfig {
+  bool full_attention = false;  ///< sparse attention over the whole context; otherwise a window
+  bool moe = false;
+  Rope rope;
+  float swiglu_limit = 0;
+  float shared_limit = 0;  ///< the same for the shared expert
+};
+
+/// The settings of config.json that affect the output.
+struct Config {
+  Index hidden = 0;
+  Index vocabulary = 0;
+  Index max_positions = 0;
+  float eps = 0;
+
+  Heads heads;
+  Index window = 0;
+  IndexerConfig indexer;
+
+  Index dense_width = 0;
+  Index expert_width = 0;
+  Index shared_width = 0;
+  Index experts = 0;
+  Index slots = 0;  ///< experts for each token
+  float routed_scale = 0;
+
+  std::vector<LayerConfig> layers;
+
+  /// From `quantization_config`. It shapes synthetic checkpoints only: in a stored one, a stack is
+  /// FP8 when its scales exist.
+  bool quantized = false;
+  std::set<std::string> unconverted_modules;
+};
+
+/// Parses config.json. Refuses a config that contradicts itself or asks for another architecture,
+/// with an InputError that starts with `origin`.
+Config parse_config(std::string_view source, const std::string& origin);
+
+}  // namespace step5

@@ -1,0 +1,93 @@
+#include "ref_cpu/model/engine.hpp"
+
+#include <array>
+
+#include "ref_cpu/base/error.hpp"
+
+namespace step5 {
+namespace {
+
+/// Longer passes are split, which bounds the memory of a pass and changes no bit.
+constexpr Index longest_pass = 4096;
+
+class NoTaps : public TapSink {
+ public:
+  bool wants(TapId /*tap*/, Index /*position*/) const override { return false; }
+  void take(TapId /*tap*/, const Rows& /*rows*/) override {}
+};
+
+}  // namespace
+
+Positions TapSink::wanted_among(TapId tap, const Positions& positions) const {
+  Positions wanted;
+  for (const Index position : positions) {
+    if (wants(tap, position)) wanted.push_back(position);
+  }
+  return wanted;
+}
+
+std::vector<float> Engine::feed(std::span<const Token> tokens, std::span<const Index> passes,
+                                TapSink* sink) {
+  checked_tokens(model_.config, std::vector<Index>(tokens.begin(), tokens.end()), model_.name,
+                 position_);
+  if (std::reduce(passes.begin(), passes.end()) != std::ssize(tokens) ||
+      std::ranges::min(passes) < 1) {
+    throw InputError("{}: expected passes of at least one token that add up to {}", model_.name,
+                     tokens.size());
+  }
+
+  std::vector<Rows> columns;
+  Index done = 0;
+  for (const Index pass : passes) {
+    for (const Index end = done + pass; done < end; done += columns.back().size()) {
+      const Index count = std::min(longest_pass, end - done);
+      columns.push_back(token_rows(tokens.subspan(done, count), position_ + done));
+    }
+  }
+  NoTaps no_taps;
+  std::vector<float> logits = advance(columns, sink != nullptr ? *sink : no_taps);
+  position_ += done;
+  return logits;
+}
+
+std::vector<float> Engine::feed(std::span<const Token> tokens, TapSink* sink) {
+  return feed(tokens, std::array<Index, 1>{std::ssize(tokens)}, sink);
+}
+
+void Engine::reset() {
+  clear_caches();
+  position_ = 0;
+}
+
+std::vector<Index> prefill_then_decode(Index tokens, Index prefill) {
+  prefill = std::clamp<Index>(prefill, 0, tokens);
+  std::vector<Index> passes(tokens - prefill, 1);
+  if (prefill > 0) passes.insert(passes.begin(), prefill);
+  return passes;
+}
+
+void check_length(const Config& config, Index tokens, std::string_view origin) {
+  if (tokens <= config.max_positions) return;
+  throw InputError("{}: {} tokens pass the context, expected at most {} (max_position_embeddings)",
+                   origin, tokens, config.max_positions);
+}
+
+std::vector<Token> checked_tokens(const Config& config, std::span<const Index> ids,
+                                  std::string_view origin, Index first_position) {
+  if (ids.empty()) throw InputError("{}: has no tokens, expected at least one", origin);
+  check_length(config, first_position + std::ssize(ids), origin);
+  for (Index i = 0; i < std::ssize(ids); ++i) {
+    if (ids[i] >= 0 && ids[i] < config.vocabulary) continue;
+    throw InputError("{}: token {} at position {} is outside the vocabulary, expected 0 to {}",
+                     origin, ids[i], first_position + i, config.vocabulary - 1);
+  }
+  return {ids.begin(), ids.end()};
+}
+
+Rows token_rows(std::span<const Token> tokens, Index first_position) {
+  Rows rows(position_range(first_position, first_position + std::ssize(tokens)), 1);
+  std::ranges::copy(tokens, rows.values().begin());
+  return rows;
+}
+
+}  // namespace step5

@@ -1,0 +1,70 @@
+// The interface of a back end.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "ref_cpu/checkpoint/model.hpp"
+#include "ref_cpu/model/rows.hpp"
+#include "ref_cpu/model/taps.hpp"
+
+namespace step5 {
+
+using Token = std::int32_t;
+
+/// Receives taps while the model runs. A tap's rows arrive in ascending order.
+class TapSink {
+ public:
+  virtual ~TapSink() = default;
+
+  virtual bool wants(TapId tap, Index position) const = 0;
+  virtual void take(TapId tap, const Rows& rows) = 0;
+
+  Positions wanted_among(TapId tap, const Positions& positions) const;
+};
+
+/// Runs one sequence and keeps its caches. The model must outlive the engine.
+class Engine {
+ public:
+  explicit Engine(const Model& model) : model_(model) {}
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  virtual ~Engine() = default;
+
+  /// Continues the sequence and returns the last position's logits. `passes` says how many tokens
+  /// go through the model together, pass by pass; it changes no bit of any result. After any error
+  /// but a refused request, the engine needs a reset().
+  std::vector<float> feed(std::span<const Token> tokens, std::span<const Index> passes,
+                          TapSink* sink = nullptr);
+  /// In one pass.
+  std::vector<float> feed(std::span<const Token> tokens, TapSink* sink = nullptr);
+
+  /// Starts a new sequence. Weights stay loaded.
+  void reset();
+
+  const Model& model() const { return model_; }
+  Index position() const { return position_; }
+
+ protected:
+  /// Each pass is a column of token ids at their positions.
+  virtual std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) = 0;
+  virtual void clear_caches() = 0;
+
+ private:
+  const Model& model_;
+  Index position_ = 0;
+};
+
+/// The first `prefill` tokens in one pass, and the rest one by one.
+std::vector<Index> prefill_then_decode(Index tokens, Index prefill);
+
+/// Refuses an empty sequence, one that would pass the context when it starts at `first_position`,
+/// and ids outside the vocabulary, with an InputError that starts with `origin`.
+std::vector<Token> checked_tokens(const Config& config, std::span<const Index> ids,
+                                  std::string_view origin, Index first_position = 0);
+void check_length(const Config& config, Index tokens, std::string_view origin);
+
+/// Token ids as the input of Embed.
+Rows token_rows(std::span<const Token> tokens, Index first_position);
+
+}  // namespace step5

@@ -1,0 +1,96 @@
+#include "ref_cpu/model/host_engine.hpp"
+
+#include <map>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/model/layer.hpp"
+
+namespace step5 {
+namespace {
+
+using Caches = std::map<TapId, Rows>;
+
+/// Computes one layer's values, and shows them to the sink.
+class HostExecutor {
+ public:
+  HostExecutor(const Model& model, Index layer, const Evaluator& evaluate, Caches& caches,
+               TapSink& sink)
+      : model_(model), layer_(layer), evaluate_(evaluate), caches_(caches), sink_(sink) {}
+
+  template <class... Values>
+  Rows operator()(Tap tap, const Op& op, const Values&... inputs) {
+    const TapId id{layer_, tap};
+    Rows result = compute(id, op, {&inputs...});
+    const Positions wanted = sink_.wanted_among(id, result.positions());
+    if (wanted == result.positions() && !wanted.empty()) {
+      sink_.take(id, result);
+    } else if (!wanted.empty()) {
+      sink_.take(id, result.select(wanted));
+    }
+    return result;
+  }
+
+  const Rows& history(Tap tap, const Rows& latest, Reach reach) {
+    Rows& cache = caches_[{layer_, tap}];
+    if (latest.size() > 0) cache.drop_before(reach.earliest(latest.position(0)));
+    cache.append(latest);
+    return cache;
+  }
+
+ private:
+  Rows compute(TapId id, const Op& op, const Inputs& inputs) const {
+    try {
+      return evaluate_(op, inputs);
+    } catch (const InputError& error) {
+      throw InputError("{}: {}: {}", model_.name, id.name(), error.what());
+    }
+  }
+
+  const Model& model_;
+  Index layer_;
+  const Evaluator& evaluate_;
+  Caches& caches_;
+  TapSink& sink_;
+};
+
+class HostEngine : public Engine {
+ public:
+  HostEngine(const Model& model, Evaluator evaluate)
+      : Engine(model), evaluate_(std::move(evaluate)) {}
+
+ private:
+  std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
+    const Index layers = std::ssize(model().layers);
+    std::vector<Rows> residuals = passes;
+    for (Index layer = -1; layer < layers; ++layer) {
+      HostExecutor run(model(), layer, evaluate_, caches_, sink);
+      for (Rows& r : residuals) {
+        r = layer < 0 ? run_embed(run, model(), r) : run_layer(run, model(), layer, r);
+      }
+    }
+
+    HostExecutor run(model(), layers, evaluate_, caches_, sink);
+    const Index last = passes.back().positions().back();
+    Rows logits;
+    for (const Rows& r : residuals) {
+      const Rows x = run_final_norm(run, model(), r);
+      Positions wanted = sink.wanted_among({layers, Tap::logits}, x.positions());
+      if (x.contains(last) && (wanted.empty() || wanted.back() != last)) wanted.push_back(last);
+      if (!wanted.empty()) logits = run_logits(run, model(), x.select(wanted));
+    }
+    return {logits.at(last).begin(), logits.at(last).end()};
+  }
+
+  void clear_caches() override { caches_.clear(); }
+
+  Evaluator evaluate_;
+  Caches caches_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> make_host_engine(const Model& model, Evaluator evaluate) {
+  return std::make_unique<HostEngine>(model, std::move(evaluate));
+}
+
+}  // namespace step5

@@ -1,0 +1,139 @@
+// The operations that the model is made of, as plain descriptions. ref_cpu/scalar defines what
+// they compute. Each comment gives the inputs, then the result.
+#pragma once
+
+#include <variant>
+
+#include "ref_cpu/checkpoint/config.hpp"
+#include "ref_cpu/checkpoint/weight.hpp"
+
+namespace step5 {
+
+/// token → its row of the table
+struct Embed {
+  Weight table;
+};
+
+/// x → bf(norm(x)). The weight is centred on zero.
+struct RmsNorm {
+  Weight weight;
+  float eps;
+};
+
+/// x → bf(norm(bf(x)))
+struct FinalNorm {
+  RmsNorm norm;
+};
+
+/// x → bf(W·x)
+struct Linear {
+  Weight weight;
+};
+
+/// x → bf(W·x) · scale
+struct ScaledLinear {
+  Linear linear;
+  float scale;
+};
+
+/// heads → rope(bf(norm(head))) for each head
+struct NormRope {
+  RmsNorm norm;
+  Rope rope;
+};
+
+/// x → rope(bf(layer_norm(x))). The weight is plain.
+struct LayerNormRope {
+  Weight weight;
+  Weight bias;
+  float eps;
+  Rope rope;
+};
+
+/// history of keys, history of z → one E4M3 row for each complete region in them
+struct Summarize {
+  Index region;
+};
+
+/// queries, head weights, history of summaries → [group, region], zero for non-candidates
+struct RegionScores {
+  IndexerConfig indexer;
+};
+
+/// scores → [group, topk + 1]: the kept regions ascending, the query's own, then −1
+struct SelectRegions {
+  IndexerConfig indexer;
+};
+
+/// queries, history of keys, history of values → heads
+struct SlidingAttention {
+  Heads heads;
+  Index window;
+};
+
+/// queries, history of keys, history of values, regions → heads
+struct SparseAttention {
+  Heads heads;
+  Index region;
+};
+
+/// heads, one gate for each → bf(head · bf(sigmoid(gate)))
+struct HeadGate {};
+
+/// a, b → a + b in FP32
+struct Add {};
+
+/// gate, up → bf(min(silu(gate), limit) · clamp(up))
+struct SwiGlu {
+  float limit;
+};
+
+/// x → W·x in FP32, not rounded
+struct RouterLogits {
+  Weight weight;
+};
+
+/// logits → the ids of the best experts, highest first
+struct TopExperts {
+  Weight bias;
+  Index slots;
+};
+
+/// logits, ids → each slot's weight
+struct RouterWeights {
+  Weight bias;
+  float scale;
+};
+
+/// x (one for all slots, or one for each), ids → each slot's expert applied to it
+struct ExpertLinear {
+  ExpertStack stack;
+};
+
+/// each slot's output, each slot's weight → bf(Σ output · weight)
+struct RoutedSum {};
+
+using Op = std::variant<Embed, RmsNorm, FinalNorm, Linear, ScaledLinear, NormRope, LayerNormRope,
+                        Summarize, RegionScores, SelectRegions, SlidingAttention, SparseAttention,
+                        HeadGate, Add, SwiGlu, RouterLogits, TopExperts, RouterWeights,
+                        ExpertLinear, RoutedSum>;
+
+/// How far back an op looks, and so what a cache must keep.
+struct Reach {
+  enum class Kind { window, region, everything };
+
+  Kind kind = Kind::everything;
+  Index length = 0;
+
+  static Reach window(Index tokens) { return {Kind::window, tokens}; }
+  static Reach region(Index tokens) { return {Kind::region, tokens}; }
+  static Reach everything() { return {}; }
+
+  /// The earliest row needed at `position`.
+  Index earliest(Index position) const {
+    if (kind == Kind::region) return position / length * length;
+    return kind == Kind::window && position >= length ? position - length + 1 : 0;
+  }
+};
+
+}  // namespace step5

@@ -1,0 +1,30 @@
+// The `cpu` back end: the scalar reference's bits, from vector instructions and threads.
+#pragma once
+
+#include "ref_cpu/model/host_engine.hpp"
+#include "ref_cpu/vector/product.hpp"
+
+namespace step5::cpu {
+
+/// The ops that are made of products. The others are the scalar ones, spread over threads.
+struct ProductOps {
+  const PanelKernel& kernel;
+
+  // linear.cpp
+  Rows operator()(const Linear& op, const Rows& x) const;
+  Rows operator()(const ScaledLinear& op, const Rows& x) const;
+  Rows operator()(const RouterLogits& op, const Rows& x) const;
+  Rows operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const;
+
+  // attention.cpp
+  Rows operator()(const RegionScores& op, const Rows& q, const Rows& weights,
+                  const Rows& summaries) const;
+  Rows operator()(const SlidingAttention& op, const Rows& q, const Rows& keys,
+                  const Rows& values) const;
+  Rows operator()(const SparseAttention& op, const Rows& q, const Rows& keys, const Rows& values,
+                  const Rows& regions) const;
+};
+
+Evaluator evaluator(const PanelKernel& kernel = default_kernel());
+
+}  // namespace step5::cpu

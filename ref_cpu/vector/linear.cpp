@@ -1,0 +1,74 @@
+#include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/model/dispatch.hpp"
+#include "ref_cpu/scalar/products.hpp"
+#include "ref_cpu/vector/cpu.hpp"
+
+namespace step5::cpu {
+namespace {
+
+void round_into(std::span<const float> sums, std::span<float> y) {
+  std::ranges::transform(sums, y.begin(), [](float sum) { return bf(sum); });
+}
+
+void append(std::vector<float>& to, std::span<const float> values) {
+  to.insert(to.end(), values.begin(), values.end());
+}
+
+}  // namespace
+
+Rows ProductOps::operator()(const Linear& op, const Rows& x) const {
+  const Matrix w = op.weight.read();
+  Rows y(x.positions(), w.rows);
+  round_into(multiply(kernel, PackedRows(x.values(), x.width()), w), y.values());
+  return y;
+}
+
+Rows ProductOps::operator()(const ScaledLinear& op, const Rows& x) const {
+  Rows y = (*this)(op.linear, x);
+  for (float& value : y.values()) value *= op.scale;
+  return y;
+}
+
+Rows ProductOps::operator()(const RouterLogits& op, const Rows& x) const {
+  const Matrix w = op.weight.read();
+  const Index blocks = ceil_div(w.columns, fp8_block);
+  const BlockScales ones{std::vector(x.size() * blocks, 1.0F),
+                         std::vector(ceil_div(w.rows, fp8_block) * blocks, 1.0F)};
+  Rows y(x.positions(), w.rows);
+  std::ranges::copy(multiply(kernel, PackedRows(x.values(), x.width()), w, &ones),
+                    y.values().begin());
+  return y;
+}
+
+Rows ProductOps::operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const {
+  const ExpertStack& stack = op.stack;
+  const std::vector<ExpertBatch> batches = batches_by_expert(ids);
+  Rows y(x.positions(), ids.width() * stack.outputs());
+  parallel_for(std::ssize(batches), [&](Index task) {
+    const auto& [expert, uses] = batches[task];
+    std::vector<float> inputs;
+    BlockScales scales;
+    if (stack.is_fp8()) scales.weights = stack.scales_of(expert);
+    for (const Assignment use : uses) {
+      if (stack.is_fp8()) {
+        const scalar::QuantizedRow q = scalar::quantize(input_of(x, use, stack.inputs()));
+        append(inputs, q.values);
+        append(scales.inputs, q.scales);
+      } else {
+        append(inputs, input_of(x, use, stack.inputs()));
+      }
+    }
+
+    const std::vector<float> sums =
+        multiply(kernel, PackedRows(inputs, stack.inputs()), stack.values_of(expert),
+                 stack.is_fp8() ? &scales : nullptr);
+    for (Index i = 0; i < std::ssize(uses); ++i) {
+      round_into(part(std::span(sums), i, stack.outputs()),
+                 part(y[uses[i].row], uses[i].slot, stack.outputs()));
+    }
+  });
+  return y;
+}
+
+}  // namespace step5::cpu

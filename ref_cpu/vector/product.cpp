@@ -1,0 +1,135 @@
+#include "ref_cpu/vector/product.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/formats/dot16.hpp"
+#include "ref_cpu/scalar/products.hpp"
+
+namespace step5::cpu {
+namespace {
+
+constexpr Index task_outputs = 64;
+
+/// What the kernel would have written, for a panel that it declined.
+void multiply_scalar(const Panel& panel, const PackedRows& x, Index first_row, const Matrix& w,
+                     Index first_output) {
+  const Index blocks = ceil_div(w.columns, fp8_block);
+  std::vector<float> scales(blocks);
+  for (Index n = 0; n < panel.outputs; ++n) {
+    const std::vector<float> weights = w.row(first_output + n);
+    for (Index row = 0; row < panel.rows; ++row) {
+      float& result = panel.result[row * panel.result_stride + n];
+      if (panel.input_scales == nullptr) {
+        result = chain(x.row(first_row + row).data(), weights.data(), w.columns);
+        continue;
+      }
+      for (Index block = 0; block < blocks; ++block) {
+        scales[block] = panel.input_scales[row * blocks + block] * panel.weight_scales[block];
+      }
+      result = scalar::blockwise_chain(x.row(first_row + row), weights, scales);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<const PanelKernel*> available_kernels() {
+  std::vector<const PanelKernel*> kernels;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    kernels.push_back(&avx512_kernel);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    kernels.push_back(&avx2_kernel);
+  }
+#endif
+  kernels.push_back(&portable_kernel);
+  return kernels;
+}
+
+const PanelKernel& default_kernel() {
+  const char* wanted = std::getenv("STEP5_CPU_KERNEL");
+  std::string names;
+  for (const PanelKernel* kernel : available_kernels()) {
+    if (wanted == nullptr || std::string_view(wanted) == kernel->name) return *kernel;
+    names += std::string(" ") + kernel->name;
+  }
+  throw InputError("STEP5_CPU_KERNEL is \"{}\", expected one of:{}", printable(wanted), names);
+}
+
+PackedRows::PackedRows(std::span<const float> values, Index columns)
+    : values_(values), columns_(columns), ranges_(ceil_div(rows(), panel_rows)) {
+  const Index steps = ceil_div(columns, dot16_width);
+  steps_.resize(rows() * steps);
+  parallel_for(std::ssize(ranges_), [&](Index tile) {
+    const Index first = tile * panel_rows;
+    const Index count = std::min(panel_rows, rows() - first);
+    ExponentRange range{127, -127};
+    for (Index i = 0; i < count; ++i) {
+      const std::span<const float> source = row(first + i);
+      for (Index k = 0; k < steps * dot16_width; ++k) {
+        Step& step = steps_[first * steps + k / dot16_width * count + i];
+        const float value = k < columns ? source[k] : 0.0F;
+        const int exponent = static_cast<int>(bits_of(value) >> 23 & 0xFF) - 127;
+        step.values[k % dot16_width] = value;
+        step.exponents[k % dot16_width] = value == 0 ? no_exponent : exponent;
+        if (value != 0) range = {std::min(range.least, exponent), std::max(range.most, exponent)};
+      }
+    }
+    ranges_[tile] = range;
+  });
+}
+
+Panel PackedRows::tile(Index tile) const {
+  Panel panel{};
+  panel.steps = &steps_[tile * panel_rows * ceil_div(columns_, dot16_width)];
+  panel.input_range = ranges_[tile];
+  panel.rows = std::min(panel_rows, rows() - tile * panel_rows);
+  panel.columns = columns_;
+  return panel;
+}
+
+std::vector<float> multiply(const PanelKernel& kernel, const PackedRows& x, const Matrix& w,
+                            const BlockScales* scales) {
+  std::vector<float> y(x.rows() * w.rows);
+  const Index blocks = ceil_div(w.columns, fp8_block);
+  const Index stripes = ceil_div(w.rows, task_outputs);
+  parallel_for(ceil_div(x.rows(), panel_rows) * stripes, [&](Index task) {
+    const Index first_row = task / stripes * panel_rows;
+    const Index first_output = task % stripes * task_outputs;
+    Panel panel = x.tile(task / stripes);
+    panel.weights_are_e4m3 = w.type == DType::e4m3;
+    panel.result_stride = w.rows;
+    if (scales != nullptr) {
+      panel.input_scales = &scales->inputs[first_row * blocks];
+      panel.weight_scales = &scales->weights[first_output / fp8_block * blocks];
+    }
+    const Index end = std::min(first_output + task_outputs, w.rows);
+    for (Index n = first_output; n < end; n += kernel.lanes) {
+      panel.weights = w.row_bytes(n);
+      panel.outputs = std::min(kernel.lanes, end - n);
+      panel.result = &y[first_row * w.rows + n];
+      if (!kernel.multiply(panel)) multiply_scalar(panel, x, first_row, w, n);
+    }
+  });
+  return y;
+}
+
+KernelStep dot16_on(const PanelKernel& kernel, float acc, std::span<const float> a,
+                    std::span<const float> b) {
+  const PackedRows x(a, dot16_width);
+  const Matrix w = make_matrix(DType::bf16, b, dot16_width);
+  float result = 0;
+  Panel panel = x.tile(0);
+  panel.weights = w.data;
+  panel.outputs = 1;
+  panel.start = &acc;
+  panel.result = &result;
+  if (kernel.multiply(panel)) return {result, true};
+  return {dot16(acc, a.data(), b.data()), false};
+}
+
+}  // namespace step5::cpu

@@ -1,0 +1,27 @@
+// Takes the engine's place in a build without nvcc.
+#include "ref_cpu/base/error.hpp"
+#include "ref_cuda/cuda.hpp"
+
+namespace step5::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw EnvironmentError("the cuda back end cannot run: {}", unavailable_reason());
+}
+
+}  // namespace
+
+std::string unavailable_reason() { return "built without nvcc"; }
+
+Device describe_device() { refuse(); }
+
+std::unique_ptr<Engine> make_engine(const Model& /*model*/, Dot16 /*mode*/) { refuse(); }
+
+Evaluator evaluator(Dot16 /*mode*/) { refuse(); }
+
+std::vector<float> dot16_steps(Dot16 /*mode*/, std::span<const float> /*acc*/,
+                               std::span<const float> /*a*/, std::span<const float> /*b*/) {
+  refuse();
+}
+
+}  // namespace step5::cuda
