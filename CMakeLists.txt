@@ -47,6 +47,6 @@ function(step5_add_tests name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
-foreach(folder ref_cpu fixtures ref_cuda)
+foreach(folder ref_cpu fixtures ref_cuda golden conformance tools)
   add_subdirectory(${folder})
 endforeach()

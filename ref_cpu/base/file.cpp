@@ -122,6 +122,11 @@ void AtomicFile::commit() {
   scratch_exists_ = false;
 }
 
+void AtomicFile::commit(std::string_view text) {
+  write_at(0, std::as_bytes(std::span(text)));
+  commit();
+}
+
 void AtomicFile::copy_to_stream() const {
   const Descriptor stream = open_or_fail(path_, O_WRONLY);
   if (::lseek(file_.get(), 0, SEEK_SET) < 0) fail(path_, "write");
@@ -139,10 +144,6 @@ std::string read_file(const Path& path) {
   return text;
 }
 
-void write_file(const Path& path, std::string_view text) {
-  AtomicFile file(path);
-  file.write_at(0, std::as_bytes(std::span(text)));
-  file.commit();
-}
+void write_file(const Path& path, std::string_view text) { AtomicFile(path).commit(text); }
 
 }  // namespace step5

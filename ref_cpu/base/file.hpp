@@ -53,6 +53,8 @@ class AtomicFile {
 
   void write_at(Index offset, std::span<const std::byte> bytes);
   void commit();
+  /// Makes `text` the whole file.
+  void commit(std::string_view text);
 
  private:
   void copy_to_stream() const;

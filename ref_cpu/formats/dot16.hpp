@@ -11,9 +11,9 @@ constexpr Index dot16_width = 16;
 
 namespace dot16_detail {
 
-/// The number ±significand · 2^(exponent − 23). The significand need not be normalised.
+/// The number sign · significand · 2^(exponent − 23). The significand need not be normalised.
 struct Term {
-  bool negative;
+  int sign;
   int exponent;
   std::uint32_t significand;
 };
@@ -21,31 +21,38 @@ struct Term {
 STEP5_HOST_DEVICE inline Term split(float x) {
   const std::uint32_t bits = bits_of(x);
   const int field = static_cast<int>(bits >> 23 & 0xFF);
-  return {bits >> 31 != 0, field == 0 ? -126 : field - 127,
+  return {1 - 2 * static_cast<int>(bits >> 31), field == 0 ? -126 : field - 127,
           (bits & 0x7FFFFF) | (field == 0 ? 0U : 0x800000U)};
 }
 
 /// The exact product of two BF16 values. Its exponent is the plain sum of theirs.
 STEP5_HOST_DEVICE inline Term multiply(Term a, Term b) {
-  return {a.negative != b.negative, a.exponent + b.exponent,
+  return {a.sign * b.sign, a.exponent + b.exponent,
           (a.significand >> 16) * (b.significand >> 16) << 9};
 }
 
 /// The term in units of 2^(top − 25), truncated toward zero.
-STEP5_HOST_DEVICE inline std::int64_t align(Term term, int top) {
+STEP5_HOST_DEVICE inline int align(Term term, int top) {
   const int gap = top - term.exponent;
-  const std::int64_t units = gap >= 0 && gap < 32 ? term.significand << 2 >> gap : 0;
-  return term.negative ? -units : units;
+  const int units = static_cast<int>(term.significand << 2) >> (gap >= 0 && gap < 31 ? gap : 31);
+  return units * term.sign;
+}
+
+STEP5_HOST_DEVICE inline int highest_bit(std::int64_t positive) {
+#ifdef __CUDA_ARCH__
+  return 63 - __clzll(positive);
+#else
+  return 63 - __builtin_clzll(positive);
+#endif
 }
 
 /// units · 2^(top − 25), truncated toward zero to FP32.
 STEP5_HOST_DEVICE inline float truncate(std::int64_t units, int top) {
   const std::uint32_t sign = units < 0 ? 0x80000000 : 0;
   const std::int64_t size = units < 0 ? -units : units;
-  int length = 0;
-  while (size >> length != 0) ++length;
-  const int leading = top - 25 + length - 1;
-  if (size != 0 && leading >= 128) return float_from(sign | 0x7F800000);
+  if (size == 0) return 0.0F;
+  const int leading = top - 25 + highest_bit(size);
+  if (leading >= 128) return float_from(sign | 0x7F800000);
 
   const int exponent = leading < -126 ? -126 : leading;
   const int excess = (exponent - 23) - (top - 25);
@@ -70,9 +77,9 @@ STEP5_HOST_DEVICE inline float sum_of_non_finite(float acc, const float* a, cons
 STEP5_HOST_DEVICE inline float dot16(float acc, const float* a, const float* b) {
   using namespace dot16_detail;
 
-  bool finite = is_finite(acc);
-  for (int k = 0; k < dot16_width; ++k) finite &= is_finite(a[k]) && is_finite(b[k]);
-  if (!finite) return sum_of_non_finite(acc, a, b);
+  int non_finite = !is_finite(acc);
+  for (int k = 0; k < dot16_width; ++k) non_finite += !is_finite(a[k]) + !is_finite(b[k]);
+  if (non_finite > 0) return sum_of_non_finite(acc, a, b);
 
   Term terms[dot16_width + 1];
   for (int k = 0; k < dot16_width; ++k) terms[k] = multiply(split(a[k]), split(b[k]));
@@ -80,7 +87,8 @@ STEP5_HOST_DEVICE inline float dot16(float acc, const float* a, const float* b) 
 
   int top = -133;
   for (const Term& term : terms) {
-    if (term.significand != 0 && term.exponent > top) top = term.exponent;
+    const int exponent = term.significand != 0 ? term.exponent : -133;
+    top = exponent > top ? exponent : top;
   }
 
   std::int64_t units = 0;

@@ -59,10 +59,12 @@ void Engine::reset() {
   position_ = 0;
 }
 
-std::vector<Index> prefill_then_decode(Index tokens, Index prefill) {
-  prefill = std::clamp<Index>(prefill, 0, tokens);
-  std::vector<Index> passes(tokens - prefill, 1);
-  if (prefill > 0) passes.insert(passes.begin(), prefill);
+std::vector<Index> prefill_then_decode(Index tokens, Index prefill, Index chunk) {
+  prefill = std::min(prefill, tokens);
+  std::vector<Index> passes;
+  for (Index done = 0; done < tokens; done += passes.back()) {
+    passes.push_back(std::max<Index>(std::min(chunk, prefill - done), 1));
+  }
   return passes;
 }
 

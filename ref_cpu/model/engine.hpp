@@ -55,8 +55,8 @@ class Engine {
   Index position_ = 0;
 };
 
-/// The first `prefill` tokens in one pass, and the rest one by one.
-std::vector<Index> prefill_then_decode(Index tokens, Index prefill);
+/// The first `prefill` tokens in passes of at most `chunk`, and the rest one by one.
+std::vector<Index> prefill_then_decode(Index tokens, Index prefill, Index chunk = INT64_MAX);
 
 /// Refuses an empty sequence, one that would pass the context when it starts at `first_position`,
 /// and ids outside the vocabulary, with an InputError that starts with `origin`.

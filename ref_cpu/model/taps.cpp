@@ -1,6 +1,8 @@
 #include "ref_cpu/model/taps.hpp"
 
+#include <algorithm>
 #include <array>
+#include <charconv>
 
 namespace step5 {
 namespace {
@@ -35,6 +37,22 @@ std::string TapId::name() const {
   const bool in_layer = tap >= Tap::attn_norm && tap <= Tap::out;
   return (in_layer ? "layers." + std::to_string(layer) + "." : "") + std::string(name_of(tap));
 }
+
+std::optional<TapId> parse_tap(std::string_view name, Index layers) {
+  const auto found = std::ranges::find(names, name.substr(name.rfind('.') + 1));
+  if (found == names.end()) return std::nullopt;
+  TapId id{layers, static_cast<Tap>(found - names.begin())};
+  if (id.tap == Tap::embed) id.layer = -1;
+  if (name.starts_with("layers.")) std::from_chars(name.begin() + 7, name.end(), id.layer);
+  return id.name() == name ? std::optional(id) : std::nullopt;
+}
+
+bool is_history(Tap tap) {
+  return tap == Tap::k_rope || tap == Tap::v_proj || tap == Tap::index_k || tap == Tap::index_z ||
+         tap == Tap::summaries;
+}
+
+bool follows_slots(Tap tap) { return tap >= Tap::router_weights && tap <= Tap::expert_out; }
 
 std::vector<TapId> taps_of(const Config& config) {
   std::vector<TapId> taps{{-1, Tap::embed}};

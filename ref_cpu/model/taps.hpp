@@ -2,6 +2,7 @@
 #pragma once
 
 #include <compare>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,8 @@ enum class Tap {
 
 std::string_view name_of(Tap tap);
 
+constexpr Index after_any_layer = Index{1} << 32;
+
 /// A tap of one layer. `embed` belongs to layer −1, and `final_norm` and `logits` to the layer
 /// after the last, so that ids sort in the model's order.
 struct TapId {
@@ -39,6 +42,16 @@ struct TapId {
   /// Such as "layers.3.q_proj" or "logits".
   std::string name() const;
 };
+
+/// The inverse of TapId::name(). Without a config the number of layers is unknown, so `final_norm`
+/// and `logits` get the layer `layers`.
+std::optional<TapId> parse_tap(std::string_view name, Index layers = after_any_layer);
+
+/// Whether later positions look back on the tap's rows.
+bool is_history(Tap tap);
+
+/// Whether the tap has a part for each slot, in the order of `router_ids`.
+bool follows_slots(Tap tap);
 
 /// Every tap that the model has, in order.
 std::vector<TapId> taps_of(const Config& config);

@@ -7,6 +7,17 @@
 namespace step5::scalar {
 namespace {
 
+/// Σ x·w with a fresh chain for each block of 128, joined by acc = fma(chain, scale, acc).
+float blockwise_chain(std::span<const float> x, std::span<const float> w,
+                      std::span<const float> scales) {
+  float acc = 0.0F;
+  for (Index first = 0; first < std::ssize(x); first += fp8_block) {
+    const float block = chain(&x[first], &w[first], std::min(fp8_block, std::ssize(x) - first));
+    acc = fmaf(block, scales[first / fp8_block], acc);
+  }
+  return acc;
+}
+
 void bf16_product(const Matrix& w, std::span<const float> x, std::span<float> y) {
   for (Index n = 0; n < w.rows; ++n) y[n] = bf(chain(x.data(), w.row(n).data(), w.columns));
 }
@@ -37,16 +48,6 @@ QuantizedRow quantize(std::span<const float> x) {
     q.scales.push_back(scale);
   }
   return q;
-}
-
-float blockwise_chain(std::span<const float> x, std::span<const float> w,
-                      std::span<const float> scales) {
-  float acc = 0.0F;
-  for (Index first = 0; first < std::ssize(x); first += fp8_block) {
-    const float block = chain(&x[first], &w[first], std::min(fp8_block, std::ssize(x) - first));
-    acc = fmaf(block, scales[first / fp8_block], acc);
-  }
-  return acc;
 }
 
 // [1] → [hidden]

@@ -13,8 +13,4 @@ struct QuantizedRow {
 
 QuantizedRow quantize(std::span<const float> x);
 
-/// Σ x·w with a fresh chain for each block of 128, joined by acc = fma(chain, scale, acc).
-float blockwise_chain(std::span<const float> x, std::span<const float> w,
-                      std::span<const float> scales);
-
 }  // namespace step5::scalar

@@ -41,7 +41,7 @@ struct Panel {
   const float* input_scales;   ///< [row, block]
   const float* weight_scales;  ///< [block]
 
-  const float* start;  ///< [row, result_stride]: what an unbroken chain starts from; null for +0
+  float start;  ///< the first accumulator, which is +0 in every product of the model
   float* result;
   Index result_stride;
 };
@@ -49,8 +49,7 @@ struct Panel {
 struct PanelKernel {
   const char* name;
   Index lanes;
-  /// False, with nothing written, for operands so extreme that FP32 lanes cannot mimic dot16.
-  bool (*multiply)(const Panel& panel);
+  void (*multiply)(const Panel& panel);
 };
 
 extern const PanelKernel portable_kernel;

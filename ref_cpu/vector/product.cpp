@@ -6,33 +6,11 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/formats/dot16.hpp"
-#include "ref_cpu/scalar/products.hpp"
 
 namespace step5::cpu {
 namespace {
 
 constexpr Index task_outputs = 64;
-
-/// What the kernel would have written, for a panel that it declined.
-void multiply_scalar(const Panel& panel, const PackedRows& x, Index first_row, const Matrix& w,
-                     Index first_output) {
-  const Index blocks = ceil_div(w.columns, fp8_block);
-  std::vector<float> scales(blocks);
-  for (Index n = 0; n < panel.outputs; ++n) {
-    const std::vector<float> weights = w.row(first_output + n);
-    for (Index row = 0; row < panel.rows; ++row) {
-      float& result = panel.result[row * panel.result_stride + n];
-      if (panel.input_scales == nullptr) {
-        result = chain(x.row(first_row + row).data(), weights.data(), w.columns);
-        continue;
-      }
-      for (Index block = 0; block < blocks; ++block) {
-        scales[block] = panel.input_scales[row * blocks + block] * panel.weight_scales[block];
-      }
-      result = scalar::blockwise_chain(x.row(first_row + row), weights, scales);
-    }
-  }
-}
 
 }  // namespace
 
@@ -61,7 +39,9 @@ const PanelKernel& default_kernel() {
 }
 
 PackedRows::PackedRows(std::span<const float> values, Index columns)
-    : values_(values), columns_(columns), ranges_(ceil_div(rows(), panel_rows)) {
+    : rows_(std::ssize(values) / columns),
+      columns_(columns),
+      ranges_(ceil_div(rows(), panel_rows)) {
   const Index steps = ceil_div(columns, dot16_width);
   steps_.resize(rows() * steps);
   parallel_for(std::ssize(ranges_), [&](Index tile) {
@@ -69,7 +49,7 @@ PackedRows::PackedRows(std::span<const float> values, Index columns)
     const Index count = std::min(panel_rows, rows() - first);
     ExponentRange range{127, -127};
     for (Index i = 0; i < count; ++i) {
-      const std::span<const float> source = row(first + i);
+      const std::span<const float> source = values.subspan((first + i) * columns, columns);
       for (Index k = 0; k < steps * dot16_width; ++k) {
         Step& step = steps_[first * steps + k / dot16_width * count + i];
         const float value = k < columns ? source[k] : 0.0F;
@@ -112,24 +92,24 @@ std::vector<float> multiply(const PanelKernel& kernel, const PackedRows& x, cons
       panel.weights = w.row_bytes(n);
       panel.outputs = std::min(kernel.lanes, end - n);
       panel.result = &y[first_row * w.rows + n];
-      if (!kernel.multiply(panel)) multiply_scalar(panel, x, first_row, w, n);
+      kernel.multiply(panel);
     }
   });
   return y;
 }
 
-KernelStep dot16_on(const PanelKernel& kernel, float acc, std::span<const float> a,
-                    std::span<const float> b) {
+float dot16_on(const PanelKernel& kernel, float acc, std::span<const float> a,
+               std::span<const float> b) {
   const PackedRows x(a, dot16_width);
   const Matrix w = make_matrix(DType::bf16, b, dot16_width);
   float result = 0;
   Panel panel = x.tile(0);
   panel.weights = w.data;
   panel.outputs = 1;
-  panel.start = &acc;
+  panel.start = acc;
   panel.result = &result;
-  if (kernel.multiply(panel)) return {result, true};
-  return {dot16(acc, a.data(), b.data()), false};
+  kernel.multiply(panel);
+  return result;
 }
 
 }  // namespace step5::cpu

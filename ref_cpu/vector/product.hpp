@@ -15,16 +15,15 @@ const PanelKernel& default_kernel();
 /// Rows of BF16 inputs, laid out once for any number of products.
 class PackedRows {
  public:
-  /// `values` is [rows, columns], and must outlive this object.
+  /// `values` is [rows, columns].
   PackedRows(std::span<const float> values, Index columns);
 
-  Index rows() const { return std::ssize(values_) / columns_; }
-  std::span<const float> row(Index row) const { return values_.subspan(row * columns_, columns_); }
+  Index rows() const { return rows_; }
   /// The input half of a panel, for the rows from tile · panel_rows on.
   Panel tile(Index tile) const;
 
  private:
-  std::span<const float> values_;
+  Index rows_;
   Index columns_;
   std::vector<Step> steps_;
   std::vector<ExponentRange> ranges_;
@@ -40,13 +39,8 @@ struct BlockScales {
 std::vector<float> multiply(const PanelKernel& kernel, const PackedRows& x, const Matrix& w,
                             const BlockScales* scales = nullptr);
 
-struct KernelStep {
-  float value;
-  bool vectorised;  ///< false when the operands sent the kernel to its scalar fallback
-};
-
 /// One dot16 step through a kernel, for comparing it with hardware results.
-KernelStep dot16_on(const PanelKernel& kernel, float acc, std::span<const float> a,
-                    std::span<const float> b);
+float dot16_on(const PanelKernel& kernel, float acc, std::span<const float> a,
+               std::span<const float> b);
 
 }  // namespace step5::cpu

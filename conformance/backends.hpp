@@ -1,0 +1,23 @@
+// The project's own back ends, by name.
+#pragma once
+
+#include "ref_cpu/model/host_engine.hpp"
+
+namespace step5 {
+
+enum class Backend { scalar, cpu, cuda, cuda_emulated };
+
+constexpr Backend all_backends[] = {Backend::scalar, Backend::cpu, Backend::cuda,
+                                    Backend::cuda_emulated};
+
+std::string_view name_of(Backend backend);
+/// An InputError for an unknown name.
+Backend backend_named(std::string_view name);
+
+/// Empty when the back end can run on this machine.
+std::string unavailable_reason(Backend backend);
+
+std::unique_ptr<Engine> make_engine(Backend backend, const Model& model);
+Evaluator make_evaluator(Backend backend);
+
+}  // namespace step5

@@ -1,0 +1,77 @@
+#include "golden/digest.hpp"
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json.hpp"
+
+namespace step5 {
+namespace {
+
+constexpr const char* format_name = "step5-digest";
+
+std::string read_hash(const JsonField& field) {
+  std::string hash = field.string();
+  if (hash.size() != 16 || hash.find_first_not_of("0123456789abcdef") != hash.npos) {
+    field.fail("16 hexadecimal digits");
+  }
+  return hash;
+}
+
+/// Digests made with and without a config number the layer after the last differently.
+std::map<TapId, std::string> in_model_order(const Digest& digest) {
+  std::map<TapId, std::string> taps;
+  for (const auto& [id, hash] : digest.taps) taps[*parse_tap(id.name())] = hash;
+  return taps;
+}
+
+}  // namespace
+
+Digest read_digest(const Path& path) {
+  const Json json = parse_json_object(read_file(path), path.string());
+  const JsonField top(json, path.string());
+  if (top["format"].string() != format_name) top["format"].fail(format_name);
+  if (top["version"].value() != digest_version) {
+    top["version"].fail(fmt::format("{}; a later step5 may have written it", digest_version));
+  }
+
+  Digest digest;
+  digest.tokens = top["tokens"].integer(1, INT32_MAX);
+  digest.tokens_hash = read_hash(top["tokens_hash"]);
+  if (top.has("logits_hash")) digest.logits_hash = read_hash(top["logits_hash"]);
+  for (const auto& [name, ignored] : top["taps"].object().items()) {
+    const std::optional<TapId> id = parse_tap(name);
+    if (!id) throw InputError("{}: taps has {}, expected a tap", path.string(), printable(name));
+    digest.taps[*id] = read_hash(top["taps"][name]);
+  }
+  if (!top.has("provenance")) return digest;
+  for (const auto& [key, ignored] : top["provenance"].object().items()) {
+    digest.provenance[key] = top["provenance"][key].string();
+  }
+  return digest;
+}
+
+std::string to_text(const Digest& digest) {
+  OrderedJson json{{"format", format_name},
+                   {"version", digest_version},
+                   {"provenance", digest.provenance},
+                   {"tokens", digest.tokens},
+                   {"tokens_hash", digest.tokens_hash},
+                   {"logits_hash", nullptr},
+                   {"taps", OrderedJson::object()}};
+  if (!digest.logits_hash.empty()) json["logits_hash"] = digest.logits_hash;
+  for (const auto& [id, hash] : digest.taps) json["taps"][id.name()] = hash;
+  return to_text(json);
+}
+
+std::vector<std::string> differing_taps(const Digest& a, const Digest& b) {
+  std::map<TapId, std::string> unmatched = in_model_order(a);
+  for (const auto& [id, hash] : in_model_order(b)) {
+    const auto [other, only_in_b] = unmatched.emplace(id, hash);
+    if (!only_in_b && other->second == hash) unmatched.erase(other);
+  }
+  std::vector<std::string> names;
+  names.reserve(unmatched.size());
+  for (const auto& [id, hash] : unmatched) names.push_back(id.name());
+  return names;
+}
+
+}  // namespace step5

@@ -1,0 +1,27 @@
+// A run reduced to one hash for each tap: small enough to commit.
+#pragma once
+
+#include <map>
+
+#include "ref_cpu/model/taps.hpp"
+
+namespace step5 {
+
+constexpr int digest_version = 1;
+
+struct Digest {
+  Index tokens = 0;
+  std::string tokens_hash;
+  std::string logits_hash;  ///< of the last position; empty when the run does not have it
+  std::map<TapId, std::string> taps;
+  /// How the run was made: model, back end, versions. No comparison looks at it.
+  Metadata provenance;
+};
+
+Digest read_digest(const Path& path);
+std::string to_text(const Digest& digest);
+
+/// The taps whose hashes differ or that only one digest has, in the model's order.
+std::vector<std::string> differing_taps(const Digest& a, const Digest& b);
+
+}  // namespace step5

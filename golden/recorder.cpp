@@ -1,0 +1,136 @@
+#include "golden/recorder.hpp"
+
+#include <fnmatch.h>
+
+#include "golden/regions.hpp"
+#include "ref_cpu/base/error.hpp"
+
+namespace step5 {
+namespace {
+
+std::set<TapId> matching_taps(const Config& config, const std::vector<std::string>& globs) {
+  const std::vector<TapId> all = taps_of(config);
+  if (globs.empty()) return {all.begin(), all.end()};
+  std::set<TapId> chosen;
+  for (const std::string& glob : globs) {
+    bool matched = false;
+    for (const TapId id : all) {
+      if (fnmatch(glob.c_str(), id.name().c_str(), 0) != 0 &&
+          fnmatch(glob.c_str(), std::string(name_of(id.tap)).c_str(), 0) != 0) {
+        continue;
+      }
+      matched = true;
+      chosen.insert(id);
+      if (follows_slots(id.tap)) chosen.insert({id.layer, Tap::router_ids});
+    }
+    if (!matched) {
+      throw InputError(
+          "\"{}\" matches no tap of this model, expected a pattern such as layers.*.out",
+          printable(glob));
+    }
+  }
+  return chosen;
+}
+
+std::optional<Positions> rows_to_keep(Tap tap, const Selection& selection, Index tokens) {
+  if (tap == Tap::logits) return selection.rows.value_or(Positions{tokens - 1});
+  if (tap == Tap::summaries || (selection.history && is_history(tap))) return std::nullopt;
+  return selection.rows;
+}
+
+std::vector<std::int32_t> stored_ids(const Config& config, Tap tap, const Rows& rows) {
+  std::vector<std::int32_t> words;
+  for (Index row = 0; row < rows.size(); ++row) {
+    for (const float value : rows[row]) {
+      const auto id = static_cast<std::int32_t>(value);
+      words.push_back(
+          tap == Tap::regions ? pack_region(id, rows.position(row), config.indexer.region) : id);
+    }
+  }
+  return words;
+}
+
+/// A pass sees only the regions so far. In a trace every row is as wide as the last.
+std::vector<float> widened_scores(const Rows& rows, Index groups, Index regions) {
+  const Index present = rows.width() / groups;
+  std::vector<float> scores(rows.size() * groups * regions);
+  for (Index line = 0; line < rows.size() * groups; ++line) {
+    std::ranges::copy(part(rows.values(), line, present), scores.begin() + line * regions);
+  }
+  return scores;
+}
+
+}  // namespace
+
+Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
+                   const Path& trace_path)
+    : config_(config), token_count_(std::ssize(tokens)), tokens_hash_(hash_of(tokens)) {
+  if (selection.rows && !selection.rows->empty() && selection.rows->back() >= token_count_) {
+    throw InputError("row {} is past the sequence, expected 0 to {}", selection.rows->back(),
+                     token_count_ - 1);
+  }
+  for (const TapId id : matching_taps(config, selection.globs)) {
+    const bool is_empty = row_count(config, id.tap, token_count_) == 0 ||
+                          row_width(config, id.tap, token_count_) == 0;
+    if (!is_empty) taps_[id].rows = rows_to_keep(id.tap, selection, token_count_);
+  }
+  if (!trace_path.empty()) open_trace(trace_path, tokens);
+}
+
+void Recorder::open_trace(const Path& path, std::span<const Token> tokens) {
+  std::map<std::string, std::vector<std::int32_t>> lists{
+      {"tokens", {tokens.begin(), tokens.end()}}};
+  std::vector<TensorSpec> specs;
+  for (const auto& [id, tap] : taps_) {
+    Shape shape = row_shape(config_, id.tap, token_count_);
+    shape.insert(shape.begin(),
+                 tap.rows ? std::ssize(*tap.rows) : row_count(config_, id.tap, token_count_));
+    specs.push_back({id.name(), type_of(id.tap), shape});
+    if (!tap.rows) continue;
+    const std::string list = id.tap == Tap::logits ? "logits.positions" : "positions";
+    lists[list].assign(tap.rows->begin(), tap.rows->end());
+  }
+  for (const auto& [name, list] : lists) specs.push_back({name, DType::i32, {std::ssize(list)}});
+
+  // Nothing about the back end goes in, so that equal runs give equal files.
+  file_.emplace(path, specs,
+                Metadata{{"step5_trace", std::to_string(trace_version)},
+                         {"step5_arithmetic", std::to_string(arithmetic_version)}});
+  for (const auto& [name, list] : lists) file_->append(name, std::as_bytes(std::span(list)));
+}
+
+bool Recorder::wants(TapId tap, Index position) const {
+  const auto found = taps_.find(tap);
+  if (found == taps_.end()) return false;
+  const std::optional<Positions>& rows = found->second.rows;
+  return !rows || std::ranges::binary_search(*rows, position);
+}
+
+void Recorder::take(TapId tap, const Rows& rows) {
+  Hasher& hasher = taps_.at(tap).hasher;
+  if (type_of(tap.tap) == DType::i32) {
+    const std::vector<std::int32_t> ids = stored_ids(config_, tap.tap, rows);
+    hasher.add(ids);
+    if (file_) file_->append(tap.name(), std::as_bytes(std::span(ids)));
+    return;
+  }
+  std::vector<float> scores;
+  if (tap.tap == Tap::region_scores) {
+    scores = widened_scores(rows, config_.heads.groups, token_count_ / config_.indexer.region);
+  }
+  const std::span<const float> values = tap.tap == Tap::region_scores ? scores : rows.values();
+  hasher.add(values);
+  if (file_) file_->append(tap.name(), values);
+}
+
+Digest Recorder::finish(std::span<const float> logits) {
+  if (file_) file_->commit();
+  Digest digest;
+  digest.tokens = token_count_;
+  digest.tokens_hash = tokens_hash_;
+  digest.logits_hash = hash_of(logits);
+  for (const auto& [id, tap] : taps_) digest.taps[id] = tap.hasher.hex();
+  return digest;
+}
+
+}  // namespace step5

@@ -1,0 +1,50 @@
+// Turns a run into a trace file and a digest.
+#pragma once
+
+#include <optional>
+
+#include "golden/digest.hpp"
+#include "golden/hash.hpp"
+#include "ref_cpu/model/engine.hpp"
+
+namespace step5 {
+
+constexpr int trace_version = 1;
+
+/// What to record. The default is every tap, and the last row of `logits`.
+struct Selection {
+  /// Shell patterns, matched against "layers.3.q_proj" and against "q_proj". Empty for all.
+  std::vector<std::string> globs;
+  std::optional<Positions> rows;
+  /// With `rows`: keep every row of the taps that later positions look back on.
+  bool history = false;
+};
+
+class Recorder : public TapSink {
+ public:
+  /// With an empty `trace_path`, only the digest is made.
+  Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
+           const Path& trace_path = {});
+
+  bool wants(TapId tap, Index position) const override;
+  void take(TapId tap, const Rows& rows) override;
+
+  /// Commits the trace. `logits` is what the engine returned.
+  Digest finish(std::span<const float> logits);
+
+ private:
+  struct Recorded {
+    std::optional<Positions> rows;  // empty for all
+    Hasher hasher;
+  };
+
+  void open_trace(const Path& path, std::span<const Token> tokens);
+
+  const Config& config_;
+  Index token_count_;
+  std::string tokens_hash_;
+  std::map<TapId, Recorded> taps_;
+  std::optional<SafetensorsWriter> file_;
+};
+
+}  // namespace step5

@@ -1,0 +1,88 @@
+#include "golden/token_file.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "golden/trace_files.hpp"
+#include "ref_cpu/base/error.hpp"
+
+namespace step5 {
+namespace {
+
+constexpr std::string_view npy_magic = "\x93NUMPY";
+
+std::vector<Index> parse_npy(std::string_view file, const std::string& origin) {
+  const std::size_t header_end = file.find('\n', 10);  // the header is one line
+  const std::string_view header = file.substr(0, header_end);
+  const std::size_t descr = header.find("'descr': '");
+  const std::size_t shape = header.find("'shape': (");
+  const std::string_view code = descr == header.npos ? "" : header.substr(descr + 10, 3);
+  std::optional<DType> type;
+  if (code.size() == 3 && code[0] != '>' && (code[1] == 'i' || code[1] == 'u')) {
+    type = dtype_named(fmt::format("{}{}", code[1] == 'i' ? 'I' : 'U', 8 * (code[2] - '0')));
+  }
+  if (!type || shape == header.npos || header_end == file.npos) {
+    throw InputError("{}: the array's type is \"{}\", expected little-endian integers", origin,
+                     printable(code));
+  }
+
+  Index count = 1;
+  for (const char* at = &header[shape + 10]; at < header.end() && *at != ')'; ++at) {
+    Index axis = 1;
+    const auto [end, error] = std::from_chars(at, header.end(), axis);
+    if (error == std::errc()) at = end - 1;
+    if (count != 1 && axis != 1) throw InputError("{}: holds a batch, expected one row", origin);
+    count *= axis;
+  }
+  const std::string_view data = file.substr(header_end + 1);
+  if (count != std::ssize(data) / size_of(*type)) {
+    throw InputError("{}: has {} bytes of data, expected {} ids", origin, data.size(), count);
+  }
+  std::vector<Index> ids(count);
+  decode_integers(*type, reinterpret_cast<const std::byte*>(data.data()), ids, INT64_MAX);
+  return ids;
+}
+
+/// Drops a byte order mark, and narrows the UTF-16 that PowerShell's redirection writes.
+std::string as_plain_text(std::string text) {
+  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    text.erase(0, 2);
+    std::erase(text, '\0');
+  }
+  return text;
+}
+
+std::vector<Index> parse_text(std::string_view text, const std::string& origin) {
+  constexpr std::string_view separators = " \t\r\n,;[]\"";
+  const std::size_t list_end = text.find(']');
+  if (std::ranges::count(text, '[') != std::ranges::count(text, ']') ||
+      text.find_first_of("0123456789", list_end) != text.npos) {
+    throw InputError("{}: has an unclosed list or several lists, expected one sequence", origin);
+  }
+  std::vector<Index> ids;
+  for (std::size_t at = text.find_first_not_of(separators); at != text.npos;) {
+    const std::string_view word = text.substr(at, text.find_first_of(separators, at) - at);
+    const auto [end, error] = std::from_chars(word.begin(), word.end(), ids.emplace_back());
+    if (error != std::errc() || end != word.end()) {
+      throw InputError("{}: line {} has \"{}\", expected a token id", origin,
+                       1 + std::ranges::count(text.substr(0, at), '\n'),
+                       printable(word.substr(0, 30)));
+    }
+    at = text.find_first_not_of(separators, at + word.size());
+  }
+  return ids;
+}
+
+}  // namespace
+
+std::vector<Index> read_token_file(const Path& path) {
+  if (path.extension() == ".safetensors" || std::filesystem::is_directory(path)) {
+    return TraceFiles(path).tokens();
+  }
+  std::string file = read_file(path);
+  if (file.starts_with(npy_magic)) return parse_npy(file, path.string());
+  return parse_text(as_plain_text(std::move(file)), path.string());
+}
+
+}  // namespace step5

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "ref_cpu/base/file.hpp"
+
+namespace step5 {
+
+/// Reads token ids from a JSON list, text with commas, semicolons or white space between the ids,
+/// a one-dimensional .npy array, or the `tokens` of a trace.
+std::vector<Index> read_token_file(const Path& path);
+
+}  // namespace step5

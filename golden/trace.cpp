@@ -1,0 +1,177 @@
+#include "golden/trace.hpp"
+
+#include "golden/regions.hpp"
+#include "golden/trace_layout.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/formats/numbers.hpp"
+
+namespace step5 {
+namespace {
+
+Index edit_distance(std::string_view a, std::string_view b) {
+  std::vector<Index> cost = position_range(0, std::ssize(b) + 1);
+  for (const char letter : a) {
+    Index diagonal = cost[0]++;
+    for (std::size_t j = 1; j < cost.size(); ++j) {
+      const Index replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = cost[j];
+      cost[j] = std::min({replaced, cost[j] + 1, cost[j - 1] + 1});
+    }
+  }
+  return cost.back();
+}
+
+std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<TapId>& taps) {
+  const std::string name = stored.tensor->spec.name.substr(0, 100);
+  const TapId nearest =
+      std::ranges::min(taps, {}, [&](TapId id) { return edit_distance(name, id.name()); });
+  return fmt::format("{} is not a tap{} and was not checked; the nearest valid name is {}",
+                     stored.origin(), stored.id ? " of this model (is it another model's?)" : "",
+                     nearest.name());
+}
+
+}  // namespace
+
+TraceTap::TraceTap(const Config& config, TapId id, Index tokens)
+    : config_(config), id_(id), tokens_(tokens), width_(row_width(config, id.tap, tokens)) {}
+
+void TraceTap::add(const TraceTensor& stored) {
+  const TensorSpec& spec = stored.tensor->spec;
+  const bool holds_ids = type_of(id_.tap) == DType::i32;
+  if (holds_ids == is_float(spec.type)) {
+    throw InputError("{} is {}, expected {} type", stored.origin(), spec.describe(),
+                     holds_ids ? "an integer" : "a float");
+  }
+  const TapLayout layout = layout_of(stored, config_, tokens_);
+  name_ = spec.name;
+  // Leaves room for the query's own region after a list that is too long.
+  if (stored.plain_region_ids) width_ = std::max(width_, layout.width + config_.heads.groups);
+
+  for (Index i = 0; i < std::ssize(layout.positions); ++i) {
+    const Index position = layout.positions[i];
+    if (position >= row_count(config_, id_.tap, tokens_)) continue;  // an incomplete summary
+    const StoredRow row{stored.tensor->data + i * layout.width * size_of(spec.type), spec.type,
+                        layout.width, stored.plain_region_ids};
+    check_row(stored, row, position);
+    if (!rows_.emplace(position, row).second) {
+      throw InputError("{} has position {} a second time, expected each tap and position once",
+                       stored.origin(), position);
+    }
+    positions_.push_back(position);
+  }
+  std::ranges::sort(positions_);
+}
+
+void TraceTap::check_row(const TraceTensor& stored, const StoredRow& row, Index position) const {
+  if (id_.tap == Tap::region_scores &&
+      row.width / config_.heads.groups < position / config_.indexer.region) {
+    throw InputError("{} has {} scores for each group, expected {} at position {}", stored.origin(),
+                     row.width / config_.heads.groups, position / config_.indexer.region, position);
+  }
+  if (id_.tap == Tap::regions && !row.plain_region_ids && rows_.empty()) {
+    const Index largest = std::ranges::max(read_ids(row));
+    if (largest < 0 || largest > region_id_mask) return;
+    throw InputError(
+        "{} holds plain ids, expected region | visible_tokens << 24 or the name "
+        "region_ids",
+        stored.origin());
+  }
+}
+
+std::vector<Index> TraceTap::read_ids(const StoredRow& row) const {
+  std::vector<Index> ids(row.width);
+  const Index valid_ids =
+      id_.tap == Tap::router_ids ? config_.experts : ceil_div(tokens_, config_.indexer.region);
+  decode_integers(row.type, row.data, ids, valid_ids);
+  return ids;
+}
+
+void TraceTap::read_scores(const StoredRow& row, Index position, std::span<float> scores) const {
+  const Index groups = config_.heads.groups;
+  for (Index group = 0; group < groups; ++group) {
+    decode_floats(row.type, row.data + group * (row.width / groups) * size_of(row.type),
+                  part(scores, group, width_ / groups).first(position / config_.indexer.region));
+  }
+}
+
+void TraceTap::read_regions(const StoredRow& row, Index position, std::span<float> regions) const {
+  const Index groups = config_.heads.groups;
+  const std::vector<Index> words = read_ids(row);
+  for (Index group = 0; group < groups; ++group) {
+    std::set<Index> ids;
+    if (row.plain_region_ids) ids.insert(position / config_.indexer.region);
+    Index malformed = 0;
+    for (const Index word : part(std::span(words), group, row.width / groups)) {
+      const Index id = row.plain_region_ids ? word : word & region_id_mask;
+      if (word == -1) continue;
+      if (row.plain_region_ids || word == pack_region(id, position, config_.indexer.region)) {
+        ids.insert(id);
+      } else {
+        ++malformed;
+      }
+    }
+    const auto list = part(regions, group, width_ / groups);
+    std::ranges::fill(list, -1.0F);
+    std::fill_n(std::copy(ids.begin(), ids.end(), list.begin()), malformed, canonical_nan());
+  }
+}
+
+Rows TraceTap::read(const Positions& positions) const {
+  Rows rows(positions, width_);
+  for (Index i = 0; i < rows.size(); ++i) {
+    const StoredRow& row = rows_.at(positions[i]);
+    if (id_.tap == Tap::region_scores) {
+      read_scores(row, positions[i], rows[i]);
+    } else if (id_.tap == Tap::regions) {
+      read_regions(row, positions[i], rows[i]);
+    } else if (id_.tap == Tap::router_ids) {
+      std::ranges::copy(read_ids(row), rows[i].begin());
+    } else {
+      decode_floats(row.type, row.data, rows[i]);
+    }
+  }
+  return rows;
+}
+
+Trace::Trace(const Path& path, const Config& config)
+    : files_(path, std::ssize(config.layers)),
+      tokens_(checked_tokens(config, files_.tokens(), path.string())) {
+  const std::vector<TapId> valid = taps_of(config);
+  for (const TraceTensor& stored : files_.tensors()) {
+    if (!stored.id || !std::ranges::binary_search(valid, *stored.id)) {
+      warnings_.push_back(unknown_tap_warning(stored, valid));
+    } else if (stored.tensor->spec.elements() > 0) {
+      taps_.try_emplace(*stored.id, config, *stored.id, std::ssize(tokens_))
+          .first->second.add(stored);
+    }
+  }
+  // Before the first region is complete, these two have nothing to compare.
+  std::erase_if(taps_, [&](const auto& entry) {
+    const auto& [id, tap] = entry;
+    return tap.positions().empty() ||
+           (id.tap == Tap::region_scores && tap.positions().back() < config.indexer.region);
+  });
+  if (taps_.empty()) {
+    throw InputError("{}: has nothing to check, expected at least one tap beside tokens{}",
+                     path.string(), warnings_.empty() ? "" : " (" + warnings_.front() + ")");
+  }
+  require_router_ids();
+}
+
+const TraceTap* Trace::find(TapId id) const {
+  const auto found = taps_.find(id);
+  return found == taps_.end() ? nullptr : &found->second;
+}
+
+void Trace::require_router_ids() const {
+  for (const auto& [id, tap] : taps_) {
+    if (!follows_slots(id.tap)) continue;
+    const TapId needed{id.layer, Tap::router_ids};
+    const TraceTap* ids = find(needed);
+    if (ids != nullptr && std::ranges::includes(ids->positions(), tap.positions())) continue;
+    throw InputError("{}: tensor {} follows the port's slots, expected {} at the same positions",
+                     path().string(), tap.name(), needed.name());
+  }
+}
+
+}  // namespace step5

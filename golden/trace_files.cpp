@@ -1,0 +1,97 @@
+#include "golden/trace_files.hpp"
+
+#include "golden/recorder.hpp"
+#include "ref_cpu/base/error.hpp"
+
+namespace step5 {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<Path> files_of(const Path& path) {
+  if (!fs::is_directory(path)) return {path};
+  std::vector<Path> files;
+  for (const auto& entry : fs::directory_iterator(path)) {
+    const bool hidden = entry.path().filename().string().starts_with('.');
+    if (entry.path().extension() == ".safetensors" && !hidden) files.push_back(entry.path());
+  }
+  if (files.empty()) {
+    throw InputError("{}: has no .safetensors file, expected a trace", path.string());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+}  // namespace
+
+std::vector<Index> read_integers(const SafetensorsFile& file, const StoredTensor& tensor) {
+  if (!is_float(tensor.spec.type)) return tensor.integers();
+  throw InputError("{}: tensor {} is {}, expected an integer type", file.path().string(),
+                   printable(tensor.spec.name), tensor.spec.describe());
+}
+
+std::string TraceTensor::origin() const {
+  return fmt::format("{}: tensor {}", file->path().string(), printable(tensor->spec.name));
+}
+
+std::optional<std::vector<Index>> TraceTensor::positions(Index rows, Index total) const {
+  const StoredTensor* list = file->find(tensor->spec.name + ".positions");
+  const bool rows_are_regions = id && id->tap == Tap::summaries;
+  if (list == nullptr && rows == total) return position_range(0, total);
+  if (list == nullptr && !rows_are_regions) {
+    list = file->find("positions");
+    const bool listed = list != nullptr && list->spec.elements() == rows;
+    if (!listed && rows == 1) return std::vector<Index>{total - 1};
+  }
+  if (list == nullptr || list->spec.elements() != rows) return std::nullopt;
+
+  std::vector<Index> positions = read_integers(*file, *list);
+  for (const Index position : positions) {
+    if (position >= 0 && position < total) continue;
+    throw InputError("{}: tensor {} holds {}, expected 0 to {}", file->path().string(),
+                     printable(list->spec.name), position, total - 1);
+  }
+  return positions;
+}
+
+TraceFiles::TraceFiles(Path path, Index layers) : path_(std::move(path)) {
+  for (const Path& file : files_of(path_)) add_file(file, layers);
+  if (tokens_from_.empty()) {
+    throw InputError("{}: tensor tokens is missing, expected the input ids", path_.string());
+  }
+}
+
+void TraceFiles::add_file(const Path& path, Index layers) {
+  const SafetensorsFile& file = *files_.emplace_back(std::make_unique<SafetensorsFile>(path));
+  const auto version = file.metadata().find("step5_trace");
+  if (version != file.metadata().end() && version->second != std::to_string(trace_version)) {
+    throw InputError("{}: has trace version {}, expected {}; a later step5 may have written it",
+                     path.string(), printable(version->second), trace_version);
+  }
+
+  for (const auto& [name, tensor] : file.tensors()) {
+    if (name == "tokens") {
+      const std::vector<Index> tokens = read_integers(file, tensor);
+      if (!tokens_from_.empty() && tokens != tokens_) {
+        throw InputError("{}: tensor tokens differs from that of {}, expected one sequence",
+                         path.string(), tokens_from_.string());
+      }
+      if (std::ranges::count_if(tensor.spec.shape, [](Index axis) { return axis > 1; }) > 1) {
+        throw InputError("{}: tensor tokens is {}, expected one sequence", path.string(),
+                         tensor.spec.describe());
+      }
+      tokens_ = tokens;
+      tokens_from_ = path;
+    } else if (name != "positions" && !name.ends_with(".positions")) {
+      const bool plain = name.ends_with(".region_ids");
+      const std::string tap = plain ? name.substr(0, name.rfind('.')) + ".regions" : name;
+      tensors_.push_back({&file, &tensor, parse_tap(tap, layers), plain});
+    }
+  }
+}
+
+void TraceFiles::release_pages() const {
+  for (const auto& file : files_) file->mapping().release_pages();
+}
+
+}  // namespace step5

@@ -1,0 +1,77 @@
+// Vector types for panel.cpp. Everything has internal linkage, because that file is compiled once
+// for each instruction set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace step5::cpu {
+namespace {
+
+#if defined(__AVX512BW__)
+constexpr const char* instruction_set = "avx512";
+constexpr int lanes = 16;
+#elif defined(__AVX2__)
+constexpr const char* instruction_set = "avx2";
+constexpr int lanes = 8;
+#else
+constexpr const char* instruction_set = "portable";
+constexpr int lanes = 4;
+#endif
+
+using Floats [[gnu::vector_size(4 * lanes)]] = float;
+using Ints [[gnu::vector_size(4 * lanes)]] = std::int32_t;
+using Words [[gnu::vector_size(4 * lanes)]] = std::uint32_t;
+using Halves [[gnu::vector_size(4 * lanes)]] = std::int16_t;  // two for each lane
+
+/// The same bits as another vector type.
+template <class To, class From>
+To as(const From& x) {
+  return __builtin_bit_cast(To, x);
+}
+
+template <class Vector>
+Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <class Vector>
+Vector smaller(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
+inline Ints exponent_field(Floats x) { return as<Ints>(x) >> 23 & 0xFF; }
+inline Floats to_floats(Words x) { return __builtin_convertvector(as<Ints>(x), Floats); }
+
+/// Every second word of a and b, starting at word P.
+template <int P>
+Words alternate(Words a, Words b) {
+#if defined(__AVX512BW__)
+  return __builtin_shufflevector(a, b, P, P + 2, P + 4, P + 6, P + 8, P + 10, P + 12, P + 14,
+                                 P + 16, P + 18, P + 20, P + 22, P + 24, P + 26, P + 28, P + 30);
+#elif defined(__AVX2__)
+  return __builtin_shufflevector(a, b, P, P + 2, P + 4, P + 6, P + 8, P + 10, P + 12, P + 14);
+#else
+  return __builtin_shufflevector(a, b, P, P + 2, P + 4, P + 6);
+#endif
+}
+
+/// Vector `index` of the words of rows that are 8 words long and `stride` bytes apart.
+inline Words load_rows(const void* rows, int stride, int index) {
+  using Piece[[gnu::vector_size(lanes == 4 ? 16 : 32)]] = std::uint32_t;
+  const auto piece = [&](int word) {
+    Piece words;
+    std::memcpy(&words, static_cast<const char*>(rows) + word / 8 * stride + word % 8 * 4,
+                sizeof words);
+    return words;
+  };
+#if defined(__AVX512BW__)
+  return __builtin_shufflevector(piece(16 * index), piece(16 * index + 8), 0, 1, 2, 3, 4, 5, 6, 7,
+                                 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+  return piece(lanes * index);
+#endif
+}
+
+}  // namespace
+}  // namespace step5::cpu

@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp commands/*.cpp)
+add_executable(step5 main.cpp ${sources})
+target_link_libraries(step5 PRIVATE step5_conformance CLI11::CLI11)
+target_compile_definitions(step5 PRIVATE STEP5_VERSION="${PROJECT_VERSION}")
+target_compile_options(step5 PRIVATE -O1)

@@ -1,0 +1,118 @@
+#include "tools/cli/command.hpp"
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <map>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/checkpoint/safetensors.hpp"
+#include "tools/cli/lists.hpp"
+
+namespace step5 {
+namespace {
+
+ExitStatus report(ExitStatus status, std::string_view message) {
+  std::fflush(stdout);
+  std::fputs(fmt::format("step5: {}\n", printable(message)).c_str(), stderr);
+  return status;
+}
+
+ExitStatus parse_and_run(int argc, char** argv, const std::vector<Subcommand>& subcommands) {
+  CLI::App app("Reference implementation and conformance harness for Step-5-Preview.", "step5");
+  app.set_version_flag("--version", "step5 " STEP5_VERSION);
+  app.require_subcommand(0, 1);
+  app.footer("Exit status: 0 passed, 1 did not pass, 2 unusable input, 3 the environment failed.");
+  std::map<const CLI::App*, Action> actions;
+  for (const auto& [name, declare] : subcommands) {
+    CLI::App* parser = app.add_subcommand(name);
+    Command command(*parser);
+    actions[parser] = declare(command);
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return exit_passed;
+  } catch (const CLI::ParseError& error) {
+    throw InputError("{} (see --help)", error.what());
+  }
+  if (app.get_subcommands().empty()) throw InputError("expected a subcommand (see --help)");
+  return actions.at(app.get_subcommands().front())();
+}
+
+}  // namespace
+
+Command::Argument& Command::Argument::value(const std::string& placeholder) {
+  option->type_name(placeholder);
+  return *this;
+}
+
+Command::Argument& Command::Argument::required() {
+  option->required();
+  return *this;
+}
+
+void Command::describe(const std::string& summary, const std::string& example) {
+  app_.description(summary);
+  app_.footer("Example:\n  " + example);
+}
+
+Command::Argument Command::add(const std::string& name, std::string& text,
+                               const std::string& help) {
+  // An unset shell variable must not pass for an option that was left out.
+  const auto not_empty = [](const std::string& value) {
+    return std::string(value.empty() ? "is empty, expected a value" : "");
+  };
+  return {app_.add_option(name, text, help)->check(not_empty)};
+}
+
+Command::Argument Command::add(const std::string& name, std::vector<std::string>& texts,
+                               const std::string& help) {
+  return {app_.add_option(name, texts, help)->delimiter(',')->allow_extra_args(false)};
+}
+
+Command::Argument Command::add(const std::string& name, std::optional<Index>& count, Index least,
+                               Index most, const std::string& help) {
+  const auto store = [=, &count](const std::string& text) {
+    count = parse_count(text, least, most, name);
+  };
+  return {app_.add_option_function<std::string>(name, store, help)->type_name("N")};
+}
+
+Command::Argument Command::flag(const std::string& name, bool& set, const std::string& help) {
+  return {app_.add_flag(name, set, help)};
+}
+
+void Command::add_model(std::string& model) {
+  add("--model", model, "A checkpoint folder, or synth:FIXTURE[:SEED]").value("MODEL").required();
+}
+
+void Command::add_threads() {
+  const auto apply = [](const std::string& text) {
+    set_thread_count(static_cast<int>(parse_count(text, 1, 1024, "--threads")));
+  };
+  app_.add_option_function<std::string>("--threads", apply, "CPU threads (default: all)")
+      ->type_name("N");
+}
+
+ExitStatus run_program(int argc, char** argv, const std::vector<Subcommand>& subcommands) {
+  // Failed writes are then reported like any other error.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    const ExitStatus status = parse_and_run(argc, argv, subcommands);
+    if (std::fflush(stdout) != 0) return report(exit_environment, "cannot write standard output");
+    return status;
+  } catch (const InputError& error) {
+    return report(exit_bad_input, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(exit_environment, "out of memory");
+  } catch (const std::runtime_error& error) {
+    return report(exit_environment, error.what());
+  } catch (const std::exception& error) {
+    return report(exit_environment, std::string("internal error: ") + error.what());
+  }
+}
+
+}  // namespace step5

@@ -1,0 +1,11 @@
+// The subcommands, a file each.
+#pragma once
+
+#include "tools/cli/command.hpp"
+
+namespace step5::commands {
+
+Action record(Command& command);
+Action synth(Command& command);
+
+}  // namespace step5::commands

@@ -1,0 +1,101 @@
+#include "conformance/backends.hpp"
+#include "fixtures/fixtures.hpp"
+#include "golden/recorder.hpp"
+#include "golden/token_file.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "tools/cli/lists.hpp"
+#include "tools/commands/commands.hpp"
+
+namespace step5::commands {
+namespace {
+
+struct Options {
+  std::string model;
+  std::string tokens;
+  std::optional<Index> random_tokens;
+  std::string out;
+  std::string digest;
+  std::string backend = "cpu";
+  bool emulate = false;
+  std::optional<Index> prefill;
+  std::optional<Index> chunk;
+  std::string rows;
+  Selection selection;
+};
+
+std::vector<Token> choose_tokens(const Options& options, const Model& model) {
+  if (options.tokens.empty() == !options.random_tokens) {
+    throw InputError("expected exactly one of --tokens and --random-tokens");
+  }
+  if (!options.random_tokens) {
+    return checked_tokens(model.config, read_token_file(options.tokens), options.tokens);
+  }
+  check_length(model.config, *options.random_tokens, model.name);
+  return random_tokens(model.config, seed_of(model), *options.random_tokens);
+}
+
+Backend choose_backend(const Options& options) {
+  const Backend backend = backend_named(options.backend);
+  if (!options.emulate) return backend;
+  if (backend < Backend::cuda) throw InputError("--emulate-dot16 needs --backend cuda");
+  return Backend::cuda_emulated;
+}
+
+ExitStatus run(Options options) {
+  if (options.out.empty() && options.digest.empty()) {
+    throw InputError("expected --out, --digest or both");
+  }
+  const Backend backend = choose_backend(options);
+  const Model model = open_model(options.model);
+  const std::vector<Token> tokens = choose_tokens(options, model);
+  const Index count = std::ssize(tokens);
+  if (options.prefill > count) {
+    throw InputError("--prefill is {}, expected at most the {} tokens", *options.prefill, count);
+  }
+  if (!options.rows.empty()) options.selection.rows = parse_list(options.rows, count, "--rows");
+
+  Recorder recorder(model.config, tokens, options.selection, options.out);
+  std::optional<AtomicFile> digest_file;  // opened now, so that a bad path costs no run
+  if (!options.digest.empty()) digest_file.emplace(options.digest);
+  const std::vector<Index> passes =
+      prefill_then_decode(count, options.prefill.value_or(count), options.chunk.value_or(count));
+  Digest digest = recorder.finish(make_engine(backend, model)->feed(tokens, passes, &recorder));
+
+  if (digest_file) {
+    digest.provenance = {{"step5", STEP5_VERSION},
+                         {"arithmetic", std::to_string(arithmetic_version)},
+                         {"model", model.name},
+                         {"tokens", options.random_tokens ? "random" : options.tokens},
+                         {"backend", std::string(name_of(backend))},
+                         {"prefill", std::to_string(options.prefill.value_or(count))}};
+    digest_file->commit(to_text(digest));
+  }
+  fmt::print("logits_hash = {}\n", digest.logits_hash);
+  return exit_passed;
+}
+
+}  // namespace
+
+Action record(Command& command) {
+  const auto o = std::make_shared<Options>();
+  command.describe("Run the model and write a trace",
+                   "step5 record --model synth:mini --random-tokens 100 --out mini.safetensors");
+  command.add_model(o->model);
+  command.add("--tokens", o->tokens, "Token ids: JSON, text, .npy, or a trace").value("FILE");
+  command.add("--random-tokens", o->random_tokens, 1, INT64_MAX, "Draw ids from the model's seed");
+  command.add("--out", o->out, "The trace to write").value("TRACE");
+  command.add("--digest", o->digest, "Write a hash for each tap").value("FILE");
+  command.add("--backend", o->backend, "scalar, cpu (default) or cuda").value("NAME");
+  command.flag("--emulate-dot16", o->emulate, "With cuda: leave the tensor cores unused");
+  command.add("--prefill", o->prefill, 0, INT64_MAX,
+              "Tokens to prefill; the rest go one by one (default: all)");
+  command.add("--chunk", o->chunk, 1, INT64_MAX, "Prefill this many tokens at a time");
+  command.add("--taps", o->selection.globs, "Patterns such as 'layers.*.out,logits'").value("GLOB");
+  command.add("--rows", o->rows, "Positions to keep, such as 0,7,20-23").value("LIST");
+  command.flag("--history", o->selection.history,
+               "With --rows: keep all rows of the taps that attention looks back on");
+  command.add_threads();
+  return [o] { return run(*o); };
+}
+
+}  // namespace step5::commands
