@@ -50,16 +50,6 @@ std::vector<std::int32_t> stored_ids(const Config& config, Tap tap, const Rows& 
   return words;
 }
 
-/// A pass sees only the regions so far. In a trace every row is as wide as the last.
-std::vector<float> widened_scores(const Rows& rows, Index groups, Index regions) {
-  const Index present = rows.width() / groups;
-  std::vector<float> scores(rows.size() * groups * regions);
-  for (Index line = 0; line < rows.size() * groups; ++line) {
-    std::ranges::copy(part(rows.values(), line, present), scores.begin() + line * regions);
-  }
-  return scores;
-}
-
 }  // namespace
 
 Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
@@ -114,11 +104,11 @@ void Recorder::take(TapId tap, const Rows& rows) {
     if (file_) file_->append(tap.name(), std::as_bytes(std::span(ids)));
     return;
   }
-  std::vector<float> scores;
+  Rows scores;
   if (tap.tap == Tap::region_scores) {
     scores = widened_scores(rows, config_.heads.groups, token_count_ / config_.indexer.region);
   }
-  const std::span<const float> values = tap.tap == Tap::region_scores ? scores : rows.values();
+  const std::span<const float> values = (tap.tap == Tap::region_scores ? scores : rows).values();
   hasher.add(values);
   if (file_) file_->append(tap.name(), values);
 }

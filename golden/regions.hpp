@@ -1,19 +1,30 @@
-// The packed form of `regions`: each word is region | visible_tokens << 24, or −1.
+// How the indexer's taps are laid out in a trace.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
-#include "ref_cpu/base/index.hpp"
+#include "ref_cpu/model/rows.hpp"
 
 namespace step5 {
 
 constexpr Index region_id_mask = 0xFFFFFF;
 
+/// A word of `regions`: region | visible_tokens << 24, or −1.
 inline std::int32_t pack_region(Index id, Index position, Index region_tokens) {
   if (id < 0) return -1;
   const Index visible = std::clamp<Index>(position + 1 - id * region_tokens, 0, region_tokens);
   return static_cast<std::int32_t>(id | visible << 24);
+}
+
+/// A pass scores only the regions so far. In a trace every row is as wide as the last.
+inline Rows widened_scores(const Rows& scores, Index groups, Index regions) {
+  Rows wide(scores.positions(), groups * regions);
+  for (Index line = 0; line < scores.size() * groups; ++line) {
+    std::ranges::copy(part(scores.values(), line, scores.width() / groups),
+                      part(wide.values(), line, regions).begin());
+  }
+  return wide;
 }
 
 }  // namespace step5

@@ -44,8 +44,6 @@ void TraceTap::add(const TraceTensor& stored) {
   }
   const TapLayout layout = layout_of(stored, config_, tokens_);
   name_ = spec.name;
-  // Leaves room for the query's own region after a list that is too long.
-  if (stored.plain_region_ids) width_ = std::max(width_, layout.width + config_.heads.groups);
 
   for (Index i = 0; i < std::ssize(layout.positions); ++i) {
     const Index position = layout.positions[i];
@@ -100,19 +98,18 @@ void TraceTap::read_regions(const StoredRow& row, Index position, std::span<floa
   for (Index group = 0; group < groups; ++group) {
     std::set<Index> ids;
     if (row.plain_region_ids) ids.insert(position / config_.indexer.region);
-    Index malformed = 0;
+    bool malformed = false;
     for (const Index word : part(std::span(words), group, row.width / groups)) {
       const Index id = row.plain_region_ids ? word : word & region_id_mask;
       if (word == -1) continue;
-      if (row.plain_region_ids || word == pack_region(id, position, config_.indexer.region)) {
-        ids.insert(id);
-      } else {
-        ++malformed;
-      }
+      ids.insert(id);
+      malformed |=
+          !row.plain_region_ids && word != pack_region(id, position, config_.indexer.region);
     }
     const auto list = part(regions, group, width_ / groups);
     std::ranges::fill(list, -1.0F);
-    std::fill_n(std::copy(ids.begin(), ids.end(), list.begin()), malformed, canonical_nan());
+    std::copy_n(ids.begin(), std::min(ids.size(), list.size()), list.begin());
+    if (malformed || ids.size() > list.size()) list.back() = canonical_nan();
   }
 }
 

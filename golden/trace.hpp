@@ -20,7 +20,7 @@ class TraceTap {
 
   /// Rows in the reference's own form. Padding is dropped and non-candidate scores become zero.
   /// Each group's regions are made a sorted set that ends with the query's own where the trace may
-  /// leave that out; a packed word with the wrong token count becomes NaN.
+  /// leave that out; a list that is too long, or has a wrong token count, ends in NaN.
   Rows read(const Positions& positions) const;
 
  private:

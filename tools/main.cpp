@@ -3,6 +3,7 @@
 int main(int argc, char** argv) {
   using namespace step5::commands;
   const std::vector<step5::Subcommand> subcommands{
+      {"check", check},
       {"record", record},
       {"synth", synth},
   };

@@ -136,6 +136,12 @@ void AtomicFile::copy_to_stream() const {
   }
 }
 
+void refuse_to_overwrite(const Path& output, const Path& input) {
+  std::error_code either_is_missing;
+  if (!fs::equivalent(output, input, either_is_missing)) return;
+  throw InputError("{}: is also an input, expected another file for the output", output.string());
+}
+
 std::string read_file(const Path& path) {
   const Descriptor file = open_or_fail(path, O_RDONLY);
   std::string text;

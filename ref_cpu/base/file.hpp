@@ -67,6 +67,9 @@ class AtomicFile {
   Descriptor file_;
 };
 
+/// An InputError if the two paths name the same file.
+void refuse_to_overwrite(const Path& output, const Path& input);
+
 /// Reads a file or a pipe to its end.
 std::string read_file(const Path& path);
 void write_file(const Path& path, std::string_view text);

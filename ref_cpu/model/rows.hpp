@@ -4,6 +4,7 @@
 #include <numeric>
 #include <span>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "ref_cpu/base/index.hpp"
@@ -57,6 +58,20 @@ class Table {
     if (positions_.empty()) width_ = later.width_;
     positions_.insert(positions_.end(), later.positions_.begin(), later.positions_.end());
     values_.insert(values_.end(), later.values_.begin(), later.values_.end());
+  }
+
+  /// Adds rows at positions that are not there yet.
+  void merge(const Table& other) {
+    if (other.size() == 0) return;
+    if (size() == 0 || other.position(0) > positions_.back()) return append(other);
+    Positions all;
+    std::ranges::merge(positions_, other.positions_, std::back_inserter(all));
+    Table merged(all, width_);
+    for (const Index position : all) {
+      std::ranges::copy((contains(position) ? std::as_const(*this) : other).at(position),
+                        merged.at(position).begin());
+    }
+    *this = std::move(merged);
   }
 
   void drop_before(Index position) {

@@ -5,6 +5,7 @@
 
 namespace step5::commands {
 
+Action check(Command& command);
 Action record(Command& command);
 Action synth(Command& command);
 

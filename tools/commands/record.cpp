@@ -54,6 +54,8 @@ ExitStatus run(Options options) {
   }
   if (!options.rows.empty()) options.selection.rows = parse_list(options.rows, count, "--rows");
 
+  refuse_to_overwrite(options.out, options.tokens);
+  refuse_to_overwrite(options.digest, options.tokens);
   Recorder recorder(model.config, tokens, options.selection, options.out);
   std::optional<AtomicFile> digest_file;  // opened now, so that a bad path costs no run
   if (!options.digest.empty()) digest_file.emplace(options.digest);

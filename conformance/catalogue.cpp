@@ -1,0 +1,288 @@
+#include "conformance/catalogue.hpp"
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/scalar/rope.hpp"
+
+namespace step5 {
+namespace {
+
+using namespace oracle;
+using enum Tap;
+using Taps = std::vector<Tap>;
+using Edit = decltype(Variant::edit);
+
+constexpr Verdict wrong = Verdict::wrong;
+constexpr Verdict approximate = Verdict::approximate;
+
+/// Sets one field of an op.
+template <class AnOp, class Field, class Value>
+Edit set(Field AnOp::*field, Value value) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    Field& current = std::get<AnOp>(recipe.op).*field;
+    return std::exchange(current, value) != Field(value);
+  };
+}
+
+template <class AnOp>
+Edit change(void (*edit)(AnOp&, const Site&)) {
+  return [=](Recipe& recipe, const Site& site) {
+    edit(std::get<AnOp>(recipe.op), site);
+    return true;
+  };
+}
+
+Edit output_in(Format format) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    recipe.output = format;
+    return true;
+  };
+}
+
+Edit on_layers(bool full_attention, const Edit& edit) {
+  return [=](Recipe& recipe, const Site& site) {
+    return site.layer().full_attention == full_attention && edit(recipe, site);
+  };
+}
+
+Edit on_fp8_stacks(const Edit& edit) {
+  return [=](Recipe& recipe, const Site& site) {
+    return std::get<Experts>(recipe.op).stack.is_fp8() && edit(recipe, site);
+  };
+}
+
+/// Rotates `span` dimensions with frequencies theta^(−2j / over). Zero keeps the layer's value.
+Edit rope_with(Index (*span)(const Norm&), Index (*over)(const Norm&), float theta = 0) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    Norm& op = std::get<Norm>(recipe.op);
+    std::vector<float> frequencies =
+        RopeTable({over(op), theta > 0 ? theta : op.rope.theta}).frequencies();
+    frequencies.resize(span(op) / 2);
+    return std::exchange(op.frequencies, frequencies) != frequencies;
+  };
+}
+
+Index rope_span(const Norm& op) { return op.rope.span; }
+Index head_dim(const Norm& op) { return op.weight.spec.columns(); }
+
+template <class Field, class Value>
+Edit scoring_with(Field RouterScoring::*field, Value value) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    auto* routing = std::get_if<Routing>(&recipe.op);
+    (routing != nullptr ? routing->scoring : std::get<Shares>(recipe.op).scoring).*field = value;
+    return true;
+  };
+}
+
+bool swap_projections(Recipe& recipe, const Site& site) {
+  const LayerWeights& w = site.weights();
+  const Tap tap = site.id.tap;
+  if (auto* experts = std::get_if<Experts>(&recipe.op)) {
+    experts->stack = tap == expert_gate ? w.experts.up : w.experts.gate;
+  } else {
+    const FeedForward<Weight>& weights = site.layer().moe ? w.shared : w.mlp;
+    const bool is_gate = tap == mlp_gate || tap == shared_gate;
+    std::get<Product>(recipe.op).weight = is_gate ? weights.up : weights.gate;
+  }
+  return true;
+}
+
+Edit working_in(Format for_bf16, Format for_e4m3) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    recipe.in_place_of_bf16 = for_bf16;
+    recipe.in_place_of_e4m3 = for_e4m3;
+    return true;
+  };
+}
+
+Taps every_tap() {
+  Taps taps;
+  for (int i = 1; i <= static_cast<int>(logits); ++i) taps.push_back(static_cast<Tap>(i));
+  return taps;
+}
+
+/// The same edit over several scopes.
+std::vector<Variant> over(std::initializer_list<Taps> scopes, const Edit& edit) {
+  std::vector<Variant> variants;
+  for (const Taps& taps : scopes) variants.push_back({taps, edit});
+  return variants;
+}
+
+std::vector<Fault> make_catalogue() {
+  const Taps row_norms{attn_norm, ffn_norm, final_norm};
+  const Taps rms_norms{attn_norm, q_rope, k_rope, index_q, ffn_norm, final_norm};
+  const Taps all_norms{attn_norm, q_rope, k_rope, index_q, index_k, ffn_norm, final_norm};
+  const Taps qk{q_rope, k_rope};
+  const Taps ropes{q_rope, k_rope, index_q, index_k};
+  const Taps acts{mlp_act, expert_act, shared_act};
+  const Taps experts{expert_gate, expert_up, expert_out};
+  const Taps router{router_ids, router_weights};
+
+  std::vector<Variant> other_eps;
+  for (const double eps : {1e-6, 1e-8, 1e-7, 1e-12, 1e-4, 1e-3, 1e-2}) {
+    other_eps.push_back({all_norms, set(&Norm::eps, eps)});
+  }
+
+  // clang-format off
+  return {
+    {"norm-plain-scale", wrong, "scaled by w, not by w + 1",
+     "The stored norm weights are centred on zero: multiply by w + 1.",
+     over({rms_norms, row_norms, {q_rope, k_rope, index_q}, {index_q}}, set(&Norm::weight_offset, 0))},
+    {"norm-eps", wrong, "used another eps in a norm",
+     "Take eps from rms_norm_eps, for every norm.", other_eps},
+    {"norm-weight-bf16", approximate, "rounded w + 1 to BF16",
+     "Keep the norm weights, and w + 1, in FP32.", over({rms_norms}, set(&Norm::scale, bf16))},
+    {"qk-norm-missing", wrong, "did not normalise the query and key heads",
+     "Apply q_norm and k_norm to each head before RoPE.", over({qk}, set(&Norm::enabled, false))},
+    {"qk-norm-unrounded", approximate, "did not round between the head norm and RoPE",
+     "Round the normalised head to BF16, then rotate.", over({ropes}, set(&Norm::before_rope, f32))},
+    {"rope-interleaved", wrong, "rotated the pairs (2j, 2j + 1)",
+     "Rotate dimension j with j + span/2.", over({qk, ropes}, set(&Norm::adjacent_pairs, true))},
+    {"rope-table-fp32", approximate, "kept RoPE's cosines and sines in FP32",
+     "Round the cosine and the sine to BF16.", over({ropes}, set(&Norm::table, f32))},
+    {"rope-full-span", wrong, "rotated the whole head on a full-attention layer",
+     "Rotate only head_dim × partial_rotary_factors[layer] dimensions.",
+     over({qk}, rope_with(head_dim, head_dim))},
+    {"rope-one-theta", wrong, "used theta 1e4 on a full-attention layer",
+     "rope_theta is a list with an entry for each layer.",
+     over({qk, ropes}, rope_with(rope_span, rope_span, 1e4F))},
+    {"rope-head-frequencies", wrong, "took the frequencies' exponent over head_dim",
+     "The exponent is 2j / span, where span is the rotated width.",
+     over({qk, ropes}, rope_with(rope_span, head_dim))},
+    {"index-rope-interleaved", wrong, "rotated the pairs (2j, 2j + 1) in the indexer",
+     "The indexer also rotates dimension j with j + span/2.",
+     over({{index_q, index_k}}, set(&Norm::adjacent_pairs, true))},
+    {"index-k-rmsnorm", wrong, "did not subtract the mean in the indexer's key norm",
+     "The indexer's key norm is a LayerNorm, with a plain weight and a bias.",
+     {{{index_k}, set(&Norm::subtracts_mean, false)},
+      {{index_k}, change<Norm>([](Norm& op, const Site&) { op.subtracts_mean = false; op.bias = {}; })}}},
+    {"summary-plain-mean", wrong, "averaged a region's keys evenly",
+     "Weight each key by exp(z), dimension by dimension.",
+     over({{summaries}}, set(&Summary::plain_mean, true))},
+    {"summary-single-rounding", approximate, "rounded summaries from FP32 straight to E4M3",
+     "Round to BF16 first, then to E4M3.", over({{summaries}}, set(&Summary::before_e4m3, f32))},
+    {"index-q-no-fp8", approximate, "scored with a BF16 query",
+     "Round the indexer's query to E4M3, with no scale.",
+     over({{region_scores}}, set(&Scores::query, f32))},
+    {"score-no-relu", wrong, "left out the ReLU in the region scores",
+     "Take max(query · summary, 0) for each head, before its weight.",
+     over({{region_scores}}, set(&Scores::relu, false))},
+    {"score-all-heads", wrong, "summed all indexer heads into one score",
+     "Each KV group sums only its own consecutive heads.",
+     over({{region_scores}}, set(&Scores::sums_all_heads, true))},
+    {"regions-tie-high", wrong, "broke ties toward the higher region",
+     "Of equal scores keep the lower ids; many scores are exactly zero.",
+     over({{regions}}, set(&Regions::ties_to_higher, true))},
+    {"regions-by-magnitude", wrong, "ranked regions without the score's sign",
+     "Scores are signed: invert all bits of a negative score's radix key.",
+     over({{regions}}, set(&Regions::by_magnitude, true))},
+    {"regions-current-in-budget", wrong, "kept topk − 1 past regions",
+     "Keep topk past regions, and add the query's own on top.",
+     over({{regions}}, change<Regions>([](Regions& op, const Site&) { --op.indexer.topk; }))},
+    {"window-off-by-one", wrong, "attended to window + 1 keys",
+     "A query sees the keys with 0 ≤ p − k < window.",
+     over({{attn_heads}}, on_layers(false, change<Attention>([](Attention& op, const Site&) { ++*op.window; })))},
+    {"window-on-full-layers", wrong, "applied the sliding window on a full-attention layer",
+     "Follow layer_types: a full layer sees its selected regions, however far back.",
+     {{{attn_heads}, on_layers(true, change<Attention>([](Attention& op, const Site& site) {
+         op.window = site.model.config.window; op.region = {}; }))},
+      {{attn_heads}, on_layers(true, change<Attention>([](Attention& op, const Site& site) {
+         op.window = site.model.config.window; }))}}},
+    {"dense-past-topk", wrong, "attended to every key, ignoring the selection",
+     "Dense attention is right only up to (topk + 1) × 8 tokens; gather the selected regions.",
+     over({{attn_heads}}, set(&Attention::region, std::optional<Index>()))},
+    {"gqa-interleaved", wrong, "gave head h the KV group h mod G",
+     "Head h reads group h / (heads / groups).",
+     over({{attn_heads}}, set(&Attention::groups_interleaved, true))},
+    {"attn-scale-ssmax", wrong, "scaled attention by ssmax_s",
+     "ssmax_s is stored and never used: the scale is head_dim^−½.",
+     over({{attn_heads}}, on_layers(true, change<Attention>([](Attention& op, const Site& site) {
+         op.head_scales = site.weights().indexer.ssmax; })))},
+    {"gate-missing", wrong, "left out the attention gate",
+     "Multiply each head by bf(sigmoid(g_proj)).", over({{attn_gated}}, set(&Gate::enabled, false))},
+    {"residual-bf16", approximate, "kept the residual in BF16",
+     "Keep the residual stream in FP32.", over({{attn_residual, out}}, output_in(bf16))},
+    {"swiglu-swapped", wrong, "exchanged gate and up",
+     "SiLU goes on gate_proj; check the order of a fused gate/up matrix.",
+     {{{mlp_gate, mlp_up, expert_gate, expert_up, shared_gate, shared_up}, swap_projections},
+      {{expert_gate, expert_up}, swap_projections},
+      {acts, set(&Glu::swapped, true)}}},
+    {"swiglu-no-clamp", wrong, "did not clamp SwiGLU",
+     "Use min(silu(gate), limit) · clamp(up, −limit, limit).",
+     over({acts, {expert_act}, {shared_act}}, set(&Glu::limit, HUGE_VAL))},
+    {"swiglu-clamp-before-silu", approximate, "clamped the gate before SiLU",
+     "Apply SiLU first, then the limit.", over({acts}, set(&Glu::clamps_before_silu, true))},
+    {"swiglu-bf16", approximate, "rounded SiLU before the product",
+     "Keep SwiGLU in FP32 and round once, at the end.", over({acts}, set(&Glu::silu, bf16))},
+    {"router-bf16", approximate, "rounded the router's logits to BF16",
+     "Keep the router's logits in FP32.", over({{router_logits}}, output_in(bf16))},
+    {"router-softmax", wrong, "scored experts by softmax",
+     "An expert's score is sigmoid(logit) + router_bias.",
+     over({router, {router_ids}}, scoring_with(&RouterScoring::softmax, true))},
+    {"router-bias-ignored", wrong, "chose experts without router_bias",
+     "Add router_bias before taking the top experts.",
+     over({{router_ids}}, set(&Routing::uses_bias, false))},
+    {"router-bias-bf16", approximate, "rounded router_bias to BF16",
+     "Keep router_bias in FP32.", over({{router_ids}}, scoring_with(&RouterScoring::bias_format, bf16))},
+    {"router-bias-in-weights", wrong, "left router_bias in the experts' weights",
+     "The bias only chooses: weight the experts by sigmoid(logit).",
+     over({{router_weights}}, set(&Shares::keeps_bias, true))},
+    {"router-no-renorm", wrong, "did not normalise the experts' weights",
+     "Divide the chosen weights by their sum, then scale.",
+     over({{router_weights}}, set(&Shares::normalizes, false))},
+    {"router-scale-missing", wrong, "left out the routed scaling factor",
+     "Multiply the weights by moe_router_scaling_factor.",
+     over({{router_weights}}, set(&Shares::scale, 1))},
+    {"router-scale-twice", wrong, "applied the routed scaling factor twice",
+     "Apply moe_router_scaling_factor once: in the weights or on the sum.",
+     over({{router_weights}}, change<Shares>([](Shares& op, const Site&) { op.scale *= op.scale; }))},
+    {"fp8-scale-transposed", wrong, "read the FP8 scale grid column by column",
+     "weight_scale_inv is row-major: [output / 128, input / 128].",
+     over({experts}, on_fp8_stacks(set(&Experts::scales_transposed, true)))},
+    {"experts-no-activation-fp8", approximate, "did not quantise the FP8 experts' inputs",
+     "Quantise each block of 128 inputs to E4M3 with its own scale.",
+     over({experts}, on_fp8_stacks(set(&Experts::quantizes_input, false)))},
+    {"routed-sum-unrounded", approximate, "did not round the routed sum",
+     "Round the routed sum to BF16 before adding the shared expert.",
+     over({{routed_out}}, output_in(f32))},
+    {"shared-scaled", wrong, "applied the routed scaling factor to the shared expert too",
+     "The shared expert is added as it is.",
+     over({{ffn_out}}, change<Addition>([](Addition& op, const Site& site) {
+         op.second_scale = site.model.config.routed_scale; }))},
+    {"shared-add-bf16", approximate, "rounded routed + shared to BF16",
+     "Add the routed and shared outputs in FP32.", over({{ffn_out}}, output_in(bf16))},
+    {"final-norm-fp32", approximate, "did not narrow the residual before the final norm",
+     "Round the residual to BF16, then apply the final norm.",
+     over({{final_norm}}, set(&Norm::input, f32))},
+
+    // Whole-port precisions come last, so that a more specific cause is named before them.
+    {"activations-fp32", approximate, "worked in FP32 where the model rounds",
+     "Round to BF16 and E4M3 where docs/model.md does, or accept `approximate`.",
+     {{every_tap(), working_in(f32, f32)}, {every_tap(), working_in(f32, e4m3)}}},
+    {"activations-f16", approximate, "worked in F16 where the model uses BF16",
+     "Use BF16 for activations and caches, or accept `approximate`.",
+     {{every_tap(), working_in(f16, e4m3)}}},
+  };
+  // clang-format on
+}
+
+}  // namespace
+
+std::optional<Recipe> Variant::recipe_for(const Graph& graph, NodeId node) const {
+  if (std::ranges::count(taps, graph[node].id.tap) == 0) return std::nullopt;
+  Recipe recipe = graph[node].recipe;
+  if (!edit(recipe, {graph.model(), graph[node].id})) return std::nullopt;
+  return recipe;
+}
+
+const std::vector<Fault>& catalogue() {
+  static const std::vector<Fault> faults = make_catalogue();
+  return faults;
+}
+
+const Fault& fault_named(std::string_view id) {
+  const auto found = std::ranges::find(catalogue(), id, &Fault::id);
+  if (found != catalogue().end()) return *found;
+  throw InputError("fault \"{}\" is unknown, expected an id from docs/faults.md", printable(id));
+}
+
+}  // namespace step5

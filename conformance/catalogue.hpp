@@ -1,0 +1,45 @@
+// The known faults. Each is a replacement for the op that makes a tap.
+#pragma once
+
+#include <functional>
+
+#include "conformance/replay/graph.hpp"
+#include "conformance/verdict.hpp"
+
+namespace step5 {
+
+/// Where a replacement is being made.
+struct Site {
+  const Model& model;
+  TapId id;
+
+  const LayerConfig& layer() const { return model.config.layers.at(id.layer); }
+  const LayerWeights& weights() const { return model.layers.at(id.layer); }
+};
+
+/// One way of making a fault.
+struct Variant {
+  std::vector<Tap> taps;  ///< the first is where the fault is usually seen first
+  /// Changes the recipe, or returns false where the fault cannot occur.
+  std::function<bool(oracle::Recipe&, const Site&)> edit;
+
+  /// The node's recipe with this fault; empty if the fault leaves the node alone.
+  std::optional<oracle::Recipe> recipe_for(const Graph& graph, NodeId node) const;
+};
+
+struct Fault {
+  std::string_view id;
+  Verdict verdict;
+  std::string_view what;  ///< what the port did
+  std::string_view fix;
+  /// The first is the fault in full. The others are narrower scopes or other constants.
+  std::vector<Variant> variants;
+};
+
+/// In the order of the taps where they are first seen.
+const std::vector<Fault>& catalogue();
+
+/// An InputError for an unknown id.
+const Fault& fault_named(std::string_view id);
+
+}  // namespace step5

@@ -1,0 +1,167 @@
+// With p the softmax and y = Σ p·v, an error δ in a key's score moves y by p·(v − y)·δ, an error
+// in its value by p·δ, and rounding its weight by at most 2^−8·p·v.
+#include "conformance/oracle/grid.hpp"
+#include "conformance/oracle/oracle.hpp"
+#include "ref_cpu/base/parallel.hpp"
+
+namespace step5::oracle {
+namespace {
+
+constexpr Index task_queries = 32;
+constexpr double weight_rounding = 0x1p-8;
+
+struct Query {
+  Index row;
+  Index head;
+};
+
+/// The heads that read one KV group, at a few positions.
+class Block {
+ public:
+  Block(const Attention& op, const Estimates& q, const Estimates* regions, Index group, Index first)
+      : op_(op), q_(q), regions_(regions), group_(group) {
+    const Index end = std::min(first + task_queries, q.size());
+    for (Index row = first; row < end; ++row) {
+      for (Index head = 0; head < op.heads.count; ++head) {
+        if (op.group_of(head) == group) queries.push_back({row, head});
+      }
+    }
+    for (Index key = op.earliest(q.position(first)); key <= q.position(end - 1); ++key) {
+      for (Index row = first; row < end; ++row) {
+        const Uncertain seen = visibility(row, key);
+        if (seen.value == 0 && seen.variance == 0) continue;
+        keys.push_back(key);
+        break;
+      }
+    }
+  }
+
+  /// 1 or 0. Its variance is the doubt over the choice of the key's region.
+  Uncertain visibility(Index row, Index key) const {
+    const Index position = q_.position(row);
+    if (key > position || key < op_.earliest(position)) return 0;
+    if (regions_ == nullptr) return 1;
+    return part((*regions_)[row], group_, regions_->width() / op_.heads.groups)[key / *op_.region];
+  }
+
+  std::vector<Query> queries;
+  Positions keys;  ///< all that any of the queries may see
+
+ private:
+  const Attention& op_;
+  const Estimates& q_;
+  const Estimates* regions_;
+  Index group_;
+};
+
+/// Collects rows that go into a product, with whatever quantising the tolerance admits.
+template <class RowOf>
+Factor gather(const Arithmetic& a, Index count, RowOf row_of) {
+  std::vector<std::span<const Uncertain>> rows(count);
+  std::vector<std::vector<Uncertain>> copies;
+  for (Index i = 0; i < count; ++i) {
+    rows[i] = row_of(i);
+    if (a.tolerance == Tolerance::conformant) continue;
+    a.quantized(copies.emplace_back(rows[i].begin(), rows[i].end()));
+    rows[i] = copies.back();
+  }
+  return Factor(rows);
+}
+
+/// Fills in one query's p, and the variance of the relative error in each p, times p².
+void softmax(const Attention& op, const Block& block, Index row, std::span<const Uncertain> dots,
+             double scale, double* p, double* unsteadiness) {
+  const Index keys = std::ssize(block.keys);
+  std::vector<Uncertain> seen(keys);
+  double top = -std::numeric_limits<double>::infinity();
+  for (Index j = 0; j < keys; ++j) {
+    seen[j] = block.visibility(row, block.keys[j]);
+    if (seen[j].value != 0) top = std::max(top, dots[j].value * scale);
+  }
+  double total = 0;
+  for (Index j = 0; j < keys; ++j) {
+    const bool matters = seen[j].value != 0 || seen[j].variance > 0;
+    p[j] = matters ? std::exp(std::min(dots[j].value * scale - top, 50.0)) : 0;
+    total += p[j] * seen[j].value;
+  }
+
+  for (Index first = 0, end = 0; first < keys; first = end) {
+    double region_share = 0;
+    const Index region = op.region.value_or(1);
+    for (; end < keys && block.keys[end] / region == block.keys[first] / region; ++end) {
+      region_share += p[end] /= total;
+    }
+    for (Index j = first; j < end; ++j) {
+      const double score = dots[j].value * scale;
+      const double noise =
+          dots[j].variance * square(scale) + square(exp_error(std::abs(score) + std::abs(top)));
+      // A region that joins or leaves also changes the total that the others are divided by.
+      const double others =
+          seen[j].value != 0 ? std::max(1 - region_share, 1e-6) : 1 + region_share;
+      unsteadiness[j] = square(p[j]) * (seen[j].value * noise + seen[j].variance / square(others));
+      p[j] *= seen[j].value;
+    }
+  }
+}
+
+}  // namespace
+
+Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
+                 const Estimates& keys, const Estimates& values, const Estimates* regions) {
+  const Index dim = op.heads.dim;
+  const std::vector<float> scales = op.scales();
+  Estimates result(q.positions(), q.width());
+
+  parallel_for(ceil_div(q.size(), task_queries) * op.heads.groups, [&](Index task) {
+    const Index group = task % op.heads.groups;
+    const Block block(op, q, regions, group, task / op.heads.groups * task_queries);
+    const Index queries = std::ssize(block.queries);
+    const Index count = std::ssize(block.keys);
+    const auto history = [&](const Estimates& cache) {
+      return gather(a, count, [&](Index j) { return part(cache.at(block.keys[j]), group, dim); });
+    };
+    const std::vector<Uncertain> dots = dot_products(
+        gather(a, queries,
+               [&](Index i) { return part(q[block.queries[i].row], block.queries[i].head, dim); }),
+        history(keys));
+
+    Grid p(queries, count);
+    Grid unsteadiness(queries, count);
+    for (Index i = 0; i < queries; ++i) {
+      softmax(op, block, block.queries[i].row, part(std::span(dots), i, count),
+              scales[block.queries[i].head], p[i], unsteadiness[i]);
+    }
+
+    const Factor v = history(values);
+    const Grid v_columns = v.values.transposed();
+    const Grid v_squares = v_columns.squared();
+    const Grid p_squares = p.squared();
+    const Grid y = multiply(p, v_columns);
+    const Grid mean_squares = multiply(p, v_squares);
+    const Grid term_squares = multiply(p_squares, v_squares);
+    const Grid unsteady_v = multiply(unsteadiness, v_columns);
+    const Grid unsteady_squares = multiply(unsteadiness, v_squares);
+    const Grid from_values =
+        v.uncertain ? multiply(p_squares, v.variances.transposed()) : Grid(0, 0);
+
+    for (Index i = 0; i < queries; ++i) {
+      const double unsteady = std::accumulate(unsteadiness[i], unsteadiness[i] + count, 0.0);
+      const double focus = std::accumulate(p_squares[i], p_squares[i] + count, 0.0);
+      const auto head = part(result[block.queries[i].row], block.queries[i].head, dim);
+      for (Index d = 0; d < dim; ++d) {
+        const double mean = y[i][d];
+        const double from_scores = std::abs(unsteady_squares[i][d] - 2 * mean * unsteady_v[i][d] +
+                                            square(mean) * unsteady);
+        const Uncertain with_rounded_weights(
+            mean, square(weight_rounding) / 3 * (term_squares[i][d] + square(mean) * focus),
+            weight_rounding * std::sqrt(mean_squares[i][d]));
+        head[d] = with_rounded_weights.with_noise(
+            from_scores + (v.uncertain ? from_values[i][d] : 0) +
+            2 * accumulation_variance(count + 8, mean, term_squares[i][d]));
+      }
+    }
+  });
+  return result;
+}
+
+}  // namespace step5::oracle

@@ -1,0 +1,70 @@
+// Choices of experts and regions, judged by their margins.
+#pragma once
+
+#include "conformance/oracle/oracle.hpp"
+
+namespace step5::oracle {
+
+/// Candidate ids, ascending.
+using Chosen = std::vector<Index>;
+
+/// A pair of candidates that is, or would be, out of order.
+struct Upset {
+  Index kept = -1;
+  Index dropped = -1;
+  /// How far `dropped` is ahead, in standard deviations of the difference. Infinite when the
+  /// bounds rule the choice out.
+  double deviations = 0;
+};
+
+struct Alternative {
+  Chosen chosen;
+  double deviations;
+};
+
+/// One selection: the best `keep` of some uncertain scores.
+class Contest {
+ public:
+  Contest(std::vector<Uncertain> scores, Index keep, bool ties_to_higher = false);
+
+  const std::vector<Uncertain>& scores() const { return scores_; }
+  /// What exact arithmetic chooses.
+  const Chosen& winners() const { return winners_; }
+
+  /// The least plausible pair in a choice of the right size.
+  Upset worst_upset(const Chosen& chosen) const;
+
+  /// The choices that a correct port could make and that are one swap away from `chosen`,
+  /// likeliest first. Gives up once there are more than `most`.
+  std::vector<Alternative> alternatives(const Chosen& chosen, Index most) const;
+
+  /// For each candidate, an upper estimate of the chance that a correct port decides otherwise.
+  std::vector<double> doubts() const;
+
+ private:
+  bool outranks(double a, Index a_id, double b, Index b_id) const;
+  double deviations(Index kept, Index dropped) const;
+  /// The members and the others, each cut down to those that could change sides.
+  std::pair<Chosen, Chosen> near_the_cut(const Chosen& chosen) const;
+
+  std::vector<Uncertain> scores_;
+  bool ties_to_higher_;
+  Chosen winners_;
+};
+
+/// The contests behind one row of a choice: one for experts, and one for each group for regions.
+std::vector<Contest> contests_of(const Arithmetic& a, std::span<const Uncertain> input,
+                                 Index position);
+
+Index choice_width(const Recipe& recipe);
+
+/// Writes the outcome of contest `index` into a row of the choice's result. `doubts` may be empty.
+void write_choice(const Recipe& recipe, Index position, Index index, const Chosen& chosen,
+                  const std::vector<double>& doubts, std::span<Uncertain> row);
+
+/// Splits a port's row of ids, in the form of the scalar ops, into one set for each contest.
+/// Empty if it is no valid selection: an id out of range or repeated, or the own region missing.
+std::optional<std::vector<Chosen>> read_choice(const Recipe& recipe, Index position,
+                                               std::span<const float> ids);
+
+}  // namespace step5::oracle

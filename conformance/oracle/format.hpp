@@ -1,0 +1,57 @@
+// Number formats as the oracle sees them: grids on the real line.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "ref_cpu/formats/dtype.hpp"
+
+namespace step5::oracle {
+
+struct Format {
+  int digits;        ///< significant bits
+  int min_exponent;  ///< below this the grid stops getting finer
+  double saturation = std::numeric_limits<double>::infinity();
+
+  bool operator==(const Format&) const = default;
+
+  /// The grid's spacing at x.
+  double step(double x) const {
+    const int exponent = static_cast<int>(std::bit_cast<std::uint64_t>(x) >> 52 & 0x7FF) - 1023;
+    const int step_exponent = std::max(exponent, min_exponent) - digits + 1;
+    return std::bit_cast<double>(static_cast<std::uint64_t>(step_exponent + 1023) << 52);
+  }
+
+  /// To nearest, ties to even.
+  double round(double x) const {
+    const double to_integer = 0x1.8p52 * step(x);
+    return std::clamp((x + to_integer) - to_integer, -saturation, saturation);
+  }
+};
+
+constexpr Format f32{24, -126};
+constexpr Format f16{11, -14};
+constexpr Format bf16{8, -126};
+constexpr Format e4m3{4, -6, 448};
+constexpr Format e5m2{3, -14};
+
+/// Types at least as wide as FP32, integers among them, count as FP32.
+inline Format format_of(DType type) {
+  switch (type) {
+    case DType::f16:
+      return f16;
+    case DType::bf16:
+      return bf16;
+    case DType::e4m3:
+      return e4m3;
+    case DType::e5m2:
+      return e5m2;
+    default:
+      return f32;
+  }
+}
+
+}  // namespace step5::oracle

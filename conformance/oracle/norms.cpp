@@ -1,0 +1,79 @@
+#include "conformance/oracle/oracle.hpp"
+
+namespace step5::oracle {
+namespace {
+
+void normalize(const Norm& op, std::span<const Uncertain> scales, std::span<const float> bias,
+               std::span<Uncertain> x) {
+  Sum sum;
+  Sum squares;
+  for (const Uncertain& value : x) {
+    sum.add(value);
+    squares.add({square(value.value), 4 * square(value.value) * value.variance,
+                 2 * std::abs(value.value) * value.reach});
+  }
+  const double share = 1 / static_cast<double>(x.size());
+  const Uncertain mean = op.subtracts_mean ? sum.total() * share : 0;
+  const Uncertain r = power(squares.total() * share - mean * mean + (op.eps + 1e-300), -0.5);
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    Uncertain unit = (op.subtracts_mean ? x[i] - mean : x[i]) * r;
+    // However long the gap before it, a normalised value is no worse than an unrelated one.
+    unit.variance = std::min(unit.variance, square(unit.value) + 1);
+    unit.reach = unit.limit();
+    x[i] = bias.empty() ? unit * scales[i] : unit * scales[i] + bias[i];
+  }
+}
+
+struct Turn {
+  Uncertain cosine;
+  Uncertain sine;
+};
+
+/// A frequency is theta^−t. Rounding t costs t · ln theta ulps; the power and the reciprocal are
+/// allowed ten more. All of it is multiplied by the position.
+Turn turn(const Norm& op, const Arithmetic& a, Index position, float frequency) {
+  const double angle = static_cast<float>(position) * frequency;
+  const double ulps = 10 + std::abs(std::log(frequency));
+  const double error = angle * ulps * fp32_error;
+  const auto entry = [&](double value, double slope) {
+    const double moved = std::min(2.0, std::abs(slope) * error + square(error) / 2);
+    return a.round(Uncertain(value).off_by(position == 0 ? 0 : moved + 2 * fp32_error), op.table);
+  };
+  return {entry(std::cos(angle), std::sin(angle)), entry(std::sin(angle), std::cos(angle))};
+}
+
+void rotate(const Norm& op, const Arithmetic& a, std::span<const Turn> turns,
+            std::span<Uncertain> head) {
+  for (Uncertain& value : head) value = a.round(value, op.before_rope);
+  for (std::size_t j = 0; j < turns.size(); ++j) {
+    Uncertain& first = head[op.adjacent_pairs ? 2 * j : j];
+    Uncertain& second = head[op.adjacent_pairs ? 2 * j + 1 : j + turns.size()];
+    const Uncertain turned = first * turns[j].cosine - second * turns[j].sine;
+    second = first * turns[j].sine + second * turns[j].cosine;
+    first = turned;
+  }
+}
+
+}  // namespace
+
+Estimates apply(const Norm& op, const Arithmetic& a, const Estimates& x) {
+  std::vector<Uncertain> scales;
+  for (const float weight : op.weight.floats()) {
+    const double scale = op.scale.round(f32.round(weight + op.weight_offset));
+    scales.push_back(a.narrowed(Uncertain(scale).off_by(fp32_error * (1 + std::abs(weight)))));
+  }
+  const std::vector<float> bias = op.bias ? op.bias.floats() : std::vector<float>();
+  const Index dim = std::ssize(scales);
+
+  return for_each_row(x.positions(), x.width(), [&](Index row, std::span<Uncertain> y) {
+    for (Index i = 0; i < x.width(); ++i) y[i] = a.round(x[row][i], op.input);
+    std::vector<Turn> turns;
+    for (const float f : op.frequencies) turns.push_back(turn(op, a, x.position(row), f));
+    for (Index head = 0; head < x.width() / dim; ++head) {
+      if (op.enabled) normalize(op, scales, bias, part(y, head, dim));
+      if (!turns.empty()) rotate(op, a, turns, part(y, head, dim));
+    }
+  });
+}
+
+}  // namespace step5::oracle

@@ -1,0 +1,92 @@
+#include "conformance/oracle/ops.hpp"
+
+#include "ref_cpu/scalar/rope.hpp"
+
+namespace step5::oracle {
+namespace {
+
+struct Translation {
+  Index tokens;
+
+  static Norm rotating(Norm norm, Rope rope) {
+    norm.rope = rope;
+    norm.frequencies = RopeTable(rope).frequencies();
+    return norm;
+  }
+
+  AnyOp operator()(const Embed& op) const { return Lookup{op.table}; }
+  AnyOp operator()(const RmsNorm& op) const { return Norm{op.weight, op.eps}; }
+  AnyOp operator()(const FinalNorm& op) const {
+    return Norm{.weight = op.norm.weight, .eps = op.norm.eps, .input = bf16};
+  }
+  AnyOp operator()(const NormRope& op) const {
+    return rotating({op.norm.weight, op.norm.eps}, op.rope);
+  }
+  AnyOp operator()(const LayerNormRope& op) const {
+    return rotating({.weight = op.weight,
+                     .eps = op.eps,
+                     .bias = op.bias,
+                     .weight_offset = 0,
+                     .subtracts_mean = true},
+                    op.rope);
+  }
+  AnyOp operator()(const Linear& op) const { return Product{op.weight}; }
+  AnyOp operator()(const ScaledLinear& op) const { return Product{op.linear.weight, op.scale}; }
+  AnyOp operator()(const RouterLogits& op) const { return Product{op.weight}; }
+  AnyOp operator()(const ExpertLinear& op) const { return Experts{op.stack}; }
+  AnyOp operator()(const Summarize& op) const { return Summary{op.region}; }
+  AnyOp operator()(const RegionScores& op) const {
+    return Scores{op.indexer, tokens / op.indexer.region};
+  }
+  AnyOp operator()(const SelectRegions& op) const {
+    return Regions{op.indexer, ceil_div(tokens, op.indexer.region)};
+  }
+  AnyOp operator()(const SlidingAttention& op) const { return Attention{op.heads, op.window}; }
+  AnyOp operator()(const SparseAttention& op) const { return Attention{op.heads, {}, op.region}; }
+  AnyOp operator()(const HeadGate& /*op*/) const { return Gate{}; }
+  AnyOp operator()(const Add& /*op*/) const { return Addition{}; }
+  AnyOp operator()(const SwiGlu& op) const { return Glu{op.limit}; }
+  AnyOp operator()(const TopExperts& op) const { return Routing{{op.bias}, op.slots}; }
+  AnyOp operator()(const RouterWeights& op) const { return Shares{{op.bias}, op.scale}; }
+  AnyOp operator()(const RoutedSum& /*op*/) const { return Mix{}; }
+};
+
+/// The union of the ranges [first, end) that ascending positions give.
+template <class RangeOf>
+Positions cover(const Positions& positions, RangeOf range_of) {
+  Positions covered;
+  for (const Index position : positions) {
+    const auto [first, end] = range_of(position);
+    for (Index row = covered.empty() ? first : std::max(first, covered.back() + 1); row < end;
+         ++row) {
+      covered.push_back(row);
+    }
+  }
+  return covered;
+}
+
+}  // namespace
+
+std::vector<float> Attention::scales() const {
+  return head_scales ? head_scales.floats() : std::vector(heads.count, attention_scale(heads.dim));
+}
+
+Recipe recipe_of(const Op& op, Tap tap, Index tokens) {
+  return {std::visit(Translation{tokens}, op), format_of(type_of(tap))};
+}
+
+Positions rows_needed(const Recipe& recipe, Index input, const Positions& positions) {
+  using Range = std::pair<Index, Index>;
+  if (const auto* op = std::get_if<Attention>(&recipe.op); op && (input == 1 || input == 2)) {
+    return cover(positions, [&](Index p) { return Range(op->earliest(p), p + 1); });
+  }
+  if (const auto* op = std::get_if<Summary>(&recipe.op)) {
+    return cover(positions, [&](Index r) { return Range(r * op->region, (r + 1) * op->region); });
+  }
+  if (const auto* op = std::get_if<Scores>(&recipe.op); op && input == 2) {
+    return cover(positions, [&](Index p) { return Range(0, p / op->indexer.region); });
+  }
+  return positions;
+}
+
+}  // namespace step5::oracle

@@ -1,0 +1,147 @@
+// The model's ops for the FP64 oracle. They have a field for everything that a port might do
+// differently; the defaults are the specification.
+#pragma once
+
+#include <optional>
+
+#include "conformance/oracle/format.hpp"
+#include "ref_cpu/model/ops.hpp"
+#include "ref_cpu/model/rows.hpp"
+#include "ref_cpu/model/taps.hpp"
+
+namespace step5::oracle {
+
+struct Lookup {
+  Weight table;
+};
+
+/// Normalises each head, or the whole row, and then rotates it if there are frequencies.
+struct Norm {
+  Weight weight;
+  double eps = 0;
+  Weight bias;
+  double weight_offset = 1;
+  bool subtracts_mean = false;
+  bool enabled = true;
+  Format input = f32;
+  Format scale = f32;  ///< of weight + offset
+
+  Rope rope;
+  std::vector<float> frequencies;
+  bool adjacent_pairs = false;
+  Format before_rope = bf16;
+  Format table = bf16;
+};
+
+struct Product {
+  Weight weight;
+  std::optional<double> scale;  ///< applied after rounding to BF16
+};
+
+struct Experts {
+  ExpertStack stack;
+  bool quantizes_input = true;  ///< FP8 stacks only
+  bool scales_transposed = false;
+};
+
+struct Summary {
+  Index region = 0;
+  bool plain_mean = false;
+  Format before_e4m3 = bf16;
+};
+
+struct Scores {
+  IndexerConfig indexer;
+  Index regions = 0;  ///< in the whole sequence, which fixes the row's width
+  Format query = e4m3;
+  bool relu = true;
+  bool sums_all_heads = false;
+};
+
+/// The result is [group, region] with 1 for a member, so that membership can be uncertain.
+struct Regions {
+  IndexerConfig indexer;
+  Index regions = 0;
+  bool ties_to_higher = false;
+  bool by_magnitude = false;
+};
+
+struct Attention {
+  Heads heads;
+  std::optional<Index> window;
+  std::optional<Index> region;  ///< set when only the chosen regions are visible
+  bool groups_interleaved = false;
+  Weight head_scales;  ///< in place of head_dim^−½
+
+  Index group_of(Index head) const {
+    return groups_interleaved ? head % heads.groups : head / heads.per_group();
+  }
+  std::vector<float> scales() const;  ///< one for each head
+  Index earliest(Index position) const {
+    return window ? Reach::window(*window).earliest(position) : 0;
+  }
+};
+
+struct Gate {
+  bool enabled = true;
+};
+
+struct Addition {
+  double second_scale = 1;
+};
+
+struct Glu {
+  double limit = 0;
+  bool clamps_before_silu = false;
+  bool swapped = false;
+  Format silu = f32;
+};
+
+struct RouterScoring {
+  Weight bias;
+  bool softmax = false;
+  Format bias_format = f32;
+};
+
+struct Routing {
+  RouterScoring scoring;
+  Index slots = 0;
+  bool uses_bias = true;
+};
+
+struct Shares {
+  RouterScoring scoring;
+  double scale = 1;
+  bool keeps_bias = false;
+  bool normalizes = true;
+};
+
+struct Mix {};
+
+using AnyOp = std::variant<Lookup, Norm, Product, Experts, Summary, Scores, Regions, Attention,
+                           Gate, Addition, Glu, Routing, Shares, Mix>;
+
+/// An op, and the formats that it works in.
+struct Recipe {
+  AnyOp op;
+  Format output = f32;
+  Format in_place_of_bf16 = bf16;
+  Format in_place_of_e4m3 = e4m3;
+
+  /// The format really used where the specification says `specified`.
+  Format actual(Format specified) const {
+    if (specified == bf16) return in_place_of_bf16;
+    return specified == e4m3 ? in_place_of_e4m3 : specified;
+  }
+  bool is_choice() const {
+    return std::holds_alternative<Regions>(op) || std::holds_alternative<Routing>(op);
+  }
+};
+
+/// The specification's recipe for an op that makes `tap` in a sequence of `tokens`.
+Recipe recipe_of(const Op& op, Tap tap, Index tokens);
+
+/// The rows of input number `input` that go into the result's rows at `positions`.
+Positions rows_needed(const Recipe& recipe, Index input, const Positions& positions);
+
+}  // namespace step5::oracle

@@ -1,0 +1,61 @@
+#include "conformance/oracle/oracle.hpp"
+
+#include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/model/host_engine.hpp"
+
+namespace step5::oracle {
+
+Uncertain Arithmetic::round(Uncertain x, Format format) const {
+  const Format actual = recipe.actual(format);
+  if (actual == f32) return narrowed(x);  // the operators already allow for FP32
+  if (tolerance == Tolerance::conformant) return rounded(x, actual);
+  x.value = std::clamp(x.value, -actual.saturation, actual.saturation);
+  return narrowed(x).off_by(actual.step(x.value) / 2);
+}
+
+Uncertain Arithmetic::narrowed(Uncertain x) const {
+  return tolerance == Tolerance::conformant ? x : x.off_by(bf16.step(x.value) / 2);
+}
+
+void Arithmetic::quantized(std::span<Uncertain> x) const {
+  if (tolerance == Tolerance::conformant) return;
+  constexpr Format scaled_e4m3{e4m3.digits, f32.min_exponent};
+  double largest = 0;
+  for (const Uncertain& value : x) largest = std::max(largest, std::abs(value.value));
+  const double int8_step = largest / 127;
+  for (Uncertain& value : x) {
+    value = value.off_by(std::max(scaled_e4m3.step(value.value), int8_step) / 2);
+  }
+}
+
+Estimates evaluate(const Arithmetic& a, const Operands& operands) {
+  const auto call = [&a](const auto& op, const auto&... x) -> decltype(oracle::apply(op, a, x...)) {
+    return oracle::apply(op, a, x...);
+  };
+  const auto compute = [&]<class Known>(const Known& op) -> Estimates {
+    if constexpr (std::is_same_v<Known, Attention>) {
+      return attend(op, a, *operands[0], *operands[1], *operands[2],
+                    op.region ? operands.at(3) : nullptr);
+    } else if constexpr (std::is_same_v<Known, Regions> || std::is_same_v<Known, Routing>) {
+      throw std::logic_error("a choice is made, not evaluated");
+    } else {
+      return spread(call, op, operands);
+    }
+  };
+  return std::visit(compute, a.recipe.op);
+}
+
+void round_output(const Arithmetic& a, Estimates& result) {
+  parallel_for(result.size(), [&](Index row) {
+    for (Uncertain& x : result[row]) x = a.round(x, a.recipe.output);
+  });
+}
+
+Estimates for_each_row(const Positions& positions, Index width,
+                       const std::function<void(Index, std::span<Uncertain>)>& fill) {
+  Estimates result(positions, width);
+  parallel_for(result.size(), [&](Index row) { fill(row, result[row]); });
+  return result;
+}
+
+}  // namespace step5::oracle

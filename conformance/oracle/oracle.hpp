@@ -1,0 +1,73 @@
+// The FP64 oracle. Each op takes uncertain inputs of any precision, and gives its result before
+// the last rounding, with the room that a correct port has.
+#pragma once
+
+#include <functional>
+
+#include "conformance/oracle/ops.hpp"
+#include "conformance/oracle/uncertain.hpp"
+
+namespace step5::oracle {
+
+/// Which ports count as correct.
+enum class Tolerance {
+  conformant,   ///< they round where the specification does
+  approximate,  ///< any rounding may be removed or added, and products' inputs may be 8-bit
+};
+
+struct Arithmetic {
+  const Recipe& recipe;
+  Tolerance tolerance = Tolerance::conformant;
+
+  /// A rounding that the specification calls for.
+  Uncertain round(Uncertain x, Format format) const;
+  /// A value that an approximate port may have narrowed to BF16.
+  Uncertain narrowed(Uncertain x) const;
+  /// The inputs of a product, which an approximate port may have quantised.
+  void quantized(std::span<Uncertain> x) const;
+};
+
+using Operands = std::vector<const Estimates*>;
+
+/// For any recipe but a choice, which choice.hpp handles.
+Estimates evaluate(const Arithmetic& a, const Operands& operands);
+
+/// Applies the recipe's last rounding, which makes a result into another op's input.
+void round_output(const Arithmetic& a, Estimates& result);
+
+// norms.cpp
+Estimates apply(const Norm& op, const Arithmetic& a, const Estimates& x);
+
+// products.cpp
+Estimates apply(const Lookup& op, const Arithmetic& a, const Estimates& tokens);
+Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x);
+Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids);
+
+// indexer.cpp
+Estimates apply(const Summary& op, const Arithmetic& a, const Estimates& keys, const Estimates& z);
+Estimates apply(const Scores& op, const Arithmetic& a, const Estimates& q, const Estimates& weights,
+                const Estimates& summaries);
+
+// attention.cpp. `regions` is null on a sliding layer.
+Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
+                 const Estimates& keys, const Estimates& values, const Estimates* regions);
+
+// elementwise.cpp
+Estimates apply(const Gate& op, const Arithmetic& a, const Estimates& heads,
+                const Estimates& gates);
+Estimates apply(const Addition& op, const Arithmetic& a, const Estimates& x, const Estimates& y);
+Estimates apply(const Glu& op, const Arithmetic& a, const Estimates& gate, const Estimates& up);
+Estimates apply(const Shares& op, const Arithmetic& a, const Estimates& logits,
+                const Estimates& ids);
+Estimates apply(const Mix& op, const Arithmetic& a, const Estimates& outputs,
+                const Estimates& weights);
+
+/// Each expert's score before the bias.
+std::vector<Uncertain> router_affinities(const RouterScoring& scoring, const Arithmetic& a,
+                                         std::span<const Uncertain> logits);
+
+/// Fills a table row by row, across the threads.
+Estimates for_each_row(const Positions& positions, Index width,
+                       const std::function<void(Index row, std::span<Uncertain> result)>& fill);
+
+}  // namespace step5::oracle

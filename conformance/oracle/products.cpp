@@ -1,0 +1,130 @@
+#include "conformance/oracle/grid.hpp"
+#include "conformance/oracle/oracle.hpp"
+#include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/model/dispatch.hpp"
+
+namespace step5::oracle {
+namespace {
+
+/// Weights are widened a stripe at a time, so that their FP64 copies stay in the cache.
+Index stripe_rows(Index input_rows, Index columns) {
+  return std::clamp<Index>(std::max(32768 / columns, input_rows), 8, 128);
+}
+
+/// Inputs, and where each one's results go.
+struct Batch {
+  std::vector<std::vector<Uncertain>> inputs;
+  std::vector<std::span<Uncertain>> outputs;
+};
+
+/// `scale_of(output, block)` multiplies the stored weights.
+template <class ScaleOf>
+void project(const Batch& batch, const Matrix& w, Index fp8_chain, ScaleOf scale_of) {
+  const Factor x({batch.inputs.begin(), batch.inputs.end()});
+  const Index stripe = stripe_rows(std::ssize(batch.inputs), w.columns);
+  parallel_for(ceil_div(w.rows, stripe), [&](Index task) {
+    const Index first = task * stripe;
+    Grid weights(std::min(stripe, w.rows - first), w.columns);
+    for (Index n = 0; n < weights.rows(); ++n) {
+      const std::vector<float> stored = w.row(first + n);
+      for (Index k = 0; k < w.columns; k += fp8_block) {
+        const double scale = scale_of(first + n, k / fp8_block);
+        for (Index i = k; i < std::min(k + fp8_block, w.columns); ++i) {
+          weights[n][i] = stored[i] * scale;
+        }
+      }
+    }
+    const Index count = weights.rows();
+    const std::vector<Uncertain> sums = dot_products(x, Factor(std::move(weights)), fp8_chain);
+    for (Index row = 0; row < std::ssize(batch.outputs); ++row) {
+      std::ranges::copy(part(std::span(sums), row, count), batch.outputs[row].begin() + first);
+    }
+  });
+}
+
+/// Replaces each value by code · scale. Ports reach x / s by different routes, so a value within
+/// a few ulps of a tie may round either way.
+void quantize_blocks(const Arithmetic& a, std::span<Uncertain> x) {
+  for (Index first = 0; first < std::ssize(x); first += fp8_block) {
+    const auto block = x.subspan(first, std::min(fp8_block, std::ssize(x) - first));
+    Uncertain largest = std::ranges::max(block, {}, [](Uncertain v) { return std::abs(v.value); });
+    largest.value = std::max(std::abs(largest.value), 1e-10);
+    const double scale = largest.value / e4m3_max;
+    const Uncertain ratio(1, largest.variance / square(largest.value),
+                          largest.reach / largest.value);
+    const Uncertain inverse = (ratio * (1 / scale)).off_by(2 * fp32_error / scale);
+    for (Uncertain& value : block) {
+      const Uncertain code = a.round(value * inverse, e4m3);
+      value =
+          code.variance == 0 && largest.variance == 0 ? code.value * scale : code * ratio * scale;
+    }
+  }
+}
+
+/// A slot whose expert is in doubt may hold an unrelated output of the same size.
+void add_doubt(double doubt, std::span<Uncertain> output) {
+  double squares = 0;
+  for (const Uncertain& value : output) squares += square(value.value);
+  const double typical = squares / static_cast<double>(output.size());
+  for (Uncertain& value : output) value = value.with_noise(doubt * (square(value.value) + typical));
+}
+
+}  // namespace
+
+Estimates apply(const Lookup& op, const Arithmetic& /*a*/, const Estimates& tokens) {
+  return for_each_row(tokens.positions(), op.table.spec.columns(), [&](Index row, auto y) {
+    std::ranges::copy(op.table.read(static_cast<Index>(tokens[row][0]), 1).floats(), y.begin());
+  });
+}
+
+Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
+  const Matrix w = op.weight.read();
+  Estimates y(x.positions(), w.rows);
+  Batch batch;
+  for (Index row = 0; row < x.size(); ++row) {
+    a.quantized(batch.inputs.emplace_back(x[row].begin(), x[row].end()));
+    batch.outputs.push_back(y[row]);
+  }
+  project(batch, w, 0, [](Index /*output*/, Index /*block*/) { return 1.0; });
+  if (op.scale) {
+    for (Uncertain& value : y.values()) value = a.round(value, bf16) * *op.scale;
+  }
+  return y;
+}
+
+Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids) {
+  const ExpertStack& stack = op.stack;
+  const bool fp8_inputs = stack.is_fp8() && op.quantizes_input && a.recipe.actual(e4m3) == e4m3;
+  const Index output_blocks = ceil_div(stack.outputs(), fp8_block);
+  const Index input_blocks = ceil_div(stack.inputs(), fp8_block);
+  const std::vector<ExpertBatch> batches = batches_by_expert(ids);
+  Estimates y(x.positions(), ids.width() * stack.outputs());
+
+  parallel_for(std::ssize(batches), [&](Index task) {
+    const auto& [expert, uses] = batches[task];
+    Batch batch;
+    for (const Assignment use : uses) {
+      const auto input = input_of(x, use, stack.inputs());
+      auto& copy = batch.inputs.emplace_back(input.begin(), input.end());
+      fp8_inputs ? quantize_blocks(a, copy) : a.quantized(copy);
+      batch.outputs.push_back(part(y[use.row], use.slot, stack.outputs()));
+    }
+    const std::vector<float> scales =
+        stack.is_fp8() ? stack.scales_of(expert) : std::vector(output_blocks * input_blocks, 1.0F);
+    project(batch, stack.values_of(expert), fp8_inputs ? fp8_block : 0, [&](Index n, Index block) {
+      return scales[op.scales_transposed ? block * output_blocks + n / fp8_block
+                                         : n / fp8_block * input_blocks + block];
+    });
+
+    // Only the last projection carries the doubt, so that it is counted once.
+    if (x.width() == stack.inputs() && ids.width() > 1) return;
+    for (Index i = 0; i < std::ssize(uses); ++i) {
+      const double doubt = ids[uses[i].row][uses[i].slot].variance;
+      if (doubt > 0) add_doubt(doubt, batch.outputs[i]);
+    }
+  });
+  return y;
+}
+
+}  // namespace step5::oracle

@@ -1,0 +1,110 @@
+#include "conformance/replay/causes.hpp"
+
+namespace step5 {
+namespace {
+
+constexpr Index screening_rows = 4;
+constexpr Index confirming_rows = 64;
+
+/// Each costs a replay of the layer for every fault, and the earliest findings matter most.
+constexpr Index max_searches_across_gaps = 8;
+
+/// Faults whose errors are within this factor of the best cannot be told from it across a gap.
+constexpr double equally_good = 1.25;
+
+/// Across a gap the bounds are wide, so passing is not enough: the fault must also account for
+/// most of what was wrong.
+bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
+  if (after.fails()) return false;
+  return !across_gap || before.flaw != RowScore::Flaw::none ||
+         after.tally.flips < before.tally.flips ||
+         2 * after.tally.squared_error < before.tally.squared_error;
+}
+
+}  // namespace
+
+std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect>& suspects,
+                                                       NodeId node, const Judgement& failure,
+                                                       oracle::Tolerance tolerance) {
+  const Evidence& evidence = replay_.evidence();
+  const Positions few = sample(failure.failing, screening_rows);
+  const Positions failing = united(few, sample(failure.failing, confirming_rows));
+  const Positions rows = united(failing, sample(evidence.known(node), confirming_rows / 2));
+  const Demand gaps = evidence.gaps_before(node, failing);
+  const bool across_gap = !gaps.empty();
+
+  const auto has_effect = [&](const Variant& variant) {
+    return variant.recipe_for(evidence.graph(), node) ||
+           std::ranges::any_of(gaps, [&](const auto& gap) {
+             return replay_.is_open_to_scenarios(gap.first) &&
+                    variant.recipe_for(evidence.graph(), gap.first);
+           });
+  };
+  const auto rows_left = [&](const Judgement& after, const Positions& among) {
+    return std::ranges::count_if(
+        among, [&](Index p) { return !mends(failure.rows.at(p), after.rows.at(p), across_gap); });
+  };
+
+  std::vector<Suspect> confirmed;
+  for (Suspect suspect : suspects) {
+    if (!has_effect(*suspect.variant)) continue;
+    const Scenario scenario{suspect.variant, tolerance};
+    if (2 * rows_left(compare(replay_, node, few, scenario), few) > std::ssize(few)) continue;
+
+    // Across a gap, some failing rows may be flips that the search gave up on.
+    const Judgement after = judge(replay_, node, rows, scenario);
+    const Index unmended = rows_left(after, failing);
+    suspect.rows_left = std::ssize(after.failing);
+    if (across_gap ? 4 * std::max(unmended, suspect.rows_left) > std::ssize(failing)
+                   : unmended > 0) {
+      continue;
+    }
+    suspect.error = across_gap ? after.total().squared_error : 0;
+    confirmed.push_back(suspect);
+  }
+  return confirmed;
+}
+
+std::vector<const Fault*> CauseFinder::explain(NodeId node, const Judgement& failure,
+                                               oracle::Tolerance tolerance) {
+  const auto is_unfit = [&](const Suspect& suspect) {
+    return tolerance != oracle::Tolerance::conformant && suspect.fault->verdict != Verdict::wrong;
+  };
+  std::vector<Suspect> suspects = named_before_;
+  std::erase_if(suspects, is_unfit);
+  std::vector<Suspect> confirmed = confirm(suspects, node, failure, tolerance);
+
+  const bool across_gap = !replay_.evidence().gaps_before(node, failure.failing).empty();
+  if (confirmed.empty() && (!across_gap || ++searches_across_gaps_ <= max_searches_across_gaps)) {
+    suspects.clear();
+    for (const Fault& fault : catalogue()) {
+      for (const Variant& variant : fault.variants) suspects.push_back({&fault, &variant});
+    }
+    std::erase_if(suspects, is_unfit);
+    confirmed = confirm(suspects, node, failure, tolerance);
+  }
+  if (confirmed.empty()) return {};
+
+  const Suspect best = std::ranges::min(confirmed, {}, [](const Suspect& suspect) {
+    return std::pair(suspect.rows_left, suspect.error);
+  });
+  std::erase_if(confirmed, [&](const Suspect& suspect) {
+    return suspect.rows_left > best.rows_left || suspect.error > equally_good * best.error;
+  });
+  // The mildest explanation comes first: it decides the verdict.
+  std::ranges::stable_sort(confirmed, {}, [](const Suspect& suspect) {
+    return std::pair(suspect.fault->verdict, suspect.error);
+  });
+
+  std::vector<const Fault*> faults;
+  for (const Suspect& suspect : confirmed) {
+    if (std::ranges::count(faults, suspect.fault) > 0) continue;
+    faults.push_back(suspect.fault);
+    if (std::ranges::count(named_before_, suspect.variant, &Suspect::variant) == 0) {
+      named_before_.push_back(suspect);
+    }
+  }
+  return faults;
+}
+
+}  // namespace step5

@@ -1,0 +1,34 @@
+// Names the catalogued faults that reproduce a port's values.
+#pragma once
+
+#include "conformance/replay/judge.hpp"
+
+namespace step5 {
+
+class CauseFinder {
+ public:
+  explicit CauseFinder(Replay& replay) : replay_(replay) {}
+
+  /// The faults under which the failing rows pass, best first. With `approximate` tolerance this
+  /// finds a wrong function in a port that also rounds differently.
+  std::vector<const Fault*> explain(NodeId node, const Judgement& failure,
+                                    oracle::Tolerance tolerance);
+
+ private:
+  struct Suspect {
+    const Fault* fault;
+    const Variant* variant;
+    // How it fared.
+    Index rows_left = 0;
+    double error = 0;
+  };
+
+  std::vector<Suspect> confirm(const std::vector<Suspect>& suspects, NodeId node,
+                               const Judgement& failure, oracle::Tolerance tolerance);
+
+  Replay& replay_;
+  std::vector<Suspect> named_before_;
+  Index searches_across_gaps_ = 0;
+};
+
+}  // namespace step5

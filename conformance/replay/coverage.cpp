@@ -1,0 +1,73 @@
+#include "conformance/replay/coverage.hpp"
+
+namespace step5 {
+namespace {
+
+/// Most faults show in any row. Those that need a tie or a large value get more rows and taps.
+constexpr Index first_rows = 2;
+constexpr Index more_rows = 128;
+constexpr Index max_tries = 4;
+
+/// The tap where the fault is first seen, and that op's inputs.
+std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
+  std::vector<Tap> taps;
+  for (const NodeId input : graph[node].inputs) {
+    const Tap tap = graph[input].id.tap;
+    taps.push_back(tap == Tap::embed ? Tap::out : tap);
+  }
+  taps.push_back(graph[node].id.tap);
+  return taps;
+}
+
+}  // namespace
+
+void Coverage::add(NodeId node, const Positions& rows) {
+  const Evidence& evidence = replay_.evidence();
+  const Demand gaps = evidence.gaps_before(node, rows);
+  // A token's embedding is known exactly, so it is no gap.
+  const bool is_direct = std::ranges::all_of(gaps, [](const auto& gap) { return gap.first == 0; });
+
+  for (const Fault& fault : catalogue()) {
+    Progress& progress = progress_[&fault];
+    const Variant& variant = fault.variants.front();
+    const auto touches = [&](NodeId each) {
+      return variant.recipe_for(evidence.graph(), each).has_value();
+    };
+    if (progress.ruled_out) continue;
+    if (!is_direct) {
+      progress.behind_gap =
+          progress.behind_gap || touches(node) ||
+          std::ranges::any_of(gaps, [&](const auto& gap) { return touches(gap.first); });
+    } else if (touches(node) && progress.tries++ < max_tries) {
+      const auto shows_in = [&](Index count) {
+        return !compare(replay_, node, sample(rows, count), {&variant}).failing.empty();
+      };
+      progress.ruled_out =
+          shows_in(first_rows) || (std::ssize(rows) > first_rows && shows_in(more_rows));
+    }
+  }
+}
+
+std::vector<BlindSpot> Coverage::blind_spots() const {
+  const Graph& graph = replay_.evidence().graph();
+  std::vector<BlindSpot> spots;
+  for (const Fault& fault : catalogue()) {
+    const auto found = progress_.find(&fault);
+    const Progress progress = found == progress_.end() ? Progress{} : found->second;
+    NodeId site = 0;
+    while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
+    if (progress.ruled_out || site == graph.size()) continue;
+
+    if (progress.tries > 0 && !progress.behind_gap) {
+      spots.push_back({&fault, "it changes nothing in the rows tried; add later or more rows", {}});
+    } else {
+      spots.push_back({&fault,
+                       progress.behind_gap ? "it lies behind a gap, where small errors pass"
+                                           : "no tap that was checked depends on it",
+                       taps_that_show(graph, site)});
+    }
+  }
+  return spots;
+}
+
+}  // namespace step5

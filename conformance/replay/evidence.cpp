@@ -1,0 +1,72 @@
+#include "conformance/replay/evidence.hpp"
+
+#include "conformance/oracle/choice.hpp"
+
+namespace step5 {
+
+using oracle::Estimates;
+using oracle::Uncertain;
+
+Evidence::Evidence(const Graph& graph, const Trace& trace) : graph_(graph), trace_(trace) {
+  for (const Node& node : graph.nodes()) taps_.push_back(trace.find(node.id));
+}
+
+const Positions& Evidence::known(NodeId node) const {
+  static const Positions none;
+  return taps_[node] != nullptr ? taps_[node]->positions() : none;
+}
+
+Estimates Evidence::usable_rows(NodeId node, const Positions& positions) const {
+  const Positions present = shared(positions, known(node));
+  if (present.empty()) return {};
+  const oracle::Recipe& recipe = graph_[node].recipe;
+  const Rows stored = taps_[node]->read(present);
+
+  Positions usable;
+  for (const Index position : present) {
+    const auto row = stored.at(position);
+    if (recipe.is_choice() ? oracle::read_choice(recipe, position, row).has_value()
+                           : std::ranges::all_of(row, [](float x) { return std::isfinite(x); })) {
+      usable.push_back(position);
+    }
+  }
+
+  const bool is_mask = std::holds_alternative<oracle::Regions>(recipe.op);
+  const Index width = is_mask ? oracle::choice_width(recipe) : stored.width();
+  return oracle::for_each_row(usable, width, [&](Index row, std::span<Uncertain> result) {
+    const Index position = usable[row];
+    if (is_mask) {
+      const std::vector<oracle::Chosen> sets = *read_choice(recipe, position, stored.at(position));
+      for (Index i = 0; i < std::ssize(sets); ++i) {
+        write_choice(recipe, position, i, sets[i], {}, result);
+      }
+      return;
+    }
+    const oracle::Format storage = oracle::format_of(taps_[node]->storage(position));
+    std::ranges::transform(stored.at(position), result.begin(), [&](double x) {
+      return storage.step(x) > recipe.output.step(x) ? Uncertain(x).off_by(storage.step(x) / 2) : x;
+    });
+  });
+}
+
+Demand Evidence::gaps_before(NodeId target, const Positions& positions) const {
+  return graph_.gaps_before({{target, positions}},
+                            [this](NodeId node) -> const Positions& { return known(node); });
+}
+
+bool Evidence::reveals_choice(NodeId choice, Index position) const {
+  using enum Tap;
+  const auto [layer, tap] = graph_[choice].id;
+  std::vector<TapId> witnesses{{layer, out}, {layer + 1, final_norm}};
+  for (const Tap next : tap == regions
+                            ? std::vector{attn_heads, attn_gated, attn_out, attn_residual}
+                            : std::vector{routed_out, ffn_out}) {
+    witnesses.push_back({layer, next});
+  }
+  return std::ranges::any_of(witnesses, [&](TapId id) {
+    const TraceTap* witness = trace_.find(id);
+    return witness != nullptr && std::ranges::binary_search(witness->positions(), position);
+  });
+}
+
+}  // namespace step5

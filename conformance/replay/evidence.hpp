@@ -1,0 +1,45 @@
+// A trace, seen node by node.
+#pragma once
+
+#include "conformance/oracle/uncertain.hpp"
+#include "conformance/replay/graph.hpp"
+#include "golden/trace.hpp"
+
+namespace step5 {
+
+class Evidence {
+ public:
+  /// Both must outlive this object.
+  Evidence(const Graph& graph, const Trace& trace);
+
+  const Graph& graph() const { return graph_; }
+  const Trace& trace() const { return trace_; }
+  /// Null when the trace has no row of the node.
+  const TraceTap* tap(NodeId node) const { return taps_[node]; }
+  const Positions& known(NodeId node) const;
+
+  /// The port's rows as inputs of the oracle. Rows that are not finite, or not a valid choice, are
+  /// left out. A value stored in a narrower type than the tap's stands for an interval.
+  oracle::Estimates usable_rows(NodeId node, const Positions& positions) const;
+
+  template <class Element>
+  Table<Element> tokens_at(const Positions& positions) const {
+    Table<Element> rows(positions, 1);
+    for (Index row = 0; row < rows.size(); ++row) rows[row][0] = trace_.tokens()[positions[row]];
+    return rows;
+  }
+
+  /// The rows that the trace lacks on the way to these rows of `target`.
+  Demand gaps_before(NodeId target, const Positions& positions) const;
+
+  /// Whether the trace holds a tap through which the whole effect of a hidden choice passes. The
+  /// port's choice can then be worked out, and need not be allowed for.
+  bool reveals_choice(NodeId choice, Index position) const;
+
+ private:
+  const Graph& graph_;
+  const Trace& trace_;
+  std::vector<const TraceTap*> taps_;
+};
+
+}  // namespace step5

@@ -1,0 +1,59 @@
+// The model as a list of nodes, so that any tap can be recomputed at any rows.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "conformance/oracle/ops.hpp"
+#include "ref_cpu/checkpoint/model.hpp"
+
+namespace step5 {
+
+using NodeId = Index;
+
+/// The input of the first node, in place of an id.
+constexpr NodeId tokens_node = -1;
+
+struct Node {
+  TapId id;
+  Op op;
+  oracle::Recipe recipe;
+  std::vector<NodeId> inputs;
+};
+
+/// Rows by node.
+using Demand = std::map<NodeId, Positions>;
+
+Positions united(const Positions& a, const Positions& b);
+Positions shared(const Positions& a, const Positions& b);
+Positions without(const Positions& a, const Positions& b);
+
+std::vector<Positions> in_blocks(const Positions& positions, Index block);
+/// At most `count` of them, evenly spread from the first to the last.
+Positions sample(const Positions& positions, Index count);
+
+class Graph {
+ public:
+  /// The model must outlive the graph.
+  Graph(const Model& model, Index tokens);
+
+  const Model& model() const { return model_; }
+  Index tokens() const { return tokens_; }
+  /// In the model's order: inputs come first.
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const Node& operator[](NodeId node) const { return nodes_[node]; }
+  Index size() const { return std::ssize(nodes_); }
+  NodeId find(TapId id) const;
+
+  /// The rows that must be computed on the way to `targets`, when each node's `known` rows need no
+  /// computing. A target's own rows are included only if a later target needs them.
+  Demand gaps_before(const Demand& targets,
+                     const std::function<const Positions&(NodeId)>& known) const;
+
+ private:
+  const Model& model_;
+  Index tokens_;
+  std::vector<Node> nodes_;
+};
+
+}  // namespace step5

@@ -1,0 +1,231 @@
+#include "conformance/replay/pattern.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+
+namespace step5 {
+namespace {
+
+using Flaw = RowScore::Flaw;
+
+Positions sorted(const std::set<Index>& set) { return {set.begin(), set.end()}; }
+
+class Describer {
+ public:
+  Describer(Replay& replay, NodeId node, const Judgement& failure)
+      : replay_(replay),
+        evidence_(replay.evidence()),
+        config_(evidence_.graph().model().config),
+        id_(node),
+        node_(evidence_.graph()[node]),
+        failure_(failure),
+        shape_(row_shape(config_, node_.id.tap, evidence_.graph().tokens())) {}
+
+  Finding describe() {
+    finding_.id = node_.id;
+    finding_.tap = evidence_.tap(id_)->name();
+    finding_.positions = failure_.failing;
+    finding_.relative_error = failure_.total(failure_.failing).relative_error();
+    name_sources();
+    const RowScore& first = failure_.rows.at(failure_.failing.front());
+    finding_.expected = first.worst.expected;
+    finding_.found = first.worst.found;
+    finding_.bound = first.worst.bound;
+    node_.recipe.is_choice() ? describe_choice(first) : describe_element(first);
+
+    describe_positions();
+    if (!node_.recipe.is_choice() && first.flaw != Flaw::not_finite) {
+      describe_columns();
+      describe_values(first);
+    }
+    return finding_;
+  }
+
+ private:
+  template <class... Args>
+  void note(fmt::format_string<Args...> text, Args&&... args) {
+    finding_.pattern.push_back(fmt::format(text, std::forward<Args>(args)...));
+  }
+
+  void name_sources() {
+    std::set<NodeId> sources;
+    Demand computed = evidence_.gaps_before(id_, failure_.failing);
+    computed[id_] = failure_.failing;
+    for (const auto& [gap, rows] : computed) {
+      for (const NodeId input : evidence_.graph()[gap].inputs) {
+        if (input == tokens_node || evidence_.tap(input) != nullptr) sources.insert(input);
+      }
+    }
+    for (const NodeId source : sources) {
+      finding_.replayed_from.push_back(source == tokens_node ? "tokens"
+                                                             : evidence_.tap(source)->name());
+    }
+  }
+
+  void describe_element(const RowScore& row) {
+    const Index column = row.worst.column;
+    finding_.element =
+        shape_.size() == 2 ? Shape{column / shape_[1], column % shape_[1]} : Shape{column};
+    finding_.detail =
+        fmt::format("element [{}]: expected {:.7g}{}, found {:.7g}",
+                    fmt::join(finding_.element, ", "), row.worst.expected,
+                    row.flaw == Flaw::not_finite ? "" : fmt::format(" ± {:.2g}", row.worst.bound),
+                    row.worst.found);
+  }
+
+  void describe_choice(const RowScore& row) {
+    const bool of_regions = node_.id.tap == Tap::regions;
+    const std::string_view thing = of_regions ? "region" : "expert";
+    const auto [contest, expected, found, margin] = row.worst;
+    if (of_regions && contest >= 0) finding_.element = {contest};
+    std::string& text = finding_.detail;
+    if (!finding_.element.empty()) text = fmt::format("group {}: ", contest);
+    if (row.flaw == Flaw::invalid_choice && std::isnan(found)) {
+      text = of_regions ? "the list is too long, names a future region, lacks the query's own, or "
+                          "has a wrong token count"
+                        : "an expert's id is out of range or repeated";
+    } else if (row.flaw == Flaw::invalid_choice) {
+      text += fmt::format("expected {} past regions, found {}", expected, found);
+    } else if (row.outside.empty()) {
+      const Tally all = failure_.total();
+      text = fmt::format("{} close choices went the other way, where {:.1f} might", all.flips,
+                         all.expected_flips);
+    } else if (margin == 0) {
+      text += fmt::format("took {} {} over {}, whose score is equal", thing, found, expected);
+    } else {
+      text += fmt::format("took {} {} over {}, whose score is higher by {:.3g}", thing, found,
+                          expected, margin);
+    }
+  }
+
+  void describe_positions() {
+    const Positions& all = evidence_.known(id_);
+    const Positions& failing = failure_.failing;
+    const std::string_view unit = node_.id.tap == Tap::summaries ? "region" : "position";
+    const auto start = std::ranges::find(all, failing.front());
+    const Index later_rows = all.end() - start;
+    const bool is_unbroken = std::equal(failing.begin(), failing.end(), start);
+
+    if (all.size() == 1) return;
+    if (failing.size() == all.size()) return note("at every {} checked", unit);
+    if (failing.size() == 1) return note("at {} {} alone", unit, failing.front());
+    if (std::ssize(failing) == later_rows && failing.front() > 1) {
+      note("at every {} from {} on, and none before: decode steps only, or only past that length",
+           unit, failing.front());
+    } else {
+      note("at {} of {} {}s: {}", failing.size(), all.size(), unit, ranges_text(failing));
+    }
+    const auto* attention = std::get_if<oracle::Attention>(&node_.recipe.op);
+    if (attention != nullptr && attention->window && is_unbroken &&
+        failing.back() - failing.front() < *attention->window && std::ssize(failing) < later_rows) {
+      note("they lie within one window, as if the cached row of position {} were stale or wrong",
+           failing.front());
+    }
+  }
+
+  void describe_columns() {
+    std::set<Index> parts;
+    std::set<Index> columns;
+    std::set<Index> experts;
+    std::size_t elements = 0;
+    const TraceTap* ids = evidence_.trace().find({node_.id.layer, Tap::router_ids});
+    const bool by_slot = follows_slots(node_.id.tap);
+    for (const Index position : failure_.failing) {
+      const Rows slots = by_slot ? ids->read({position}) : Rows();
+      for (const Index column : failure_.rows.at(position).outside) {
+        const Index index = column / shape_.back();
+        parts.insert(index);
+        columns.insert(column % shape_.back());
+        if (by_slot)
+          experts.insert(static_cast<Index>(slots[0][shape_.size() == 2 ? index : column]));
+        ++elements;
+      }
+    }
+    if (elements == 0) return;
+    if (elements == 1) return note("in one element alone");
+
+    const bool by_group = shape_.front() == config_.heads.groups;
+    if (by_slot && 2 * std::ssize(experts) <= config_.slots) {
+      note("only in expert {}", ranges_text(sorted(experts)));
+    } else if (shape_.size() == 2 && std::ssize(parts) < shape_[0] && elements > 4 * parts.size()) {
+      note("only in {} {}",
+           by_slot    ? "slot"
+           : by_group ? "group"
+                      : "head",
+           ranges_text(sorted(parts)));
+    }
+    const Index span = *columns.rbegin() - *columns.begin() + 1;
+    const bool recur = elements > 4 * columns.size() && 4 * std::ssize(columns) < 3 * shape_.back();
+    if (recur || (2 * span <= shape_.back() && elements > 8)) {
+      note("only in column {} of {}", ranges_text(sorted(columns)), shape_.back());
+    }
+  }
+
+  void describe_values(const RowScore& first) {
+    const Tally tally = failure_.total(failure_.failing);
+    if (first.flaw == Flaw::too_wide) {
+      note("the values are not {} numbers: a rounding was dropped, or another format was used",
+           name_of(type_of(node_.id.tap)));
+    } else if (first.flaw == Flaw::too_narrow) {
+      note("every value is a BF16 number, though the tap is FP32: a rounding was added");
+    }
+    if (const std::optional<double> factor = tally.constant_factor();
+        factor && tally.found_times_expected == 0) {
+      note("the values are zero");
+    } else if (factor) {
+      note("the values are {:.4g} times the expected ones", *factor);
+    } else if (is_unrelated(tally) && fits_transposed()) {
+      note("the tap is stored transposed: its first axis must be the position");
+    } else if (is_unrelated(tally)) {
+      note("the values are unrelated to the expected ones: other weights, or another layout");
+    } else if (tally.flips > 0 && first.outside.empty()) {
+      note("each row fits a close choice that went the other way, but there are too many of them");
+    } else if (tally.misses > 0) {
+      note("{:.2g}% of the elements miss the correctly rounded value, where {:.2g}% might",
+           100 * tally.misses / tally.elements, 100 * tally.expected_misses / tally.elements);
+    }
+  }
+
+  /// The shape alone cannot show this when its axes divide one another.
+  bool fits_transposed() {
+    const Positions& all = evidence_.known(id_);
+    if (all.size() < 2 || std::ssize(all) > replay_.block_rows(id_)) return false;
+    const oracle::Estimates expected = replay_.predict(id_, all, {});
+    const Rows found = evidence_.tap(id_)->read(all);
+    double error = 0;
+    double size = 0;
+    for (Index row = 0; row < found.size(); ++row) {
+      for (Index column = 0; column < found.width(); ++column) {
+        const double value = expected[row][column].value;
+        error += oracle::square(found.values()[column * found.size() + row] - value);
+        size += oracle::square(value);
+      }
+    }
+    return 4 * error < size;
+  }
+
+  Replay& replay_;
+  const Evidence& evidence_;
+  const Config& config_;
+  NodeId id_;
+  const Node& node_;
+  const Judgement& failure_;
+  Shape shape_;
+  Finding finding_;
+};
+
+}  // namespace
+
+bool is_unrelated(const Tally& tally) {
+  const double squared_found =
+      tally.squared_error - tally.squared_expected + 2 * tally.found_times_expected;
+  return tally.elements >= 64 &&
+         oracle::square(tally.found_times_expected) < 0.04 * squared_found * tally.squared_expected;
+}
+
+Finding describe(Replay& replay, NodeId node, const Judgement& failure) {
+  return Describer(replay, node, failure).describe();
+}
+
+}  // namespace step5

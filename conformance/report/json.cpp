@@ -1,0 +1,100 @@
+#include "ref_cpu/base/json.hpp"
+
+#include "conformance/report/report.hpp"
+
+namespace step5 {
+namespace {
+
+constexpr int report_version = 1;
+
+template <class Items, class Convert>
+OrderedJson list_of(const Items& items, Convert convert) {
+  OrderedJson list = OrderedJson::array();
+  for (const auto& item : items) list.push_back(convert(item));
+  return list;
+}
+
+constexpr auto by_name = [](auto value) { return name_of(value); };
+
+OrderedJson layer_of(TapId id, const Report& report) {
+  return id.layer >= 0 && id.layer < report.model_layers ? OrderedJson(id.layer) : nullptr;
+}
+
+OrderedJson finding_json(const Finding& finding, const Report& report) {
+  const Fault* cause = finding.causes.empty() ? nullptr : finding.causes.front();
+  return {{"tap", finding.tap},
+          {"position", finding.positions.front()},
+          {"cause", cause != nullptr ? OrderedJson(cause->id) : nullptr},
+          {"verdict", name_of(finding.verdict)},
+          {"possible", list_of(finding.possible, by_name)},
+          {"layer", layer_of(finding.id, report)},
+          {"causes", list_of(finding.causes, [](const Fault* fault) { return fault->id; })},
+          {"fix", cause != nullptr ? OrderedJson(cause->fix) : nullptr},
+          {"element", finding.element},
+          {"expected", finding.expected},
+          {"found", finding.found},
+          {"bound", finding.bound},
+          {"detail", finding.detail},
+          {"relative_error", finding.relative_error},
+          {"pattern", finding.pattern},
+          {"replayed_from", finding.replayed_from},
+          {"positions", finding.positions}};
+}
+
+/// A gap hides small errors of any class; only equal bits leave nothing open.
+std::vector<Verdict> possible_verdicts(const Report& report) {
+  const bool has_gaps = std::ranges::any_of(report.taps, &TapResult::across_gap);
+  std::vector<Verdict> verdicts{report.verdict};
+  for (const Verdict worse : {Verdict::approximate, Verdict::wrong}) {
+    if (has_gaps && report.verdict != Verdict::exact && worse > report.verdict)
+      verdicts.push_back(worse);
+  }
+  return verdicts;
+}
+
+}  // namespace
+
+std::string json_report(const Report& report, Verdict required) {
+  const auto finding = [&](const Finding& each) { return finding_json(each, report); };
+  const auto tap = [&](const TapResult& each) {
+    return OrderedJson{{"tap", each.tap},
+                       {"layer", layer_of(each.id, report)},
+                       {"verdict", name_of(each.verdict)},
+                       {"rows", each.rows},
+                       {"across_gap", each.across_gap},
+                       {"relative_error", each.relative_error},
+                       {"share_differing", each.share_differing},
+                       {"flips", each.flips}};
+  };
+  const auto drift = [](const LayerDrift& each) {
+    return OrderedJson{{"layer", each.layer},
+                       {"own", each.own},
+                       {"inherited", each.inherited},
+                       {"total", each.total}};
+  };
+  const auto spot = [](const BlindSpot& each) {
+    return OrderedJson{
+        {"fault", each.fault->id}, {"reason", each.reason}, {"add", list_of(each.add, by_name)}};
+  };
+
+  return to_text(
+      {{"format", "step5-check"},
+       {"version", report_version},
+       {"verdict", name_of(report.verdict)},
+       {"first", report.first() != nullptr ? finding(*report.first()) : nullptr},
+       {"passed", report.verdict <= required},
+       {"required", name_of(required)},
+       {"possible", list_of(possible_verdicts(report), by_name)},
+       {"model", report.model},
+       {"trace", report.trace},
+       {"tokens", report.tokens},
+       {"warnings", report.warnings},
+       {"findings", list_of(report.findings, finding)},
+       {"coverage", report.blind_spots
+                        ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)}}
+                        : nullptr},
+       {"drift", list_of(report.drift, drift)},
+       {"taps", list_of(report.taps, tap)}});
+}
+
+}  // namespace step5

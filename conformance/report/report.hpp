@@ -1,0 +1,90 @@
+// What `check` found, apart from how it is shown.
+#pragma once
+
+#include <optional>
+
+#include "conformance/catalogue.hpp"
+
+namespace step5 {
+
+/// A tap that is not conformant.
+struct Finding {
+  TapId id;
+  std::string tap;  ///< as the trace spells it
+  Verdict verdict = Verdict::wrong;
+  std::vector<Verdict> possible;  ///< the verdict, and the worse ones that a gap leaves open
+  Positions positions;            ///< the failing rows; for `summaries` these are regions
+  std::vector<const Fault*> causes;
+
+  /// The worst element of the first failing row. For a choice, `expected` is an id that was left
+  /// out and `found` one that was taken.
+  std::vector<Index> element;
+  double expected = 0;
+  double found = 0;
+  double bound = 0;
+  std::string detail;  ///< the same in words
+
+  double relative_error = 0;  ///< over the failing rows
+  std::vector<std::string> pattern;
+  std::vector<std::string> replayed_from;
+};
+
+/// Any tap that was judged.
+struct TapResult {
+  TapId id;
+  std::string tap;
+  Verdict verdict = Verdict::exact;
+  Index rows = 0;
+  bool across_gap = false;  ///< some of its inputs were not in the trace
+  double relative_error = 0;
+  double share_differing = 0;  ///< elements that are not the correctly rounded value
+  Index flips = 0;             ///< close choices that went the other way, and were accepted
+};
+
+/// Errors in a layer's output, each relative to its size.
+struct LayerDrift {
+  Index layer = 0;
+  double own = 0;        ///< against the reference run from the port's input to this layer
+  double inherited = 0;  ///< between that run and the reference run from the tokens
+  double total = 0;
+};
+
+/// A catalogued fault that the trace cannot rule out.
+struct BlindSpot {
+  const Fault* fault = nullptr;
+  std::string reason;
+  std::vector<Tap> add;  ///< taps that would show it
+};
+
+struct Report {
+  std::string model;
+  std::string trace;
+  Index tokens = 0;
+  Index model_layers = 0;
+  Verdict verdict = Verdict::exact;
+  std::vector<Finding> findings;
+  std::vector<TapResult> taps;
+  std::vector<LayerDrift> drift;
+  std::optional<std::vector<BlindSpot>> blind_spots;  ///< worked out unless the verdict is `wrong`
+  std::vector<std::string> warnings;
+
+  /// The earliest finding of the verdict's class; null for `exact` and `conformant`.
+  const Finding* first() const {
+    const auto found = std::ranges::find(findings, verdict, &Finding::verdict);
+    return found == findings.end() ? nullptr : &*found;
+  }
+};
+
+// `required` is the worst verdict that passes.
+std::string terminal_report(const Report& report, Verdict required, bool verbose);
+std::string json_report(const Report& report, Verdict required);
+std::string junit_report(const Report& report, Verdict required);
+std::string html_report(const Report& report, Verdict required);
+
+/// Such as "0-3, 7, 9-12", cut short after a few ranges.
+std::string ranges_text(const Positions& positions);
+
+/// A finding in a few labelled lines: where, what, cause, fix.
+std::string finding_text(const Finding& finding);
+
+}  // namespace step5

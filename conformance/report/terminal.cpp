@@ -1,0 +1,142 @@
+#include <fmt/format.h>
+
+#include <set>
+
+#include "conformance/report/report.hpp"
+
+namespace step5 {
+namespace {
+
+constexpr std::size_t findings_shown = 3;
+constexpr std::size_t ids_shown = 6;
+
+std::string line(std::string_view label, std::string_view text) {
+  return fmt::format("  {:<9}{}\n", label, text);
+}
+
+std::string causes_of(const Finding& finding) {
+  std::vector<std::string_view> ids;
+  for (const Fault* fault : finding.causes) ids.push_back(fault->id);
+  return fmt::format("{}", fmt::join(ids, " or "));
+}
+
+/// A fault recurs in every layer, so findings are grouped by cause, or else by tap.
+std::string findings_text(const Report& report, bool verbose) {
+  std::vector<std::vector<const Finding*>> groups;
+  std::map<std::pair<std::string, Verdict>, std::size_t> group_of;
+  for (const Finding& finding : report.findings) {
+    const std::string key =
+        finding.causes.empty() ? std::string(name_of(finding.id.tap)) : causes_of(finding);
+    const auto [entry, is_new] = group_of.emplace(std::pair(key, finding.verdict), groups.size());
+    if (is_new || verbose) groups.emplace_back();
+    (verbose ? groups.back() : groups[entry->second]).push_back(&finding);
+  }
+  std::ranges::stable_sort(groups, std::greater(),
+                           [](const auto& g) { return g.front()->verdict; });
+
+  std::string text;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    if (i == findings_shown && !verbose) {
+      return text + fmt::format("\n{} more kinds of finding: see --verbose, --json or --html.\n",
+                                groups.size() - i);
+    }
+    text += "\n" + finding_text(*groups[i].front());
+    if (groups[i].size() == 1) continue;
+    text += line("also",
+                 fmt::format("at {} later taps, next {}", groups[i].size() - 1, groups[i][1]->tap));
+  }
+  return text;
+}
+
+std::string coverage_text(const std::vector<BlindSpot>& spots, bool verbose) {
+  if (spots.empty()) return "\nCoverage: any catalogued fault would have shown.\n";
+  std::map<std::string, std::vector<std::string_view>> by_reason;
+  std::set<Tap> missing;
+  for (const BlindSpot& spot : spots) {
+    by_reason[spot.reason].push_back(spot.fault->id);
+    missing.insert(spot.add.begin(), spot.add.end());
+  }
+  std::string text =
+      fmt::format("\nCoverage: {} of the {} catalogued faults might not have shown.\n",
+                  spots.size(), catalogue().size());
+  for (const auto& [reason, ids] : by_reason) {
+    const std::size_t count = verbose ? ids.size() : std::min(ids.size(), ids_shown);
+    text += fmt::format("  {}{}: {}\n", fmt::join(std::span(ids).first(count), ", "),
+                        count < ids.size() ? fmt::format(" and {} more", ids.size() - count) : "",
+                        reason);
+  }
+  std::vector<std::string_view> names;
+  for (const Tap tap : missing) names.push_back(name_of(tap));
+  if (!names.empty())
+    text +=
+        fmt::format("  To see them, dump in one layer of each kind: {}\n", fmt::join(names, ", "));
+  return text;
+}
+
+std::string tables_text(const Report& report) {
+  std::string text = fmt::format("\n{:<28}{:<13}{:>6}{:>11}{:>11}{:>7}\n", "tap", "verdict", "rows",
+                                 "error", "differing", "flips");
+  for (const TapResult& tap : report.taps) {
+    text +=
+        fmt::format("{:<28}{:<13}{:>6}{:>11.1e}{:>10.2f}%{:>7}{}\n", tap.tap, name_of(tap.verdict),
+                    tap.rows, tap.relative_error, 100 * tap.share_differing, tap.flips,
+                    tap.across_gap ? "  across a gap" : "");
+  }
+  if (!report.drift.empty()) text += "\nlayer        own  inherited      total\n";
+  for (const auto& [layer, own, inherited, total] : report.drift) {
+    text += fmt::format("{:>5}{:>11.1e}{:>11.1e}{:>11.1e}\n", layer, own, inherited, total);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string ranges_text(const Positions& positions) {
+  constexpr int ranges_shown = 6;
+  std::string text;
+  int ranges = 0;
+  for (std::size_t first = 0, last = 0; first < positions.size(); first = ++last) {
+    if (ranges++ == ranges_shown) return text + ", ...";
+    while (last + 1 < positions.size() && positions[last + 1] == positions[last] + 1) ++last;
+    text += fmt::format("{}{}", text.empty() ? "" : ", ", positions[first]);
+    if (last > first) text += fmt::format("-{}", positions[last]);
+  }
+  return text;
+}
+
+std::string finding_text(const Finding& finding) {
+  std::string text = fmt::format(
+      "{} at {}, {} {}{}\n", name_of(finding.verdict), finding.tap,
+      finding.id.tap == Tap::summaries ? "region" : "position", finding.positions.front(),
+      finding.possible.size() > 1 ? " (across a gap, so it may be wrong)" : "");
+  text += line("value", finding.detail);
+  text += line("from", fmt::format("{}", fmt::join(finding.replayed_from, ", ")));
+  for (const std::string& note : finding.pattern) {
+    text += line(&note == &finding.pattern.front() ? "pattern" : "", note);
+  }
+  if (finding.causes.empty())
+    return text + line("cause", "unknown: no catalogued fault gives these values");
+  text += line("cause",
+               fmt::format("{}: the port {}", causes_of(finding), finding.causes.front()->what));
+  return text + line("fix", finding.causes.front()->fix);
+}
+
+std::string terminal_report(const Report& report, Verdict required, bool verbose) {
+  Index flips = 0;
+  for (const TapResult& tap : report.taps) flips += tap.flips;
+  std::string text = fmt::format(
+      "{}: {} ({} required); {} taps over {} tokens", report.verdict <= required ? "PASS" : "FAIL",
+      name_of(report.verdict), name_of(required), report.taps.size(), report.tokens);
+  text += flips > 0 ? fmt::format("; {} close choices went the other way\n", flips) : "\n";
+  if (report.verdict == Verdict::conformant && required == Verdict::exact) {
+    text +=
+        fmt::format("The bits first differ from the reference's at {}.\n",
+                    std::ranges::find(report.taps, Verdict::conformant, &TapResult::verdict)->tap);
+  }
+  text += findings_text(report, verbose);
+  if (report.blind_spots && report.verdict <= required)
+    text += coverage_text(*report.blind_spots, verbose);
+  return verbose ? text + tables_text(report) : text;
+}
+
+}  // namespace step5
