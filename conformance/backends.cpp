@@ -5,16 +5,11 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/scalar/scalar.hpp"
 #include "ref_cpu/vector/cpu.hpp"
-#include "ref_cuda/cuda.hpp"
 
 namespace step5 {
 namespace {
 
 bool on_device(Backend backend) { return backend >= Backend::cuda; }
-
-cuda::Dot16 dot16_of(Backend backend) {
-  return backend == Backend::cuda_emulated ? cuda::Dot16::emulated : cuda::Dot16::probed;
-}
 
 }  // namespace
 
@@ -29,6 +24,10 @@ Backend backend_named(std::string_view name) {
   }
   throw InputError("back end \"{}\" is unknown, expected scalar, cpu, cuda or cuda-emulated",
                    printable(name));
+}
+
+cuda::Dot16 dot16_of(Backend backend) {
+  return backend == Backend::cuda_emulated ? cuda::Dot16::emulated : cuda::Dot16::probed;
 }
 
 std::string unavailable_reason(Backend backend) {

@@ -1,7 +1,7 @@
 // The project's own back ends, by name.
 #pragma once
 
-#include "ref_cpu/model/host_engine.hpp"
+#include "ref_cuda/cuda.hpp"
 
 namespace step5 {
 
@@ -13,6 +13,8 @@ constexpr Backend all_backends[] = {Backend::scalar, Backend::cpu, Backend::cuda
 std::string_view name_of(Backend backend);
 /// An InputError for an unknown name.
 Backend backend_named(std::string_view name);
+
+cuda::Dot16 dot16_of(Backend backend);
 
 /// Empty when the back end can run on this machine.
 std::string unavailable_reason(Backend backend);

@@ -36,9 +36,8 @@ class Checker {
 
   void accept_exact(NodeId node, bool with_coverage) {
     report_.taps.push_back(result_for(node));
-    if (!with_coverage) return;
-    // Coverage looks only at ops whose inputs are in the trace, so it fills no gap.
-    coverage_.add(node, evidence_.known(node));
+    // Coverage replays only rows whose inputs are in the trace, so it needs no gap filled.
+    if (with_coverage) coverage_.add(node);
   }
 
   void judge_tap(NodeId node, bool with_coverage) {
@@ -53,13 +52,13 @@ class Checker {
     result.share_differing = total.elements > 0 ? total.misses / total.elements : 0;
     result.flips = static_cast<Index>(total.flips);
     if (!judgement.failing.empty()) {
-      report_.findings.push_back(diagnose(node, judgement, result.across_gap));
+      report_.findings.push_back(diagnose(node, judgement));
       result.verdict = report_.findings.back().verdict;
     }
     report_.taps.push_back(result);
     report_.verdict = std::max(report_.verdict, result.verdict);
     if (with_coverage && judgement.failing.empty() && report_.verdict != Verdict::wrong) {
-      coverage_.add(node, evidence_.known(node));
+      coverage_.add(node);
     }
   }
 
@@ -68,12 +67,11 @@ class Checker {
  private:
   TapResult result_for(NodeId node) const {
     const Positions& rows = evidence_.known(node);
-    Demand gaps = evidence_.gaps_before(node, rows);
-    gaps.erase(0);  // the embedding is known exactly
+
     return {.id = evidence_.graph()[node].id,
             .tap = evidence_.tap(node)->name(),
             .rows = std::ssize(rows),
-            .across_gap = !gaps.empty()};
+            .across_gap = evidence_.rows_with_inputs(node) != rows};
   }
 
   /// A NaN spreads to every later tap and position. Only its first appearance is a finding.
@@ -99,7 +97,9 @@ class Checker {
     return compare(replay_, node, failure.failing, loose).failing.empty();
   }
 
-  Finding diagnose(NodeId node, const Judgement& failure, bool across_gap) {
+  Finding diagnose(NodeId node, const Judgement& failure) {
+    const bool across_gap =
+        !std::ranges::includes(evidence_.rows_with_inputs(node), failure.failing);
     Finding finding = describe(replay_, node, failure);
     if (failure.rows.at(failure.failing.front()).flaw != Flaw::not_finite) {
       finding.causes = causes_.explain(node, failure, Tolerance::conformant);

@@ -16,13 +16,6 @@ std::string read_hash(const JsonField& field) {
   return hash;
 }
 
-/// Digests made with and without a config number the layer after the last differently.
-std::map<TapId, std::string> in_model_order(const Digest& digest) {
-  std::map<TapId, std::string> taps;
-  for (const auto& [id, hash] : digest.taps) taps[*parse_tap(id.name())] = hash;
-  return taps;
-}
-
 }  // namespace
 
 Digest read_digest(const Path& path) {
@@ -42,6 +35,9 @@ Digest read_digest(const Path& path) {
     if (!id) throw InputError("{}: taps has {}, expected a tap", path.string(), printable(name));
     digest.taps[*id] = read_hash(top["taps"][name]);
   }
+  for (Index i = 0; top.has("taps_with_nan") && i < top["taps_with_nan"].list_size(); ++i) {
+    digest.taps_with_nan.insert(top["taps_with_nan"][i].string());
+  }
   if (!top.has("provenance")) return digest;
   for (const auto& [key, ignored] : top["provenance"].object().items()) {
     digest.provenance[key] = top["provenance"][key].string();
@@ -59,12 +55,13 @@ std::string to_text(const Digest& digest) {
                    {"taps", OrderedJson::object()}};
   if (!digest.logits_hash.empty()) json["logits_hash"] = digest.logits_hash;
   for (const auto& [id, hash] : digest.taps) json["taps"][id.name()] = hash;
+  if (!digest.taps_with_nan.empty()) json["taps_with_nan"] = digest.taps_with_nan;
   return to_text(json);
 }
 
 std::vector<std::string> differing_taps(const Digest& a, const Digest& b) {
-  std::map<TapId, std::string> unmatched = in_model_order(a);
-  for (const auto& [id, hash] : in_model_order(b)) {
+  std::map<TapId, std::string> unmatched = a.taps;
+  for (const auto& [id, hash] : b.taps) {
     const auto [other, only_in_b] = unmatched.emplace(id, hash);
     if (!only_in_b && other->second == hash) unmatched.erase(other);
   }

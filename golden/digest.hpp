@@ -13,7 +13,9 @@ struct Digest {
   Index tokens = 0;
   std::string tokens_hash;
   std::string logits_hash;  ///< of the last position; empty when the run does not have it
+  /// Made without a config, so ids are those of parse_tap()'s default.
   std::map<TapId, std::string> taps;
+  std::set<std::string> taps_with_nan;
   /// How the run was made: model, back end, versions. No comparison looks at it.
   Metadata provenance;
 };

@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "ref_cpu/formats/dtype.hpp"
+#include "ref_cpu/formats/numbers.hpp"
 
 namespace step5 {
 
@@ -18,6 +20,7 @@ void Hasher::add(std::span<const float> values) {
   std::vector<std::byte> bytes(values.size_bytes());
   encode_floats(DType::f32, values, bytes.data());
   add_bytes(bytes);
+  saw_nan_ |= std::ranges::any_of(values, [](float x) { return is_nan(x); });
 }
 
 void Hasher::add(std::span<const std::int32_t> ids) { add_bytes(std::as_bytes(ids)); }

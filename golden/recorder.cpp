@@ -119,7 +119,10 @@ Digest Recorder::finish(std::span<const float> logits) {
   digest.tokens = token_count_;
   digest.tokens_hash = tokens_hash_;
   digest.logits_hash = hash_of(logits);
-  for (const auto& [id, tap] : taps_) digest.taps[id] = tap.hasher.hex();
+  for (const auto& [id, tap] : taps_) {
+    digest.taps[*parse_tap(id.name())] = tap.hasher.hex();
+    if (tap.hasher.saw_nan()) digest.taps_with_nan.insert(id.name());
+  }
   return digest;
 }
 

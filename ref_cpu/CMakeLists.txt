@@ -1,5 +1,5 @@
 add_library(step5_cpu
-  base/file.cpp base/json.cpp base/parallel.cpp
+  base/file.cpp base/json.cpp base/parallel.cpp base/scratch.cpp
   formats/dtype.cpp formats/math64.cpp
   checkpoint/config.cpp checkpoint/model.cpp checkpoint/safetensors.cpp checkpoint/shards.cpp
   checkpoint/weight.cpp

@@ -3,9 +3,8 @@
 int main(int argc, char** argv) {
   using namespace step5::commands;
   const std::vector<step5::Subcommand> subcommands{
-      {"check", check},
-      {"record", record},
-      {"synth", synth},
+      {"conform", conform}, {"synth", synth},   {"record", record}, {"check", check},
+      {"diff", diff},       {"matrix", matrix}, {"bench", bench},
   };
   return step5::run_program(argc, argv, subcommands);
 }

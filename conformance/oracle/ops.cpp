@@ -67,6 +67,17 @@ Positions cover(const Positions& positions, RangeOf range_of) {
 
 }  // namespace
 
+bool Experts::has_fp8_inputs(const Recipe& recipe) const {
+  return stack.is_fp8() && quantizes_input && recipe.actual(e4m3) == e4m3;
+}
+
+ScaleGrid Experts::scales_of(Index expert) const {
+  if (!stack.is_fp8()) return {{1.0F}, 0, 0};
+  const Shape& grid = stack.scales.spec.shape;
+  return {stack.scales_of(expert), scales_transposed ? 1 : grid[2],
+          scales_transposed ? grid[1] : 1};
+}
+
 std::vector<float> Attention::scales() const {
   return head_scales ? head_scales.floats() : std::vector(heads.count, attention_scale(heads.dim));
 }

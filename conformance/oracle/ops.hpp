@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "conformance/oracle/format.hpp"
+#include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/model/ops.hpp"
 #include "ref_cpu/model/rows.hpp"
 #include "ref_cpu/model/taps.hpp"
@@ -38,10 +39,26 @@ struct Product {
   std::optional<double> scale;  ///< applied after rounding to BF16
 };
 
+/// One expert's weight scales; all ones for a BF16 stack.
+struct ScaleGrid {
+  std::vector<float> scales;
+  Index output_stride;
+  Index input_stride;
+
+  float operator()(Index output, Index input_block) const {
+    return scales[output / fp8_block * output_stride + input_block * input_stride];
+  }
+};
+
+struct Recipe;
+
 struct Experts {
   ExpertStack stack;
   bool quantizes_input = true;  ///< FP8 stacks only
   bool scales_transposed = false;
+
+  bool has_fp8_inputs(const Recipe& recipe) const;
+  ScaleGrid scales_of(Index expert) const;
 };
 
 struct Summary {

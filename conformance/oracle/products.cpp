@@ -18,9 +18,7 @@ struct Batch {
   std::vector<std::span<Uncertain>> outputs;
 };
 
-/// `scale_of(output, block)` multiplies the stored weights.
-template <class ScaleOf>
-void project(const Batch& batch, const Matrix& w, Index fp8_chain, ScaleOf scale_of) {
+void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, Index fp8_chain) {
   const Factor x({batch.inputs.begin(), batch.inputs.end()});
   const Index stripe = stripe_rows(std::ssize(batch.inputs), w.columns);
   parallel_for(ceil_div(w.rows, stripe), [&](Index task) {
@@ -50,14 +48,14 @@ void quantize_blocks(const Arithmetic& a, std::span<Uncertain> x) {
     const auto block = x.subspan(first, std::min(fp8_block, std::ssize(x) - first));
     Uncertain largest = std::ranges::max(block, {}, [](Uncertain v) { return std::abs(v.value); });
     largest.value = std::max(std::abs(largest.value), 1e-10);
-    const double scale = largest.value / e4m3_max;
-    const Uncertain ratio(1, largest.variance / square(largest.value),
+    const float scale = activation_scale(static_cast<float>(largest.value));
+    const Uncertain drift(1, largest.variance / square(largest.value),
                           largest.reach / largest.value);
-    const Uncertain inverse = (ratio * (1 / scale)).off_by(2 * fp32_error / scale);
     for (Uncertain& value : block) {
-      const Uncertain code = a.round(value * inverse, e4m3);
-      value =
-          code.variance == 0 && largest.variance == 0 ? code.value * scale : code * ratio * scale;
+      Uncertain scaled = value * drift * (1.0F / scale);
+      scaled.value = static_cast<float>(scaled.value);
+      const Uncertain code = a.round(scaled.off_by(fp32_error * std::abs(scaled.value)), e4m3);
+      value = code.variance == 0 && drift.variance == 0 ? code.value * scale : code * drift * scale;
     }
   }
 }
@@ -86,7 +84,7 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
     a.quantized(batch.inputs.emplace_back(x[row].begin(), x[row].end()));
     batch.outputs.push_back(y[row]);
   }
-  project(batch, w, 0, [](Index /*output*/, Index /*block*/) { return 1.0; });
+  project(batch, w, {{1.0F}, 0, 0}, 0);
   if (op.scale) {
     for (Uncertain& value : y.values()) value = a.round(value, bf16) * *op.scale;
   }
@@ -95,9 +93,7 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
 
 Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids) {
   const ExpertStack& stack = op.stack;
-  const bool fp8_inputs = stack.is_fp8() && op.quantizes_input && a.recipe.actual(e4m3) == e4m3;
-  const Index output_blocks = ceil_div(stack.outputs(), fp8_block);
-  const Index input_blocks = ceil_div(stack.inputs(), fp8_block);
+  const bool fp8_inputs = op.has_fp8_inputs(a.recipe);
   const std::vector<ExpertBatch> batches = batches_by_expert(ids);
   Estimates y(x.positions(), ids.width() * stack.outputs());
 
@@ -110,12 +106,7 @@ Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, cons
       fp8_inputs ? quantize_blocks(a, copy) : a.quantized(copy);
       batch.outputs.push_back(part(y[use.row], use.slot, stack.outputs()));
     }
-    const std::vector<float> scales =
-        stack.is_fp8() ? stack.scales_of(expert) : std::vector(output_blocks * input_blocks, 1.0F);
-    project(batch, stack.values_of(expert), fp8_inputs ? fp8_block : 0, [&](Index n, Index block) {
-      return scales[op.scales_transposed ? block * output_blocks + n / fp8_block
-                                         : n / fp8_block * input_blocks + block];
-    });
+    project(batch, stack.values_of(expert), op.scales_of(expert), fp8_inputs ? fp8_block : 0);
 
     // Only the last projection carries the doubt, so that it is counted once.
     if (x.width() == stack.inputs() && ids.width() > 1) return;

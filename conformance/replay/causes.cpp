@@ -31,15 +31,8 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
   const Positions failing = united(few, sample(failure.failing, confirming_rows));
   const Positions rows = united(failing, sample(evidence.known(node), confirming_rows / 2));
   const Demand gaps = evidence.gaps_before(node, failing);
-  const bool across_gap = !gaps.empty();
+  const bool across_gap = !std::ranges::includes(evidence.rows_with_inputs(node), failing);
 
-  const auto has_effect = [&](const Variant& variant) {
-    return variant.recipe_for(evidence.graph(), node) ||
-           std::ranges::any_of(gaps, [&](const auto& gap) {
-             return replay_.is_open_to_scenarios(gap.first) &&
-                    variant.recipe_for(evidence.graph(), gap.first);
-           });
-  };
   const auto rows_left = [&](const Judgement& after, const Positions& among) {
     return std::ranges::count_if(
         among, [&](Index p) { return !mends(failure.rows.at(p), after.rows.at(p), across_gap); });
@@ -47,7 +40,7 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
 
   std::vector<Suspect> confirmed;
   for (Suspect suspect : suspects) {
-    if (!has_effect(*suspect.variant)) continue;
+    if (!replay_.is_touched(node, gaps, *suspect.variant)) continue;
     const Scenario scenario{suspect.variant, tolerance};
     if (2 * rows_left(compare(replay_, node, few, scenario), few) > std::ssize(few)) continue;
 
@@ -74,7 +67,8 @@ std::vector<const Fault*> CauseFinder::explain(NodeId node, const Judgement& fai
   std::erase_if(suspects, is_unfit);
   std::vector<Suspect> confirmed = confirm(suspects, node, failure, tolerance);
 
-  const bool across_gap = !replay_.evidence().gaps_before(node, failure.failing).empty();
+  const bool across_gap =
+      !std::ranges::includes(replay_.evidence().rows_with_inputs(node), failure.failing);
   if (confirmed.empty() && (!across_gap || ++searches_across_gaps_ <= max_searches_across_gaps)) {
     suspects.clear();
     for (const Fault& fault : catalogue()) {

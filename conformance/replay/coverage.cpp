@@ -21,30 +21,24 @@ std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
 
 }  // namespace
 
-void Coverage::add(NodeId node, const Positions& rows) {
+void Coverage::add(NodeId node) {
   const Evidence& evidence = replay_.evidence();
-  const Demand gaps = evidence.gaps_before(node, rows);
-  // A token's embedding is known exactly, so it is no gap.
-  const bool is_direct = std::ranges::all_of(gaps, [](const auto& gap) { return gap.first == 0; });
+  const Positions rows = evidence.rows_with_inputs(node);
+  const Demand gaps = evidence.gaps_before(node, without(evidence.known(node), rows));
 
   for (const Fault& fault : catalogue()) {
     Progress& progress = progress_[&fault];
     const Variant& variant = fault.variants.front();
-    const auto touches = [&](NodeId each) {
-      return variant.recipe_for(evidence.graph(), each).has_value();
-    };
     if (progress.ruled_out) continue;
-    if (!is_direct) {
-      progress.behind_gap =
-          progress.behind_gap || touches(node) ||
-          std::ranges::any_of(gaps, [&](const auto& gap) { return touches(gap.first); });
-    } else if (touches(node) && progress.tries++ < max_tries) {
-      const auto shows_in = [&](Index count) {
-        return !compare(replay_, node, sample(rows, count), {&variant}).failing.empty();
-      };
-      progress.ruled_out =
-          shows_in(first_rows) || (std::ssize(rows) > first_rows && shows_in(more_rows));
-    }
+    if (!gaps.empty() && !progress.behind_gap)
+      progress.behind_gap = replay_.is_touched(node, gaps, variant);
+    if (rows.empty() || !replay_.is_touched(node, {}, variant) || progress.tries++ >= max_tries)
+      continue;
+    const auto shows_in = [&](Index count) {
+      return !compare(replay_, node, sample(rows, count), {&variant}).failing.empty();
+    };
+    progress.ruled_out =
+        shows_in(first_rows) || (std::ssize(rows) > first_rows && shows_in(more_rows));
   }
 }
 
@@ -58,7 +52,7 @@ std::vector<BlindSpot> Coverage::blind_spots() const {
     while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
     if (progress.ruled_out || site == graph.size()) continue;
 
-    if (progress.tries > 0 && !progress.behind_gap) {
+    if (progress.tries > 0) {
       spots.push_back({&fault, "it changes nothing in the rows tried; add later or more rows", {}});
     } else {
       spots.push_back({&fault,

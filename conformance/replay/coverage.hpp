@@ -13,7 +13,7 @@ class Coverage {
   explicit Coverage(Replay& replay) : replay_(replay) {}
 
   /// For each target that passed, while the replay is at it.
-  void add(NodeId node, const Positions& rows);
+  void add(NodeId node);
 
   std::vector<BlindSpot> blind_spots() const;
 

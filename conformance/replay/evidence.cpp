@@ -54,6 +54,31 @@ Demand Evidence::gaps_before(NodeId target, const Positions& positions) const {
                             [this](NodeId node) -> const Positions& { return known(node); });
 }
 
+Positions Evidence::rows_with_inputs(NodeId node) const {
+  const auto has_inputs = [&](const Positions& rows) {
+    for (Index i = 0; i < std::ssize(graph_[node].inputs); ++i) {
+      const NodeId input = graph_[node].inputs[i];
+      if (input == tokens_node || graph_[input].id.tap == Tap::embed) continue;
+      const auto is_known = [&](Index row) {
+        return std::ranges::binary_search(known(input), row);
+      };
+      if (!std::ranges::all_of(rows_needed(graph_[node].recipe, i, rows), is_known)) return false;
+    }
+    return true;
+  };
+  Positions rows = known(node);
+  if (!has_inputs(rows)) std::erase_if(rows, [&](Index row) { return !has_inputs({row}); });
+  return rows;
+}
+
+bool Evidence::outruns_storage(NodeId node, const Variant& fault) const {
+  if (node == tokens_node || taps_[node] == nullptr) return false;
+  const std::optional<oracle::Recipe> recipe = fault.recipe_for(graph_, node);
+  const int stored = oracle::format_of(taps_[node]->storage(known(node).front())).digits;
+  return recipe && recipe->actual(recipe->output).digits >
+                       std::max(stored, graph_[node].recipe.output.digits);
+}
+
 bool Evidence::reveals_choice(NodeId choice, Index position) const {
   using enum Tap;
   const auto [layer, tap] = graph_[choice].id;

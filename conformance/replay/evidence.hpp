@@ -1,8 +1,8 @@
 // A trace, seen node by node.
 #pragma once
 
+#include "conformance/catalogue.hpp"
 #include "conformance/oracle/uncertain.hpp"
-#include "conformance/replay/graph.hpp"
 #include "golden/trace.hpp"
 
 namespace step5 {
@@ -31,6 +31,14 @@ class Evidence {
 
   /// The rows that the trace lacks on the way to these rows of `target`.
   Demand gaps_before(NodeId target, const Positions& positions) const;
+
+  /// Those of the node's rows whose every input is in the trace. The embedding counts as such,
+  /// since it follows exactly from the tokens.
+  Positions rows_with_inputs(NodeId node) const;
+
+  /// Whether the fault keeps more of the node's precision than the trace stored. The port's rows
+  /// are then not what its later ops read.
+  bool outruns_storage(NodeId node, const Variant& fault) const;
 
   /// Whether the trace holds a tap through which the whole effect of a hidden choice passes. The
   /// port's choice can then be worked out, and need not be allowed for.

@@ -75,7 +75,9 @@ class Replay::Pass {
 
   Estimates rows(NodeId node, const Positions& wanted) {
     if (node == tokens_node) return replay_.evidence_.tokens_at<oracle::Uncertain>(wanted);
-    Estimates result = replay_.evidence_.usable_rows(node, wanted);
+    const bool is_blurred = is_affected(node) && scenario_.fault != nullptr &&
+                            replay_.evidence_.outruns_storage(node, *scenario_.fault);
+    Estimates result = is_blurred ? Estimates() : replay_.evidence_.usable_rows(node, wanted);
     const Positions gap = without(wanted, result.positions());
     if (gap.empty()) return result;
     Estimates made = (is_affected(node) ? *this : *replay_.baseline_).fill(node, gap).select(gap);
@@ -145,6 +147,16 @@ void Replay::trim_baseline() {
     held += is_transient(entry) ? std::ssize(entry.second.values()) : 0;
   }
   if (held > working_elements) std::erase_if(baseline_->filled, is_transient);
+}
+
+bool Replay::is_touched(NodeId node, const Demand& gaps, const Variant& fault) const {
+  const Graph& graph = evidence_.graph();
+  const auto is_edited = [&](NodeId each) {
+    return is_open_to_scenarios(each) && fault.recipe_for(graph, each).has_value();
+  };
+  return is_edited(node) || std::ranges::any_of(gaps, is_edited, &Demand::value_type::first) ||
+         std::ranges::any_of(graph[node].inputs,
+                             [&](NodeId input) { return evidence_.outruns_storage(input, fault); });
 }
 
 Index Replay::block_rows(NodeId node) const {

@@ -43,6 +43,9 @@ class Replay {
   void advance_to(NodeId node);
   bool is_open_to_scenarios(NodeId node) const { return node >= first_open_; }
 
+  /// Whether supposing the fault can change the node's replay, given the gaps before it.
+  bool is_touched(NodeId node, const Demand& gaps, const Variant& fault) const;
+
   /// How many rows to ask for at a time.
   Index block_rows(NodeId node) const;
 

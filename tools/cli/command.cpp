@@ -96,6 +96,10 @@ void Command::add_threads() {
       ->type_name("N");
 }
 
+void warn(std::string_view message) {
+  fmt::print(stderr, "step5: warning: {}\n", printable(message));
+}
+
 ExitStatus run_program(int argc, char** argv, const std::vector<Subcommand>& subcommands) {
   // Failed writes are then reported like any other error.
   std::signal(SIGPIPE, SIG_IGN);

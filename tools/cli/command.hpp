@@ -45,6 +45,9 @@ class Command {
   CLI::App& app_;
 };
 
+/// Prints one line to standard error.
+void warn(std::string_view message);
+
 /// Declares a subcommand's arguments, and returns what to run once they are parsed.
 using Action = std::function<ExitStatus()>;
 using Declaration = Action (*)(Command&);

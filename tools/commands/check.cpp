@@ -60,9 +60,7 @@ ExitStatus run(const Options& options) {
 
   const Report report = step5::check(model, trace, settings);
   for (Output& output : outputs) output.file.commit(output.render(report, required));
-  for (const std::string& warning : report.warnings) {
-    fmt::print(stderr, "step5: warning: {}\n", printable(warning));
-  }
+  for (const std::string& warning : report.warnings) warn(warning);
   fmt::print("{}", options.json == "-" ? json_report(report, required)
                                        : terminal_report(report, required, options.verbose));
   return report.verdict <= required ? exit_passed : exit_failed;

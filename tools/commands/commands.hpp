@@ -5,7 +5,11 @@
 
 namespace step5::commands {
 
+Action bench(Command& command);
 Action check(Command& command);
+Action conform(Command& command);
+Action diff(Command& command);
+Action matrix(Command& command);
 Action record(Command& command);
 Action synth(Command& command);
 

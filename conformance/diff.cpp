@@ -1,0 +1,117 @@
+#include "conformance/diff.hpp"
+
+#include <cmath>
+
+#include "conformance/oracle/uncertain.hpp"
+#include "golden/raw_taps.hpp"
+#include "ref_cpu/base/error.hpp"
+
+namespace step5 {
+namespace {
+
+/// Reordering a sum moves a rounded result by one BF16 step at most. Behind a gap that grows, to
+/// a few percent over one layer.
+constexpr double reordering_error = 0.03;
+
+std::optional<Movement> measure(const RawTaps::TapRows& before, const RawTaps::TapRows& after) {
+  Movement movement;
+  double elements = 0;
+  double error = 0;
+  double size = 0;
+  for (const auto& [position, row] : before) {
+    if (!after.contains(position) || after.at(position).width != row.width) return std::nullopt;
+    const std::vector<double> a = row.values();
+    const std::vector<double> b = after.at(position).values();
+    for (Index column = 0; column < row.width; ++column) {
+      elements += 1;
+      size += oracle::square(a[column]);
+      if (a[column] == b[column] && std::signbit(a[column]) == std::signbit(b[column])) continue;
+      if (movement.positions.empty()) movement = {{}, column, a[column], b[column]};
+      if (movement.positions.empty() || movement.positions.back() != position) {
+        movement.positions.push_back(position);
+      }
+      movement.share += 1;
+      error += oracle::square(a[column] - b[column]);
+    }
+  }
+  if (before.size() != after.size() || movement.positions.empty()) return std::nullopt;
+  movement.share /= elements;
+  movement.relative_error = std::sqrt(error / size);
+  // A close choice can go either way, so moved ids may be reordering too.
+  movement.may_be_reordering =
+      !is_float(before.begin()->second.type) || movement.relative_error < reordering_error;
+  return movement;
+}
+
+/// A trace or a digest.
+struct Side {
+  explicit Side(const Path& path) {
+    if (!is_digest(path)) trace.emplace(path);
+    digest = trace ? trace->digest() : read_digest(path);
+  }
+
+  std::optional<RawTaps> trace;
+  Digest digest;
+};
+
+}  // namespace
+
+bool is_digest(const Path& path) {
+  if (!std::filesystem::is_regular_file(path)) return false;
+  const MappedFile file(path);
+  // A safetensors file starts with a 64-bit length, whose high bytes are zero.
+  const auto start = file.bytes().first(std::min<std::size_t>(file.bytes().size(), 8));
+  return std::ranges::count(start, std::byte{'{'}) > 0 &&
+         std::ranges::count(start, std::byte{0}) == 0;
+}
+
+Digest digest_of(const Path& path) { return Side(path).digest; }
+
+Difference diff(const Path& before, const Path& after) {
+  const Side a(before);
+  const Side b(after);
+  if (a.digest.tokens_hash != b.digest.tokens_hash) {
+    throw InputError("{}: its tokens differ from those of {}, expected two runs of one sequence",
+                     after.string(), before.string());
+  }
+
+  Difference difference;
+  for (const Side* side : {&a, &b}) {
+    for (const std::string& origin :
+         side->trace ? side->trace->ignored() : std::vector<std::string>()) {
+      difference.warnings.push_back(origin + " is not a tap and was not compared");
+    }
+  }
+  for (const auto& [id, hash] : b.digest.taps) {
+    if (!a.digest.taps.contains(id)) difference.only_after.push_back(id.name());
+  }
+  for (const auto& [id, hash] : a.digest.taps) {
+    if (!b.digest.taps.contains(id)) {
+      difference.only_before.push_back(id.name());
+      continue;
+    }
+    ++difference.compared;
+    const bool has_nan = b.digest.taps_with_nan.contains(id.name());
+    if (hash == b.digest.taps.at(id) && !has_nan) continue;
+    if (difference.moved.empty()) {
+      if (has_nan)
+        difference.warnings.push_back(after.string() + ": " + id.name() + " holds a NaN");
+      if (a.trace && b.trace)
+        difference.first = measure(a.trace->taps().at(id), b.trace->taps().at(id));
+    }
+    difference.moved.push_back(id.name());
+  }
+  if (difference.compared == 0) {
+    throw InputError("{}: shares no tap with {}, expected at least one", after.string(),
+                     before.string());
+  }
+  // `record` hashes the last logits even when they are not among the taps.
+  const bool both_have_logits = !a.digest.logits_hash.empty() && !b.digest.logits_hash.empty();
+  if (difference.moved.empty() && both_have_logits &&
+      a.digest.logits_hash != b.digest.logits_hash) {
+    difference.moved.emplace_back("logits");
+  }
+  return difference;
+}
+
+}  // namespace step5

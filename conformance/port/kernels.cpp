@@ -1,0 +1,202 @@
+#include "conformance/port/kernels.hpp"
+
+#include <array>
+
+#include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/model/dispatch.hpp"
+
+namespace step5::port {
+namespace {
+
+using Floats = std::span<const float>;
+
+float sequential_dot(Floats a, Floats b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0F);
+}
+
+float lanes_dot(Floats a, Floats b) {
+  std::array<float, 16> lanes{};
+  std::size_t k = 0;
+  for (; k + 16 <= a.size(); k += 16) {
+    for (int lane = 0; lane < 16; ++lane) lanes[lane] += a[k + lane] * b[k + lane];
+  }
+  return std::accumulate(lanes.begin(), lanes.end(), sequential_dot(a.subspan(k), b.subspan(k)));
+}
+
+Floats piece(Floats values, Index first, Index length) {
+  return values.subspan(first, std::min(length, std::ssize(values) - first));
+}
+
+float truncating_dot(Floats a, Floats b) {
+  float acc = 0;
+  for (Index first = 0; first < std::ssize(a); first += 8) {
+    const Floats part = piece(a, first, 8);
+    const double sum = acc + std::inner_product(part.begin(), part.end(), &b[first], 0.0);
+    constexpr std::uint64_t fp32_bits = ~std::uint64_t{0} << 29;
+    acc = static_cast<float>(std::bit_cast<double>(std::bit_cast<std::uint64_t>(sum) & fp32_bits));
+  }
+  return acc;
+}
+
+/// 32 products a step, each cut to 13 bits below the largest of them and the accumulator.
+float thirteen_bit_dot(Floats a, Floats b) {
+  float acc = 0;
+  for (Index first = 0; first < std::ssize(a); first += 32) {
+    const Floats part = piece(a, first, 32);
+    std::int32_t top = static_cast<std::int32_t>(bits_of(acc) & 0x7F800000);
+    for (std::size_t k = 0; k < part.size(); ++k) {
+      top = std::max(top, static_cast<std::int32_t>(bits_of(part[k] * b[first + k]) & 0x7F800000));
+    }
+    if (top == 0) continue;
+    const float unit = float_from(top) * 0x1p-13F;
+    const float per_unit = 1 / unit;
+    auto units = static_cast<std::int32_t>(acc * per_unit);
+    for (std::size_t k = 0; k < part.size(); ++k) {
+      units += static_cast<std::int32_t>(part[k] * b[first + k] * per_unit);
+    }
+    acc = float_from(bits_of(static_cast<float>(units) * unit) & 0xFFFFFC00);
+  }
+  return acc;
+}
+
+}  // namespace
+
+float Kernels::round(float x, oracle::Format format) const {
+  return static_cast<float>(recipe.actual(format).round(x));
+}
+
+float Kernels::dot(Floats a, Floats b) const {
+  if (style.summation == Summation::sequential) return sequential_dot(a, b);
+  if (style.summation == Summation::truncating) return truncating_dot(a, b);
+  if (style.summation == Summation::lanes) return lanes_dot(a, b);
+  const Index length = ceil_div(std::ssize(a), 4);
+  float sum = 0;
+  for (Index first = (std::ssize(a) - 1) / length * length; first >= 0; first -= length) {
+    sum += lanes_dot(piece(a, first, length), piece(b, first, length));
+  }
+  return sum;
+}
+
+float Kernels::fp8_dot(Floats a, Floats b) const {
+  return style.fp8_accumulator ? thirteen_bit_dot(a, b) : dot(a, b);
+}
+
+Rows Kernels::operator()(const oracle::Product& op, const Inputs& in) const {
+  const Rows& x = *in[0];
+  const Matrix w = op.weight.read();
+  Rows y(x.positions(), w.rows);
+  parallel_for(ceil_div(w.rows, 64), [&](Index task) {
+    for (Index n = 64 * task; n < std::min(64 * task + 64, w.rows); ++n) {
+      const std::vector<float> weights = w.row(n);
+      for (Index row = 0; row < x.size(); ++row) {
+        const float sum = dot(x[row], weights);
+        y[row][n] = op.scale ? round(sum, oracle::bf16) * static_cast<float>(*op.scale) : sum;
+      }
+    }
+  });
+  return y;
+}
+
+Rows Kernels::operator()(const oracle::Experts& op, const Inputs& in) const {
+  const ExpertStack& stack = op.stack;
+  const Index width = stack.inputs();
+  const bool quantizes = op.has_fp8_inputs(recipe);
+  const std::vector<ExpertBatch> batches = batches_by_expert(*in[1]);
+  Rows y(in[0]->positions(), in[1]->width() * stack.outputs());
+
+  parallel_for(std::ssize(batches), [&](Index task) {
+    const std::vector<float> weights = stack.values_of(batches[task].expert).floats();
+    const oracle::ScaleGrid weight_scales = op.scales_of(batches[task].expert);
+    for (const Assignment use : batches[task].uses) {
+      const auto output = part(y[use.row], use.slot, stack.outputs());
+      for (Index first = 0; first < width; first += fp8_block) {
+        const Floats block = piece(input_of(*in[0], use, width), first, fp8_block);
+        std::vector<float> codes(block.begin(), block.end());
+        float scale = 1;
+        if (quantizes) {
+          scale = activation_scale(std::abs(std::ranges::max(block, {}, fabsf)));
+          for (float& x : codes)
+            x = style.divides_by_scale ? fp8(x / scale) : quantize_activation(x, scale);
+        }
+        for (Index n = 0; n < stack.outputs(); ++n) {
+          const Floats row = piece(part(Floats(weights), n, width), first, fp8_block);
+          const float sum = quantizes ? fp8_dot(codes, row) : dot(codes, row);
+          output[n] += sum * scale * weight_scales(n, first / fp8_block);
+        }
+      }
+    }
+  });
+  return y;
+}
+
+Rows Kernels::operator()(const oracle::Scores& op, const Inputs& in) const {
+  const Heads& heads = op.indexer.heads;
+  const Rows& q = *in[0];
+  const bool in_fp8 = recipe.actual(op.query) == oracle::e4m3;
+  Rows y(q.positions(), heads.groups * op.regions);
+  parallel_for(q.size(), [&](Index row) {
+    for (Index head = heads.count - 1; head >= 0; --head) {
+      std::vector<float> query;
+      for (const float x : part(q[row], head, heads.dim)) query.push_back(round(x, op.query));
+      for (Index region = 0; region < q.position(row) / op.indexer.region; ++region) {
+        const float match =
+            in_fp8 ? fp8_dot(query, in[2]->at(region)) : dot(query, in[2]->at(region));
+        for (Index group = 0; group < heads.groups; ++group) {
+          if (!op.sums_all_heads && group != head / heads.per_group()) continue;
+          y[row][group * op.regions + region] +=
+              (op.relu ? std::max(match, 0.0F) : match) * (*in[1])[row][head];
+        }
+      }
+    }
+  });
+  return y;
+}
+
+// The usual online softmax: one running maximum, and everything rescaled when it moves.
+void Kernels::attend(Floats query, float scale, const std::vector<Floats>& keys,
+                     const std::vector<Floats>& values, std::span<float> head) const {
+  float top = -infinity();
+  float total = 0;
+  for (Index first = 0; first < std::ssize(keys); first += style.attention_tile) {
+    std::vector<float> scores(std::min(style.attention_tile, std::ssize(keys) - first));
+    for (Index j = 0; j < std::ssize(scores); ++j) scores[j] = dot(query, keys[first + j]) * scale;
+    const float new_top = std::max(top, std::ranges::max(scores));
+    const float fade = std::exp(std::exchange(top, new_top) - new_top);
+    total *= fade;
+    for (float& x : head) x *= fade;
+    for (Index j = 0; j < std::ssize(scores); ++j) {
+      const float e = std::exp2((scores[j] - top) * 1.442695F);
+      const float weight = style.rounds_weights ? round(e, oracle::bf16) : e;
+      total += e;
+      for (std::size_t d = 0; d < head.size(); ++d) head[d] += weight * values[first + j][d];
+    }
+  }
+  for (float& x : head) x *= 1 / total;
+}
+
+Rows Kernels::operator()(const oracle::Attention& op, const Inputs& in) const {
+  const Rows& q = *in[0];
+  const std::vector<float> scales = op.scales();
+  Rows y(q.positions(), q.width());
+  parallel_for(q.size(), [&](Index row) {
+    const Index position = q.position(row);
+    for (Index head = 0; head < op.heads.count; ++head) {
+      const Index group = op.group_of(head);
+      std::vector<Floats> keys;
+      std::vector<Floats> values;
+      for (Index key = op.earliest(position); key <= position; ++key) {
+        if (op.region &&
+            part((*in[3])[row], group, in[3]->width() / op.heads.groups)[key / *op.region] == 0)
+          continue;
+        keys.push_back(part(in[1]->at(key), group, op.heads.dim));
+        values.push_back(part(in[2]->at(key), group, op.heads.dim));
+      }
+      attend(part(q[row], head, op.heads.dim), scales[head], keys, values,
+             part(y[row], head, op.heads.dim));
+    }
+  });
+  return y;
+}
+
+}  // namespace step5::port

@@ -1,0 +1,29 @@
+// The sums of a simulated port, in FP32 and in orders that are not the project's own.
+#pragma once
+
+#include "conformance/oracle/ops.hpp"
+#include "conformance/port/style.hpp"
+#include "ref_cpu/model/host_engine.hpp"
+
+namespace step5::port {
+
+/// Each gives its result before the last rounding.
+struct Kernels {
+  const Style& style;
+  const oracle::Recipe& recipe;
+
+  Rows operator()(const oracle::Product& op, const Inputs& in) const;
+  Rows operator()(const oracle::Experts& op, const Inputs& in) const;
+  Rows operator()(const oracle::Scores& op, const Inputs& in) const;
+  Rows operator()(const oracle::Attention& op, const Inputs& in) const;
+
+ private:
+  float round(float x, oracle::Format format) const;
+  float dot(std::span<const float> a, std::span<const float> b) const;
+  float fp8_dot(std::span<const float> a, std::span<const float> b) const;
+  void attend(std::span<const float> query, float scale,
+              const std::vector<std::span<const float>>& keys,
+              const std::vector<std::span<const float>>& values, std::span<float> head) const;
+};
+
+}  // namespace step5::port

@@ -1,0 +1,35 @@
+#include "tools/bench/bench.hpp"
+
+#include <fmt/core.h>
+
+#include "ref_cuda/cuda.hpp"
+#include "tools/commands/commands.hpp"
+
+namespace step5::commands {
+namespace {
+
+void print(const std::vector<bench::Measurement>& results) {
+  for (const auto& [work, unit, ours, peer, peers] : results) {
+    fmt::print("{:<40}{:>8.2f}{:>9.2f}  {:<19}{}\n", work, ours, peers, unit, peer);
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+Action bench(Command& command) {
+  command.describe("Measure the back ends' speed, each beside a peer", "step5 bench");
+  return [] {
+    fmt::print("{:<40}{:>8}{:>9}  {:<19}{}\n", "work (medians)", "ours", "peer's", "unit", "peer");
+    print(bench::cpu_products());
+    if (const std::string obstacle = cuda::unavailable_reason(); !obstacle.empty()) {
+      fmt::print("cuda: skipped, {}\n", obstacle);
+      return exit_passed;
+    }
+    print(bench::cuda_model());
+    fmt::print("device: {}\n", cuda::describe_device().name);
+    return exit_passed;
+  };
+}
+
+}  // namespace step5::commands

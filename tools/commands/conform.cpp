@@ -1,0 +1,98 @@
+#include "conformance/suites/conform.hpp"
+
+#include <array>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json.hpp"
+#include "ref_cuda/cuda.hpp"
+#include "tools/commands/commands.hpp"
+
+namespace step5::commands {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Options {
+  std::string golden;
+  std::vector<std::string> backends;
+  std::string json;
+  bool slow = false;
+};
+
+/// Beside the build folder, or else where the source was when it was built.
+Path find_goldens() {
+  const Path beside = fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "golden";
+  for (const Path& folder : {beside, Path(STEP5_SOURCE_DIR) / "golden"}) {
+    if (fs::is_directory(folder / "vendor")) return folder;
+  }
+  throw InputError("{}: is missing, expected the goldens there or in --golden", beside.string());
+}
+
+OrderedJson device_json() {
+  if (!cuda::unavailable_reason().empty()) return nullptr;
+  const cuda::Device device = cuda::describe_device();
+  fmt::print("{}, driver {}, CUDA {}; its tensor cores {} the probe\n\n", device.name,
+             device.driver, device.runtime, device.tensor_cores_match ? "pass" : "fail");
+  return {{"name", device.name},
+          {"driver", device.driver},
+          {"cuda", device.runtime},
+          {"tensor_cores_match", device.tensor_cores_match}};
+}
+
+ExitStatus run(const Options& options) {
+  ConformOptions settings{
+      options.golden.empty() ? find_goldens() : Path(options.golden), {}, options.slow};
+  for (const std::string& name : options.backends) {
+    settings.backends.push_back(backend_named(name));
+    const std::string obstacle = unavailable_reason(settings.backends.back());
+    if (!obstacle.empty()) throw EnvironmentError("the {} back end cannot run: {}", name, obstacle);
+  }
+  if (options.backends.empty())
+    settings.backends.assign(std::begin(all_backends), std::end(all_backends));
+  std::optional<AtomicFile> json_file;
+  if (!options.json.empty()) json_file.emplace(options.json);
+
+  OrderedJson json{{"format", "step5-conform"},
+                   {"version", 1},
+                   {"step5", STEP5_VERSION},
+                   {"device", device_json()}};
+  constexpr std::array<std::string_view, 3> labels{"passed", "FAILED", "skipped"};
+  std::array<int, 3> counts{};
+  const auto print_row = [](std::string_view check, std::string_view subject,
+                            std::string_view status, std::string_view detail) {
+    fmt::print("{:<27}{:<15}{:<9}{}\n", check, subject, status, detail);
+    std::fflush(stdout);
+  };
+  print_row("check", "on", "result", "detail");
+  step5::conform(settings, [&](const Outcome& outcome) {
+    const int status = static_cast<int>(outcome.status);
+    ++counts.at(status);
+    print_row(outcome.check, outcome.subject, labels.at(status), outcome.detail);
+    json["outcomes"].push_back(
+        {{"check", outcome.check},
+         {"on", outcome.subject},
+         {"status", outcome.status == Outcome::Status::failed ? "failed" : labels.at(status)},
+         {"detail", outcome.detail}});
+  });
+  fmt::print("\n{} passed, {} failed, {} skipped\n", counts[0], counts[1], counts[2]);
+  if (json_file) json_file->commit(to_text(json));
+  return counts[1] == 0 ? exit_passed : exit_failed;
+}
+
+}  // namespace
+
+Action conform(Command& command) {
+  const auto o = std::make_shared<Options>();
+  command.describe("Run the bundled suite on every back end present", "step5 conform");
+  command.flag("--slow", o->slow, "Add the checks that take minutes on a CPU");
+  command
+      .add("--backend", o->backends,
+           "Only these, which must be present: scalar, cpu, cuda, cuda-emulated")
+      .value("NAME");
+  command.add("--golden", o->golden, "The folder of goldens").value("DIR");
+  command.add("--json", o->json, "Also write the table as JSON").value("FILE");
+  command.add_threads();
+  return [o] { return run(*o); };
+}
+
+}  // namespace step5::commands

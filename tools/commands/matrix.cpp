@@ -1,0 +1,107 @@
+#include "conformance/suites/matrix.hpp"
+
+#include <fmt/core.h>
+
+#include "fixtures/fixtures.hpp"
+#include "tools/commands/commands.hpp"
+
+namespace step5::commands {
+namespace {
+
+struct Options {
+  std::string fixture = "mini";
+  std::optional<Index> tokens;
+  std::optional<Index> seed;
+  std::optional<Index> correct_runs;
+  std::vector<std::string> faults;
+};
+
+std::string cell(const Sighting& sighting, bool is_right) {
+  if (!sighting.first) return "**missed**";
+  const Finding& first = *sighting.first;
+  return fmt::format("{}{} at `{}`, {}", is_right ? "" : "**misplaced:** ", name_of(first.verdict),
+                     first.tap,
+                     first.causes.empty() ? fmt::format("position {}", first.positions.front())
+                                          : fmt::format("`{}`", first.causes.front()->id));
+}
+
+ExitStatus seed_faults(const Options& options, Seed seed, Index tokens) {
+  const Model model = fixture_model(options.fixture, seed);
+  const port::Style style = port::random_style(seed);
+  const Trial trial(model, tokens, style, seed);
+  std::vector<const Fault*> faults;
+  for (const std::string& id : options.faults) faults.push_back(&fault_named(id));
+  for (const Fault& fault : catalogue()) {
+    if (options.faults.empty()) faults.push_back(&fault);
+  }
+
+  fmt::print("{}, {} tokens; {}\n\n", model.name, tokens, style.describe());
+  fmt::print("| Fault | With all taps | With layer outputs only |\n|---|---|---|\n");
+  Index seeded = 0;
+  Index pinpointed = 0;
+  Index wrong = 0;
+  Index placed = 0;
+  const auto show = [&](const Detection& row) {
+    if (!row.tap)
+      return fmt::print("| {} | skipped: it changes nothing in this run | |\n", row.name);
+    const bool is_wrong = row.fault != nullptr && row.fault->verdict == Verdict::wrong;
+    seeded += 1;
+    pinpointed += row.is_pinpointed() ? 1 : 0;
+    wrong += is_wrong ? 1 : 0;
+    placed += is_wrong && row.is_in_right_layer() ? 1 : 0;
+    fmt::print("| {} | {} | {} |\n", row.name, cell(row.with_all_taps, row.is_pinpointed()),
+               cell(row.with_layer_outputs, row.is_in_right_layer()));
+    std::fflush(stdout);
+  };
+  const DetectionMatrix matrix(trial);
+  for (const Fault* fault : faults) show(matrix.seed(*fault));
+  for (const port::LocalFault& fault : port::local_faults(trial.graph())) {
+    if (options.faults.empty()) show(matrix.seed(fault));
+  }
+  fmt::print(
+      "\nWith all taps, {} of {} faults were pinpointed. With layer outputs only, {} of {} `wrong` "
+      "faults were placed in the right layer.\n",
+      pinpointed, seeded, placed, wrong);
+  return seeded > 0 && pinpointed == seeded ? exit_passed : exit_failed;
+}
+
+ExitStatus try_correct_ports(const Options& options, Seed first_seed, Index tokens) {
+  Index alarms = 0;
+  Index expert_flips = 0;
+  Index region_flips = 0;
+  for (Seed seed = first_seed; seed - first_seed < static_cast<Seed>(*options.correct_runs);
+       ++seed) {
+    const CorrectRun run = try_correct_port(fixture_model(options.fixture, seed), tokens, seed);
+    fmt::print("{}: {}\n{}", run.description, name_of(run.worst), run.alarm);
+    std::fflush(stdout);
+    alarms += run.alarm.empty() ? 0 : 1;
+    expert_flips += run.expert_flips;
+    region_flips += run.region_flips;
+  }
+  fmt::print(
+      "\n{} false alarms in {} correct runs, which held at least {} flipped experts and {} flipped "
+      "regions.\n",
+      alarms, *options.correct_runs, expert_flips, region_flips);
+  return alarms == 0 ? exit_passed : exit_failed;
+}
+
+}  // namespace
+
+Action matrix(Command& command) {
+  const auto o = std::make_shared<Options>();
+  command.describe("Measure the checker: seed each known fault into a simulated port",
+                   "step5 matrix --fault router-scale-twice");
+  command.add("--fixture", o->fixture, "The model (default: mini)").value("FIXTURE");
+  command.add("--tokens", o->tokens, 16, 1 << 20, "The sequence's length (default: 100)");
+  command.add("--seed", o->seed, 0, INT64_MAX, "Draws the weights, tokens and port (default: 1)");
+  command.add("--fault", o->faults, "Seed only these faults").value("ID");
+  command.add("--correct-runs", o->correct_runs, 1, INT32_MAX,
+              "Seed no fault: count false alarms over this many seeds");
+  command.add_threads();
+  return [o] {
+    return (o->correct_runs ? try_correct_ports : seed_faults)(*o, o->seed.value_or(default_seed),
+                                                               o->tokens.value_or(100));
+  };
+}
+
+}  // namespace step5::commands
