@@ -32,8 +32,7 @@ if(STEP5_TESTS)
   target_compile_options(step5_test_main PRIVATE -O0)
 endif()
 
-# Builds a folder's tests/*.cpp into one program. Cases tagged [slow] get the label `slow`, and a
-# program that finds no GPU reports a skip with status 77.
+# Builds a folder's tests/*.cpp into one program. Status 77 reports a skip.
 function(step5_add_tests name)
   file(GLOB sources CONFIGURE_DEPENDS tests/*.cpp)
   if(NOT STEP5_TESTS OR NOT sources)
@@ -42,7 +41,7 @@ function(step5_add_tests name)
   add_executable(test_${name} ${sources})
   target_link_libraries(test_${name} PRIVATE step5_test_main ${ARGN})
   target_compile_definitions(test_${name} PRIVATE STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-  target_compile_options(test_${name} PRIVATE -O1)
+  target_compile_options(test_${name} PRIVATE -O0)
   add_test(NAME ${name} COMMAND test_${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()

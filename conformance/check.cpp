@@ -51,6 +51,7 @@ class Checker {
     result.relative_error = total.relative_error();
     result.share_differing = total.elements > 0 ? total.misses / total.elements : 0;
     result.flips = static_cast<Index>(total.flips);
+    result.region_flips = static_cast<Index>(total.region_flips);
     if (!judgement.failing.empty()) {
       report_.findings.push_back(diagnose(node, judgement));
       result.verdict = report_.findings.back().verdict;
@@ -118,8 +119,8 @@ class Checker {
     if (report_.taps.empty() && finding.causes.empty() && is_unrelated(failure.total())) {
       report_.warnings.push_back(fmt::format(
           "the first tap, {}, is unrelated to this model's: the trace is probably from another "
-          "model or seed, or its tokens are not the ones that were run",
-          finding.tap));
+          "model, seed or list of tokens{}",
+          finding.tap, across_gap ? ", or a gross fault comes before it" : ""));
     }
     return finding;
   }

@@ -12,3 +12,18 @@ target_link_libraries(step5 PRIVATE step5_conformance step5_eigen_peer CLI11::CL
 target_compile_definitions(step5 PRIVATE
   STEP5_VERSION="${PROJECT_VERSION}" STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(step5 PRIVATE -O0)  # nothing here is hot
+
+if(STEP5_TESTS)
+  add_test(NAME conform COMMAND step5 conform)
+  # tools/test makes this Python environment.
+  add_test(NAME command_line
+    COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python -B -m pytest -q -rs -p no:cacheprovider
+            ${CMAKE_CURRENT_SOURCE_DIR}/tests)
+  set_tests_properties(command_line PROPERTIES ENVIRONMENT STEP5=$<TARGET_FILE:step5> COST 100)
+
+  add_test(NAME conform_slow COMMAND step5 conform --slow)
+  add_test(NAME matrix_on_mini COMMAND step5 matrix)
+  add_test(NAME correct_runs_on_mini COMMAND step5 matrix --correct-runs 200)
+  set_tests_properties(conform_slow matrix_on_mini correct_runs_on_mini
+    PROPERTIES LABELS slow TIMEOUT 14400)
+endif()

@@ -23,15 +23,32 @@ bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
 
 }  // namespace
 
+CauseFinder::Witnesses CauseFinder::witnesses_among(NodeId node, const Positions& failing) const {
+  const Evidence& evidence = replay_.evidence();
+  const Positions direct = shared(failing, evidence.rows_with_inputs(node));
+  if (!direct.empty()) return {direct, false};
+
+  // A row that has come unobserved through closed layers would carry the fault from there too.
+  Positions rows = failing;
+  for (const auto& [gap, positions] : evidence.gaps_before(node, failing)) {
+    const bool is_closed =
+        !replay_.is_open_to_scenarios(gap) && evidence.graph()[gap].id.tap == Tap::out;
+    if (is_closed) rows = without(rows, positions);
+  }
+  return {rows, true};
+}
+
 std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect>& suspects,
                                                        NodeId node, const Judgement& failure,
+                                                       const Witnesses& witnesses,
                                                        oracle::Tolerance tolerance) {
   const Evidence& evidence = replay_.evidence();
-  const Positions few = sample(failure.failing, screening_rows);
-  const Positions failing = united(few, sample(failure.failing, confirming_rows));
-  const Positions rows = united(failing, sample(evidence.known(node), confirming_rows / 2));
+  const bool across_gap = witnesses.across_gap;
+  const Positions few = sample(witnesses.rows, screening_rows);
+  const Positions failing = united(few, sample(witnesses.rows, confirming_rows));
+  const Positions others = across_gap ? evidence.known(node) : evidence.rows_with_inputs(node);
+  const Positions rows = united(failing, sample(others, confirming_rows / 2));
   const Demand gaps = evidence.gaps_before(node, failing);
-  const bool across_gap = !std::ranges::includes(evidence.rows_with_inputs(node), failing);
 
   const auto rows_left = [&](const Judgement& after, const Positions& among) {
     return std::ranges::count_if(
@@ -63,19 +80,20 @@ std::vector<const Fault*> CauseFinder::explain(NodeId node, const Judgement& fai
   const auto is_unfit = [&](const Suspect& suspect) {
     return tolerance != oracle::Tolerance::conformant && suspect.fault->verdict != Verdict::wrong;
   };
+  const Witnesses witnesses = witnesses_among(node, failure.failing);
+  if (witnesses.rows.empty()) return {};
   std::vector<Suspect> suspects = named_before_;
   std::erase_if(suspects, is_unfit);
-  std::vector<Suspect> confirmed = confirm(suspects, node, failure, tolerance);
+  std::vector<Suspect> confirmed = confirm(suspects, node, failure, witnesses, tolerance);
 
-  const bool across_gap =
-      !std::ranges::includes(replay_.evidence().rows_with_inputs(node), failure.failing);
-  if (confirmed.empty() && (!across_gap || ++searches_across_gaps_ <= max_searches_across_gaps)) {
+  if (confirmed.empty() &&
+      (!witnesses.across_gap || ++searches_across_gaps_ <= max_searches_across_gaps)) {
     suspects.clear();
     for (const Fault& fault : catalogue()) {
       for (const Variant& variant : fault.variants) suspects.push_back({&fault, &variant});
     }
     std::erase_if(suspects, is_unfit);
-    confirmed = confirm(suspects, node, failure, tolerance);
+    confirmed = confirm(suspects, node, failure, witnesses, tolerance);
   }
   if (confirmed.empty()) return {};
 
@@ -85,9 +103,10 @@ std::vector<const Fault*> CauseFinder::explain(NodeId node, const Judgement& fai
   std::erase_if(confirmed, [&](const Suspect& suspect) {
     return suspect.rows_left > best.rows_left || suspect.error > equally_good * best.error;
   });
-  // The mildest explanation comes first: it decides the verdict.
+  // The mildest explanation decides the verdict. Then a fault in its usual form comes first.
   std::ranges::stable_sort(confirmed, {}, [](const Suspect& suspect) {
-    return std::pair(suspect.fault->verdict, suspect.error);
+    const bool is_unusual = suspect.variant != &suspect.fault->variants.front();
+    return std::tuple(suspect.fault->verdict, is_unusual, suspect.error);
   });
 
   std::vector<const Fault*> faults;

@@ -23,8 +23,16 @@ class CauseFinder {
     double error = 0;
   };
 
+  /// The failing rows on which causes are tried.
+  struct Witnesses {
+    Positions rows;
+    bool across_gap;
+  };
+
+  Witnesses witnesses_among(NodeId node, const Positions& failing) const;
   std::vector<Suspect> confirm(const std::vector<Suspect>& suspects, NodeId node,
-                               const Judgement& failure, oracle::Tolerance tolerance);
+                               const Judgement& failure, const Witnesses& witnesses,
+                               oracle::Tolerance tolerance);
 
   Replay& replay_;
   std::vector<Suspect> named_before_;

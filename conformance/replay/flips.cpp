@@ -128,7 +128,11 @@ class Follower {
       if (score.fails()) continue;
       search.solved = true;
       RowScore& kept = judgement_.rows.at(position) = score;
-      kept.tally.flips += static_cast<double>(search.guess.size());
+      for (const auto& [contest, chosen] : search.guess) {
+        kept.tally.flips += 1;
+        if (replay_.evidence().graph()[contest.node].id.tap == Tap::regions)
+          kept.tally.region_flips += 1;
+      }
     }
   }
 

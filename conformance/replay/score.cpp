@@ -44,7 +44,7 @@ Tally& Tally::operator+=(const Tally& other) {
   for (double Tally::*sum :
        {&Tally::rows, &Tally::elements, &Tally::squared_error, &Tally::squared_expected,
         &Tally::found_times_expected, &Tally::squared_deviations, &Tally::misses,
-        &Tally::expected_misses, &Tally::flips, &Tally::expected_flips}) {
+        &Tally::expected_misses, &Tally::flips, &Tally::region_flips, &Tally::expected_flips}) {
     this->*sum += other.*sum;
   }
   return *this;
@@ -97,7 +97,11 @@ RowScore score_values(const Arithmetic& a, std::span<const Uncertain> expected,
     const bool off_grid = strict && !stored_narrower && output.round(value) != value;
     double error =
         distance_to_cell(ideal.value, value, stored_narrower || !strict ? storage : output);
-    if (stored_narrower) error = std::max(0.0, error - output.step(value) / 2);
+    if (stored_narrower) {
+      error = std::max(0.0, error - output.step(value) / 2);
+    } else if (ideal.reach == 0) {  // known exactly, so even a tie has only one answer
+      error = std::abs(value - output.round(ideal.value));
+    }
 
     const double deviations = square(error) / (ideal.variance + square(negligible));
     const double excess = error / (ideal.limit() + negligible);
@@ -153,6 +157,7 @@ RowScore score_choice(const Recipe& recipe, Index position, const std::vector<Co
     score.tally.squared_error += replaced;
     if (std::isfinite(upset.deviations)) {
       score.tally.flips += replaced;
+      if (std::holds_alternative<Regions>(recipe.op)) score.tally.region_flips += replaced;
       continue;
     }
     if (score.outside.empty() && score.flaw == RowScore::Flaw::none) {

@@ -15,7 +15,8 @@ struct Tally {
   double squared_deviations = 0;  ///< errors beyond the last rounding, over their variance
   double misses = 0;              ///< elements that are not the correctly rounded value
   double expected_misses = 0;
-  double flips = 0;  ///< close choices that went the other way
+  double flips = 0;         ///< close choices that went the other way
+  double region_flips = 0;  ///< those among them that are of regions
   double expected_flips = 0;
 
   Tally& operator+=(const Tally& other);

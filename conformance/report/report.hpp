@@ -39,6 +39,7 @@ struct TapResult {
   double relative_error = 0;
   double share_differing = 0;  ///< elements that are not the correctly rounded value
   Index flips = 0;             ///< close choices that went the other way, and were accepted
+  Index region_flips = 0;      ///< those among them that are of regions, not of experts
 };
 
 /// Errors in a layer's output, each relative to its size.

@@ -102,12 +102,9 @@ CorrectRun try_correct_port(const Model& model, Index longest, Seed seed) {
   };
   try_with("all taps", port::any_tap);
   try_with("a random subset of taps", random_subset(seed));
-  // A dense layer's only choice is of regions, and a sliding layer's is of experts.
   for (const TapResult& tap : try_with("layer outputs", port::layer_output).taps) {
-    if (tap.id.tap != Tap::out) continue;
-    const LayerConfig& layer = model.config.layers[tap.id.layer];
-    if (!layer.moe) run.region_flips += tap.flips;
-    if (!layer.full_attention) run.expert_flips += tap.flips;
+    run.region_flips += tap.region_flips;
+    run.expert_flips += tap.flips - tap.region_flips;
   }
   return run;
 }

@@ -79,7 +79,7 @@ ExitStatus try_correct_ports(const Options& options, Seed first_seed, Index toke
     region_flips += run.region_flips;
   }
   fmt::print(
-      "\n{} false alarms in {} correct runs, which held at least {} flipped experts and {} flipped "
+      "\n{} false alarms in {} correct runs, which held {} flipped experts and {} flipped "
       "regions.\n",
       alarms, *options.correct_runs, expert_flips, region_flips);
   return alarms == 0 ? exit_passed : exit_failed;

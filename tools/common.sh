@@ -1,0 +1,52 @@
+# Shared by run, test and lint. Everything here prints to standard error.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+venv=$build/venv
+
+fail() {
+  echo "step5: $*" >&2
+  exit 3
+}
+
+# Installs those of the Debian packages that are missing. Elsewhere CMake will name what it lacks.
+install_packages() {
+  command -v dpkg-query >/dev/null || return 0
+  local missing=() as_root=() package
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq >&2 || true # the lists at hand may do
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null ||
+    fail "could not install ${missing[*]}"
+}
+
+install_python_tools() {
+  cmp -s "$root/tools/requirements.txt" "$venv/requirements.txt" && return
+  install_packages python3 python3-venv
+  { python3 -m venv "$venv" && "$venv/bin/pip" install -q -r "$root/tools/requirements.txt"; } >&2 ||
+    fail "could not install the Python packages in tools/requirements.txt"
+  cp "$root/tools/requirements.txt" "$venv/"
+}
+
+configure() {
+  install_packages g++ cmake ninja-build pkg-config \
+    catch2 libcli11-dev libeigen3-dev libfmt-dev libpcre2-dev libxxhash-dev nlohmann-json3-dev
+  [[ -f $build/build.ninja || -f $build/Makefile ]] && return
+  # A unity build reads the heavy headers once for many files, which saves minutes.
+  cmake -S "$root" -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DSTEP5_WERROR="${CI:-OFF}" \
+    --log-level=NOTICE >&2 || fail "CMake could not configure the build"
+}
+
+compile() {
+  configure
+  cmake --build "$build" --parallel "$(nproc)" --target "$1" >&2 || fail "the build failed"
+}
