@@ -1,2 +1,48 @@
-add_library(step5_cuda absent.cpp)
-target_link_libraries(step5_cuda PUBLIC step5_fixtures)
+if(STEP5_CUDA AND NOT CMAKE_CUDA_COMPILER)
+  include(CheckLanguage)
+  unset(CMAKE_CUDA_COMPILER CACHE)  # look again: the toolkit may have been installed since
+  set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
+  check_language(CUDA)
+endif()
+
+if(NOT STEP5_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "Building without the cuda back end")
+  add_library(step5_cuda absent.cpp)
+  target_link_libraries(step5_cuda PUBLIC step5_fixtures)
+  if(STEP5_TESTS)
+    add_test(NAME ref_cuda COMMAND sh -c "echo 'skipped: built without nvcc'; exit 77")
+    set_tests_properties(ref_cuda PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
+  return()
+endif()
+
+# Machine code for Hopper, and PTX that the driver compiles for any other card from Ampere on.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES "90-real;80-virtual" CACHE STRING "CUDA architectures")
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's CMake does not know nvcc's flag for C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
+add_library(step5_kernels OBJECT
+  kernels/attention.cu kernels/dot16.cu kernels/elementwise.cu kernels/indexer.cu kernels/norms.cu
+  kernels/product.cu kernels/routing.cu kernels/selector.cu)
+target_include_directories(step5_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+set_target_properties(step5_kernels PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+# Correctly rounded operations only, and no fused multiply-add that the source does not ask for.
+target_compile_options(step5_kernels PRIVATE
+  -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -Xcompiler=-ffp-contract=off
+  --extended-lambda)
+
+# The objects are listed as plain files, so that programs elsewhere link as ordinary C++.
+add_library(step5_cuda $<TARGET_OBJECTS:step5_kernels>
+  memory/history.cpp memory/rotations.cpp memory/stream.cpp memory/tensor.cpp memory/weights.cpp
+  engine/attention_ops.cpp engine/device.cpp engine/engine.cpp engine/evaluator.cpp
+  engine/expert_ops.cpp engine/probe.cpp engine/row_ops.cpp engine/score_watch.cpp)
+set_target_properties(step5_cuda PROPERTIES LINKER_LANGUAGE CXX)
+target_link_libraries(step5_cuda PUBLIC step5_fixtures PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+
+step5_add_tests(ref_cuda step5_cuda)

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ref_cuda/cuda.hpp"
+
+namespace step5::cuda {
+
+/// Whether this mode computes dot16 on the ordinary cores of this device. The first call for
+/// `probed` runs the probe. An EnvironmentError when the back end cannot run.
+bool needs_emulation(Dot16 mode);
+
+}  // namespace step5::cuda

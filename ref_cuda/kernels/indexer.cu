@@ -1,0 +1,114 @@
+// The indexer's summaries and scores.
+#include "ref_cuda/kernels/tile_product.cuh"
+
+namespace step5::cuda::kernels {
+namespace {
+
+/// A warp for each region.
+__global__ void summarize_kernel(const Bf16* __restrict__ keys, const Bf16* __restrict__ z,
+                                 Index regions, int region, int width, Bf16* __restrict__ y) {
+  const Index item = warp_item();
+  if (item >= regions) return;
+  keys += item * region * width;
+  z += item * region * width;
+
+  float top = -infinity();
+#pragma unroll 8
+  for (int i = lane_id(); i < region * width; i += warp_size) top = maximum(top, z[i]);
+  top = warp_maximum(top);
+
+  for (int d = lane_id(); d < width; d += warp_size) {
+    float weighted = 0.0F;
+    float total = 0.0F;
+#pragma unroll 8
+    for (int t = 0; t < region; ++t) {
+      const float e = exponential(z[t * width + d] - top);
+      weighted = fmaf(e, keys[t * width + d], weighted);
+      total += e;
+    }
+    y[item * width + d] = Bf16(fp8(bf(weighted / maximum(total, 1e-20F))));
+  }
+}
+
+// Scoring is a product whose weights are the summaries and whose tokens are query heads.
+using ManyHeads = TileShape<128, most_indexer_heads_per_group, 64, 4, 1, 3>;
+using FewHeads = TileShape<128, 16, 64, 4, 1, 3>;
+
+/// A list is the scores of one group of one query. A tile takes whole lists.
+template <class Shape>
+__host__ __device__ Index lists_per_tile(const Heads& heads) {
+  return Shape::tokens / heads.per_group();
+}
+
+/// After the product, each thread folds the heads of one region.
+template <class Mma, class Shape>
+__global__ void __launch_bounds__(Shape::threads)
+    scores_kernel(Scoring scoring, Alarm alarm, float* __restrict__ y) {
+  static_assert(Shape::threads == Shape::outputs);
+  using Multiplier = TileProduct<Mma, Shape, Chain::whole>;
+  const Heads& heads = scoring.indexer.heads;
+  const int groups = static_cast<int>(heads.groups);
+  const int per_group = static_cast<int>(heads.per_group());
+  const int all_lists = static_cast<int>(scoring.rows.count * groups);
+  const int tile_lists = lists_per_tile<Shape>(heads);
+  const int list_tiles = (all_lists + tile_lists - 1) / tile_lists;
+  const int first_list = blockIdx.x % list_tiles * tile_lists;
+  const int lists = least(tile_lists, all_lists - first_list);
+  const Index first_region = Index{blockIdx.x / list_tiles} * Shape::outputs;
+  const auto position_of = [&](int list) { return scoring.rows[(first_list + list) / groups]; };
+  const auto is_candidate = [&](Index region, int list) {
+    return (region + 1) * scoring.indexer.region <= position_of(list);
+  };
+
+  auto& shared = shared_memory<typename Multiplier::Shared>();
+  const Index first_head = Index{first_list} * per_group;
+  if (is_candidate(first_region, lists - 1)) {
+    const TileWork work{.weights = {scoring.summaries.row(first_region), scoring.summaries.pitch},
+                        .x = scoring.queries,
+                        .outputs = least<int>(Shape::outputs, scoring.regions - first_region),
+                        .tokens = lists * per_group,
+                        .inputs = static_cast<int>(heads.dim)};
+    Multiplier::run(shared, work, [&](int head) { return first_head + head; });
+  }
+
+  const Index region = first_region + threadIdx.x;
+  if (region >= scoring.regions) return;
+  for (int list = 0; list < lists; ++list) {
+    float score = 0.0F;
+    if (is_candidate(region, list)) {
+      for (int head = list * per_group; head < (list + 1) * per_group; ++head) {
+        score = add_head_score(score, shared.sums[head][threadIdx.x],
+                               __ldg(scoring.head_weights + first_head + head));
+      }
+      require_finite(score, position_of(list), alarm);
+    }
+    y[(first_list + list) * scoring.regions + region] = score;
+  }
+}
+
+template <class Shape>
+void score_as(const Queue& queue, const Scoring& scoring, Alarm alarm, float* y) {
+  const Heads& heads = scoring.indexer.heads;
+  const Grid grid{ceil_div(scoring.rows.count * heads.groups, lists_per_tile<Shape>(heads)) *
+                      ceil_div(scoring.regions, Shape::outputs),
+                  Shape::threads,
+                  sizeof(typename TileProduct<TensorCores, Shape, Chain::whole>::Shared)};
+  with_mma(queue, [&](auto mma) {
+    launch(queue, grid, scores_kernel<decltype(mma), Shape>, scoring, alarm, y);
+  });
+}
+
+}  // namespace
+
+void summarize(const Queue& queue, const Bf16* keys, const Bf16* z, Index regions, Index region,
+               Index width, Bf16* y) {
+  launch(queue, warp_for_each(regions), summarize_kernel, keys, z, regions,
+         static_cast<int>(region), static_cast<int>(width), y);
+}
+
+void region_scores(const Queue& queue, const Scoring& scoring, Alarm alarm, float* y) {
+  const bool few = scoring.rows.count * scoring.indexer.heads.count <= FewHeads::tokens;
+  (few ? score_as<FewHeads> : score_as<ManyHeads>)(queue, scoring, alarm, y);
+}
+
+}  // namespace step5::cuda::kernels
