@@ -1,11 +1,15 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp oracle/*.cpp replay/*.cpp report/*.cpp port/*.cpp suites/*.cpp)
-list(FILTER sources EXCLUDE REGEX gemm.cpp)
-add_library(step5_conformance ${sources})
-target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda)
+# The loops where a check spends its time.
+file(GLOB numeric CONFIGURE_DEPENDS oracle/*.cpp port/*.cpp replay/evidence.cpp replay/score.cpp)
+list(FILTER numeric EXCLUDE REGEX gemm.cpp)
+add_library(step5_numeric OBJECT ${numeric})
+target_link_libraries(step5_numeric PRIVATE step5_golden step5_fixtures)
 
-# Only the oracle's loops repay optimisation; the rest builds twice as fast without it.
-list(FILTER sources EXCLUDE REGEX "/(oracle|port)/|score.cpp|evidence.cpp")
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O1)
+# The rest builds twice as fast with little optimisation, and runs no slower.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp replay/*.cpp report/*.cpp suites/*.cpp text/*.cpp)
+list(REMOVE_ITEM sources ${numeric})
+add_library(step5_conformance ${sources} $<TARGET_OBJECTS:step5_numeric>)
+target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda)
+target_compile_options(step5_conformance PRIVATE -O1)
 
 function(step5_add_gemm name)
   add_library(step5_${name} OBJECT oracle/gemm.cpp)
@@ -13,6 +17,7 @@ function(step5_add_gemm name)
   target_link_libraries(step5_${name} PRIVATE Eigen3::Eigen)
   target_compile_definitions(step5_${name} PRIVATE STEP5_GEMM=${name} Eigen=Eigen_${name})
   target_compile_options(step5_${name} PRIVATE -O2 ${ARGN})
+  set_target_properties(step5_${name} PROPERTIES UNITY_BUILD OFF)
   target_sources(step5_conformance PRIVATE $<TARGET_OBJECTS:step5_${name}>)
 endfunction()
 

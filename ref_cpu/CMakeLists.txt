@@ -3,10 +3,10 @@ add_library(step5_cpu
   formats/dtype.cpp formats/math64.cpp
   checkpoint/config.cpp checkpoint/model.cpp checkpoint/safetensors.cpp checkpoint/shards.cpp
   checkpoint/weight.cpp
-  model/engine.cpp model/host_engine.cpp model/taps.cpp
+  model/engine.cpp model/host_engine.cpp model/positions.cpp model/taps.cpp
   scalar/attention.cpp scalar/elementwise.cpp scalar/indexer.cpp scalar/norms.cpp
   scalar/products.cpp scalar/rope.cpp scalar/routing.cpp scalar/scalar.cpp
-  vector/attention.cpp vector/cpu.cpp vector/linear.cpp vector/product.cpp)
+  vector/attention.cpp vector/cpu.cpp vector/linear.cpp vector/product.cpp vector/summaries.cpp)
 target_include_directories(step5_cpu PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(step5_cpu
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
@@ -22,6 +22,7 @@ function(step5_add_panel_kernel name)
   target_include_directories(step5_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(step5_${name} PRIVATE STEP5_KERNEL=${name})
   target_compile_options(step5_${name} PRIVATE ${exact_arithmetic} ${ARGN})
+  set_target_properties(step5_${name} PROPERTIES UNITY_BUILD OFF)
   target_sources(step5_cpu PRIVATE $<TARGET_OBJECTS:step5_${name}>)
 endfunction()
 

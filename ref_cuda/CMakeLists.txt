@@ -31,7 +31,8 @@ add_library(step5_kernels OBJECT
   kernels/attention.cu kernels/dot16.cu kernels/elementwise.cu kernels/indexer.cu kernels/norms.cu
   kernels/product.cu kernels/routing.cu kernels/selector.cu)
 target_include_directories(step5_kernels PRIVATE ${PROJECT_SOURCE_DIR})
-set_target_properties(step5_kernels PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+set_target_properties(step5_kernels PROPERTIES
+  CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON UNITY_BUILD OFF)
 # Correctly rounded operations only, and no fused multiply-add that the source does not ask for.
 target_compile_options(step5_kernels PRIVATE
   -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -Xcompiler=-ffp-contract=off
@@ -46,3 +47,5 @@ set_target_properties(step5_cuda PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(step5_cuda PUBLIC step5_fixtures PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 
 step5_add_tests(ref_cuda step5_cuda)
+# It includes Catch2 with other settings, so it cannot share a unit with the rest.
+set_source_files_properties(tests/support.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -6,7 +6,7 @@ namespace step5 {
 namespace {
 
 constexpr Index max_alternatives = 16;  // for one contest
-constexpr Index max_tries = 40;         // for one row
+constexpr Index max_guesses = 40;       // for one row
 constexpr Index batch_rows = 12;
 
 /// A best-first search over one row's hidden choices.
@@ -65,7 +65,7 @@ class Follower {
     std::map<Index, Search> searches;
     for (const Index p : positions) searches[p].error = judgement_.rows.at(p).tally.squared_error;
     Positions open = positions;
-    for (Index tries = 0; !open.empty() && tries < max_tries; ++tries) {
+    for (Index tries = 0; !open.empty() && tries < max_guesses; ++tries) {
       branch(searches, open);
       std::erase_if(open, [&](Index p) { return !searches.at(p).take_next(); });
       try_guesses(searches, open);

@@ -24,14 +24,6 @@ struct Node {
 /// Rows by node.
 using Demand = std::map<NodeId, Positions>;
 
-Positions united(const Positions& a, const Positions& b);
-Positions shared(const Positions& a, const Positions& b);
-Positions without(const Positions& a, const Positions& b);
-
-std::vector<Positions> in_blocks(const Positions& positions, Index block);
-/// At most `count` of them, evenly spread from the first to the last.
-Positions sample(const Positions& positions, Index count);
-
 class Graph {
  public:
   /// The model must outlive the graph.

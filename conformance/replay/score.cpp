@@ -1,7 +1,5 @@
 #include "conformance/replay/score.hpp"
 
-#include "conformance/replay/graph.hpp"
-
 namespace step5 {
 
 using namespace oracle;

@@ -11,8 +11,7 @@ enum class Effort { quick, slow, too_slow };
 
 Effort effort_of_stored_run(std::string_view name, Backend backend) {
   if (backend >= Backend::cuda || name.starts_with("mini")) return Effort::quick;
-  if (backend == Backend::cpu) return name == "wide" ? Effort::slow : Effort::quick;
-  return name == "wide" ? Effort::too_slow : Effort::slow;
+  return backend == Backend::scalar && name == "wide" ? Effort::too_slow : Effort::slow;
 }
 
 }  // namespace

@@ -7,18 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "ref_cpu/base/index.hpp"
+#include "ref_cpu/model/positions.hpp"
 
 namespace step5 {
-
-/// Token positions (or region ids), ascending and without repeats.
-using Positions = std::vector<Index>;
-
-inline Positions position_range(Index first, Index end) {
-  Positions positions(std::max<Index>(end - first, 0));
-  std::iota(positions.begin(), positions.end(), first);
-  return positions;
-}
 
 /// Equally wide rows, each belonging to a position. The positions need not be consecutive.
 template <class Element>
@@ -64,8 +55,7 @@ class Table {
   void merge(const Table& other) {
     if (other.size() == 0) return;
     if (size() == 0 || other.position(0) > positions_.back()) return append(other);
-    Positions all;
-    std::ranges::merge(positions_, other.positions_, std::back_inserter(all));
+    const Positions all = united(positions_, other.positions_);
     Table merged(all, width_);
     for (const Index position : all) {
       std::ranges::copy((contains(position) ? std::as_const(*this) : other).at(position),

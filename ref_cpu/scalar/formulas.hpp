@@ -32,6 +32,11 @@ STEP5_HOST_DEVICE inline void rotate(float& a, float& b, Rotation by) {
   a = first;
 }
 
+/// One dimension of a region's summary, from Σ e·k and Σ e. It is rounded twice.
+STEP5_HOST_DEVICE inline float summary_of(float weighted, float total) {
+  return fp8(bf(weighted / maximum(total, 1e-20F)));
+}
+
 /// Adds one indexer head's query · summary to a region's score.
 STEP5_HOST_DEVICE inline float add_head_score(float score, float match, float head_weight) {
   return fmaf(maximum(match, 0.0F), head_weight, score);

@@ -71,7 +71,7 @@ Rows apply(const Summarize& op, const Rows& keys, const Rows& z) {
         weighted = fmaf(e, keys.at(t)[d], weighted);
         total += e;
       }
-      y[row][d] = fp8(bf(weighted / maximum(total, 1e-20F)));
+      y[row][d] = summary_of(weighted, total);
     }
   }
   return y;

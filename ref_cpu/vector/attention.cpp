@@ -117,23 +117,23 @@ Rows attention(const PanelKernel& kernel, const Heads& heads, const Rows& q, con
 
 }  // namespace
 
-Rows ProductOps::operator()(const SlidingAttention& op, const Rows& q, const Rows& keys,
-                            const Rows& values) const {
+Rows VectorOps::operator()(const SlidingAttention& op, const Rows& q, const Rows& keys,
+                           const Rows& values) const {
   return attention(kernel, op.heads, q, keys, values, [&](Index row, Index /*group*/) {
     return scalar::window_segments(q.position(row), op.window);
   });
 }
 
-Rows ProductOps::operator()(const SparseAttention& op, const Rows& q, const Rows& keys,
-                            const Rows& values, const Rows& regions) const {
+Rows VectorOps::operator()(const SparseAttention& op, const Rows& q, const Rows& keys,
+                           const Rows& values, const Rows& regions) const {
   return attention(kernel, op.heads, q, keys, values, [&](Index row, Index group) {
     const auto chosen = part(regions[row], group, regions.width() / op.heads.groups);
     return scalar::region_segments(q.position(row), chosen, op.region);
   });
 }
 
-Rows ProductOps::operator()(const RegionScores& op, const Rows& q, const Rows& weights,
-                            const Rows& summaries) const {
+Rows VectorOps::operator()(const RegionScores& op, const Rows& q, const Rows& weights,
+                           const Rows& summaries) const {
   const Heads& heads = op.indexer.heads;
   const Matrix all_summaries = make_matrix(DType::bf16, summaries.values(), heads.dim);
   Rows y(q.positions(), heads.groups * summaries.size());

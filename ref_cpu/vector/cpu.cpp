@@ -9,21 +9,14 @@ namespace {
 constexpr Index task_rows = 32;
 
 template <class AnyOp>
-constexpr bool is_product = std::is_invocable_v<ProductOps, AnyOp, Rows> ||
-                            std::is_invocable_v<ProductOps, AnyOp, Rows, Rows> ||
-                            std::is_invocable_v<ProductOps, AnyOp, Rows, Rows, Rows> ||
-                            std::is_invocable_v<ProductOps, AnyOp, Rows, Rows, Rows, Rows>;
+constexpr bool is_vectorised = std::is_invocable_v<VectorOps, AnyOp, Rows> ||
+                               std::is_invocable_v<VectorOps, AnyOp, Rows, Rows> ||
+                               std::is_invocable_v<VectorOps, AnyOp, Rows, Rows, Rows> ||
+                               std::is_invocable_v<VectorOps, AnyOp, Rows, Rows, Rows, Rows>;
 
-/// Runs a scalar op on slices of its rows. A slice never parts the positions of one `unit`.
-Rows scalar_in_slices(const Op& op, const Inputs& inputs, Index unit) {
-  std::vector<Positions> slices;
-  for (const Index position : inputs.front()->positions()) {
-    if (slices.empty() || (std::ssize(slices.back()) >= task_rows &&
-                           slices.back().back() / unit != position / unit)) {
-      slices.emplace_back();
-    }
-    slices.back().push_back(position);
-  }
+/// Runs a scalar op on slices of its rows.
+Rows scalar_in_slices(const Op& op, const Inputs& inputs) {
+  const std::vector<Positions> slices = in_blocks(inputs.front()->positions(), task_rows);
   if (slices.size() <= 1) return scalar::evaluate(op, inputs);
 
   std::vector<Rows> results(slices.size());
@@ -46,12 +39,10 @@ Rows scalar_in_slices(const Op& op, const Inputs& inputs, Index unit) {
 Evaluator evaluator(const PanelKernel& kernel) {
   return [&kernel](const Op& op, const Inputs& inputs) {
     const auto compute = [&]<class AnyOp>(const AnyOp& known) {
-      if constexpr (is_product<AnyOp>) {
-        return spread(ProductOps{kernel}, known, inputs);
-      } else if constexpr (std::is_same_v<AnyOp, Summarize>) {
-        return scalar_in_slices(op, inputs, known.region);
+      if constexpr (is_vectorised<AnyOp>) {
+        return spread(VectorOps{kernel}, known, inputs);
       } else {
-        return scalar_in_slices(op, inputs, 1);
+        return scalar_in_slices(op, inputs);
       }
     };
     return std::visit(compute, op);

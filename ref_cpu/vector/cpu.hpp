@@ -6,8 +6,8 @@
 
 namespace step5::cpu {
 
-/// The ops that are made of products. The others are the scalar ones, spread over threads.
-struct ProductOps {
+/// The ops where the time goes. The others are the scalar ones, spread over threads.
+struct VectorOps {
   const PanelKernel& kernel;
 
   // linear.cpp
@@ -15,6 +15,9 @@ struct ProductOps {
   Rows operator()(const ScaledLinear& op, const Rows& x) const;
   Rows operator()(const RouterLogits& op, const Rows& x) const;
   Rows operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const;
+
+  // summaries.cpp
+  Rows operator()(const Summarize& op, const Rows& keys, const Rows& z) const;
 
   // attention.cpp
   Rows operator()(const RegionScores& op, const Rows& q, const Rows& weights,

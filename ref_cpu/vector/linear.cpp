@@ -17,20 +17,20 @@ void append(std::vector<float>& to, std::span<const float> values) {
 
 }  // namespace
 
-Rows ProductOps::operator()(const Linear& op, const Rows& x) const {
+Rows VectorOps::operator()(const Linear& op, const Rows& x) const {
   const Matrix w = op.weight.read();
   Rows y(x.positions(), w.rows);
   round_into(multiply(kernel, PackedRows(x.values(), x.width()), w), y.values());
   return y;
 }
 
-Rows ProductOps::operator()(const ScaledLinear& op, const Rows& x) const {
+Rows VectorOps::operator()(const ScaledLinear& op, const Rows& x) const {
   Rows y = (*this)(op.linear, x);
   for (float& value : y.values()) value *= op.scale;
   return y;
 }
 
-Rows ProductOps::operator()(const RouterLogits& op, const Rows& x) const {
+Rows VectorOps::operator()(const RouterLogits& op, const Rows& x) const {
   const Matrix w = op.weight.read();
   const Index blocks = ceil_div(w.columns, fp8_block);
   const BlockScales ones{std::vector(x.size() * blocks, 1.0F),
@@ -41,7 +41,7 @@ Rows ProductOps::operator()(const RouterLogits& op, const Rows& x) const {
   return y;
 }
 
-Rows ProductOps::operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const {
+Rows VectorOps::operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const {
   const ExpertStack& stack = op.stack;
   const std::vector<ExpertBatch> batches = batches_by_expert(ids);
   Rows y(x.positions(), ids.width() * stack.outputs());

@@ -26,7 +26,7 @@ __global__ void summarize_kernel(const Bf16* __restrict__ keys, const Bf16* __re
       weighted = fmaf(e, keys[t * width + d], weighted);
       total += e;
     }
-    y[item * width + d] = Bf16(fp8(bf(weighted / maximum(total, 1e-20F))));
+    y[item * width + d] = Bf16(summary_of(weighted, total));
   }
 }
 

@@ -10,7 +10,7 @@
 namespace step5::commands {
 namespace {
 
-struct Options {
+struct CheckArguments {
   std::string model;
   std::string trace;
   std::string require = "conformant";
@@ -39,7 +39,7 @@ struct Output {
   std::string (*render)(const Report&, Verdict);
 };
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const CheckArguments& options) {
   const Verdict required = required_verdict(options.require);
   const Model model = open_model(options.model);
   const Trace trace(options.trace, model.config);
@@ -69,7 +69,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action check(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<CheckArguments>();
   command.describe("Judge a port's trace, and name the op, the token and the cause",
                    "step5 check --model synth:mini port.safetensors --html report.html");
   command.add_model(o->model);

@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Options {
+struct ConformArguments {
   std::string golden;
   std::vector<std::string> backends;
   std::string json;
@@ -39,7 +39,7 @@ OrderedJson device_json() {
           {"tensor_cores_match", device.tensor_cores_match}};
 }
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const ConformArguments& options) {
   ConformOptions settings{
       options.golden.empty() ? find_goldens() : Path(options.golden), {}, options.slow};
   for (const std::string& name : options.backends) {
@@ -82,7 +82,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action conform(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<ConformArguments>();
   command.describe("Run the bundled suite on every back end present", "step5 conform");
   command.flag("--slow", o->slow, "Add the checks that take minutes on a CPU");
   command

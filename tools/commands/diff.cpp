@@ -10,7 +10,7 @@
 namespace step5::commands {
 namespace {
 
-struct Options {
+struct DiffArguments {
   std::string before;
   std::string after;
   std::string json;
@@ -41,7 +41,7 @@ std::string as_json(const Difference& d) {
                   {"warnings", d.warnings}});
 }
 
-std::string as_text(const Difference& d, const Options& options) {
+std::string as_text(const Difference& d, const DiffArguments& options) {
   std::string text = d.is_same()       ? fmt::format("SAME: {} taps are identical\n", d.compared)
                      : d.moved.empty() ? std::string("CHANGED: taps are missing\n")
                                        : fmt::format("CHANGED: {} of {} taps moved, first {}\n",
@@ -76,7 +76,7 @@ std::string as_text(const Difference& d, const Options& options) {
 }
 
 /// Only a digest is ever replaced: a trace holds values that its digest could not bring back.
-ExitStatus accept(const Options& options) {
+ExitStatus accept(const DiffArguments& options) {
   if (std::filesystem::exists(options.before)) {
     if (!is_digest(options.before)) {
       throw InputError("{}: is not a digest, expected --accept to write a .json baseline",
@@ -94,7 +94,7 @@ ExitStatus accept(const Options& options) {
   return exit_passed;
 }
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const DiffArguments& options) {
   if (options.accept) return accept(options);
   const Difference difference = step5::diff(options.before, options.after);
   for (const std::string& warning : difference.warnings) warn(warning);
@@ -110,7 +110,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action diff(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<DiffArguments>();
   command.describe("Compare two runs of one engine, bit for bit",
                    "step5 diff baseline.json after.safetensors");
   command.add("before", o->before, "The baseline: a trace or a digest").value("A").required();

@@ -8,7 +8,7 @@
 namespace step5::commands {
 namespace {
 
-struct Options {
+struct MatrixArguments {
   std::string fixture = "mini";
   std::optional<Index> tokens;
   std::optional<Index> seed;
@@ -25,7 +25,7 @@ std::string cell(const Sighting& sighting, bool is_right) {
                                           : fmt::format("`{}`", first.causes.front()->id));
 }
 
-ExitStatus seed_faults(const Options& options, Seed seed, Index tokens) {
+ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) {
   const Model model = fixture_model(options.fixture, seed);
   const port::Style style = port::random_style(seed);
   const Trial trial(model, tokens, style, seed);
@@ -65,7 +65,7 @@ ExitStatus seed_faults(const Options& options, Seed seed, Index tokens) {
   return seeded > 0 && pinpointed == seeded ? exit_passed : exit_failed;
 }
 
-ExitStatus try_correct_ports(const Options& options, Seed first_seed, Index tokens) {
+ExitStatus try_correct_ports(const MatrixArguments& options, Seed first_seed, Index tokens) {
   Index alarms = 0;
   Index expert_flips = 0;
   Index region_flips = 0;
@@ -88,7 +88,7 @@ ExitStatus try_correct_ports(const Options& options, Seed first_seed, Index toke
 }  // namespace
 
 Action matrix(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<MatrixArguments>();
   command.describe("Measure the checker: seed each known fault into a simulated port",
                    "step5 matrix --fault router-scale-twice");
   command.add("--fixture", o->fixture, "The model (default: mini)").value("FIXTURE");

@@ -9,7 +9,7 @@
 namespace step5::commands {
 namespace {
 
-struct Options {
+struct RecordArguments {
   std::string model;
   std::string tokens;
   std::optional<Index> random_tokens;
@@ -23,7 +23,7 @@ struct Options {
   Selection selection;
 };
 
-std::vector<Token> choose_tokens(const Options& options, const Model& model) {
+std::vector<Token> choose_tokens(const RecordArguments& options, const Model& model) {
   if (options.tokens.empty() == !options.random_tokens) {
     throw InputError("expected exactly one of --tokens and --random-tokens");
   }
@@ -34,14 +34,14 @@ std::vector<Token> choose_tokens(const Options& options, const Model& model) {
   return random_tokens(model.config, seed_of(model), *options.random_tokens);
 }
 
-Backend choose_backend(const Options& options) {
+Backend choose_backend(const RecordArguments& options) {
   const Backend backend = backend_named(options.backend);
   if (!options.emulate) return backend;
   if (backend < Backend::cuda) throw InputError("--emulate-dot16 needs --backend cuda");
   return Backend::cuda_emulated;
 }
 
-ExitStatus run(Options options) {
+ExitStatus run(RecordArguments options) {
   if (options.out.empty() && options.digest.empty()) {
     throw InputError("expected --out, --digest or both");
   }
@@ -79,7 +79,7 @@ ExitStatus run(Options options) {
 }  // namespace
 
 Action record(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<RecordArguments>();
   command.describe("Run the model and write a trace",
                    "step5 record --model synth:mini --random-tokens 100 --out mini.safetensors");
   command.add_model(o->model);

@@ -6,13 +6,13 @@
 namespace step5::commands {
 
 Action synth(Command& command) {
-  struct Options {
+  struct Arguments {
     std::string fixture;
     std::string out;
     std::optional<Index> seed;
     std::optional<Index> shard_megabytes;
   };
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<Arguments>();
   command.describe("Write a synthetic checkpoint in the release's layout",
                    "step5 synth mini --seed 1 --out mini");
   command.add("fixture", options->fixture, "mini, mini-bf16, long, wide, lean or full")
