@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp oracle/*.cpp replay/*.cpp report/*.cpp port/*.cpp suites/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp oracle/*.cpp replay/*.cpp report/*.cpp port/*.cpp suites/*.cpp
+  text/*.cpp)
 list(FILTER sources EXCLUDE REGEX gemm.cpp)
 add_library(step5_conformance ${sources})
 target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda)

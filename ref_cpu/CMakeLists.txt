@@ -31,4 +31,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   step5_add_panel_kernel(avx512_kernel -mavx512bw -mavx512vl -mfma)
 endif()
 
+add_library(step5_text
+  text/added_tokens.cpp text/argument_types.cpp text/bpe.cpp text/chat.cpp text/chat_reader.cpp
+  text/generation.cpp text/json_lines.cpp text/reply.cpp text/reply_parser.cpp text/splitter.cpp
+  text/tokenizer.cpp text/tokenizer_spec.cpp text/unicode_twins.cpp text/utf8.cpp text/value.cpp
+  text/value_reader.cpp)
+target_link_libraries(step5_text PUBLIC step5_cpu PRIVATE PkgConfig::pcre2)
+target_compile_options(step5_text PRIVATE -O2)
+
 step5_add_tests(ref_cpu step5_fixtures)

@@ -3,8 +3,11 @@
 int main(int argc, char** argv) {
   using namespace step5::commands;
   const std::vector<step5::Subcommand> subcommands{
-      {"conform", conform}, {"synth", synth},   {"record", record}, {"check", check},
-      {"diff", diff},       {"matrix", matrix}, {"bench", bench},
+      {"conform", conform},       {"synth", synth},       {"record", record},
+      {"check", check},           {"diff", diff},         {"matrix", matrix},
+      {"bench", bench},           {"tokenize", tokenize}, {"frame", frame},
+      {"parse", parse},           {"generate", generate}, {"text-cases", text_cases},
+      {"check-text", check_text},
   };
   return step5::run_program(argc, argv, subcommands);
 }

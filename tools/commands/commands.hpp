@@ -13,4 +13,11 @@ Action matrix(Command& command);
 Action record(Command& command);
 Action synth(Command& command);
 
+Action tokenize(Command& command);
+Action frame(Command& command);
+Action parse(Command& command);
+Action generate(Command& command);
+Action text_cases(Command& command);
+Action check_text(Command& command);
+
 }  // namespace step5::commands

@@ -1,0 +1,113 @@
+// Builds a Value from the events of nlohmann/json's parser.
+#include <nlohmann/json.hpp>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/text/value.hpp"
+
+namespace step5::text {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::size_t max_depth = 256;
+
+class Builder : public nlohmann::json_sax<Json> {
+ public:
+  explicit Builder(bool allow_repeats) : allow_repeats_(allow_repeats) {}
+
+  std::optional<Value> read(std::string_view text) {
+    // The library would take a NUL for the end of the input.
+    if (const std::size_t nul = text.find('\0'); nul != text.npos) {
+      refuse("found a NUL byte", nul);
+      return std::nullopt;
+    }
+    if (!Json::sax_parse(text, this)) return std::nullopt;
+    return std::move(open_.front().items.front());
+  }
+
+  const std::string& complaint() const { return complaint_; }
+  /// Known for bad syntax only.
+  std::optional<std::size_t> position() const { return position_; }
+
+  bool null() override { return put({}); }
+  bool boolean(bool value) override { return put(Value::boolean(value)); }
+  bool number_integer(number_integer_t value) override { return put(Value::integer(value)); }
+  bool number_unsigned(number_unsigned_t value) override {
+    return put({Value::Kind::integer, std::to_string(value)});
+  }
+  bool number_float(number_float_t value, const string_t& spelling) override {
+    const bool is_long_integer = spelling.find_first_not_of("-0123456789") == spelling.npos;
+    return put(is_long_integer ? Value{Value::Kind::integer, spelling} : Value::real(value));
+  }
+  bool string(string_t& content) override { return put(Value::string(content)); }
+  bool binary(binary_t& /*bytes*/) override { return false; }
+
+  bool start_array(std::size_t /*size*/) override { return enter(Value::array()); }
+  bool end_array() override { return leave(); }
+  bool start_object(std::size_t /*size*/) override { return enter(Value::object()); }
+  bool key(string_t& name) override {
+    open_.back().keys.push_back(name);
+    return true;
+  }
+  bool end_object() override {
+    const std::optional<std::string> repeated = open_.back().merge_repeated_keys();
+    if (!repeated || allow_repeats_) return leave();
+    return refuse(fmt::format("the key {} appears twice", quote(abridge(*repeated))));
+  }
+
+  bool parse_error(std::size_t bytes_read, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    std::string_view detail = error.what();  // "[json.exception.…] … - DETAIL; last read: …"
+    detail = detail.substr(0, detail.find("; last read"));
+    const std::size_t dash = detail.find(" - ");
+    detail.remove_prefix(dash != detail.npos ? dash + 3 : detail.find(' ') + 1);
+    return refuse(abridge(detail, 120), bytes_read - 1);
+  }
+
+ private:
+  bool put(Value value) {
+    open_.back().items.push_back(std::move(value));
+    return true;
+  }
+
+  bool enter(Value container) {
+    if (open_.size() > max_depth) return refuse(fmt::format("nested over {} deep", max_depth));
+    open_.push_back(std::move(container));
+    return true;
+  }
+
+  bool leave() {
+    Value container = std::move(open_.back());
+    open_.pop_back();
+    return put(std::move(container));
+  }
+
+  bool refuse(std::string complaint, std::optional<std::size_t> position = std::nullopt) {
+    complaint_ = std::move(complaint);
+    position_ = position;
+    return false;
+  }
+
+  bool allow_repeats_;
+  std::vector<Value> open_{Value::array()};  // the outermost only receives the result
+  std::string complaint_;
+  std::optional<std::size_t> position_;
+};
+
+}  // namespace
+
+Value read_json(std::string_view text, const Origin& origin) {
+  require_utf8(text, origin);
+  Builder builder(/*allow_repeats=*/false);
+  if (std::optional<Value> value = builder.read(text)) return std::move(*value);
+  const std::string place = builder.position() ? origin.locate(text, *builder.position())
+                                               : fmt::format("{}: the value from line {}",
+                                                             origin.name, origin.first_line);
+  throw InputError("{}: expected JSON: {}", place, builder.complaint());
+}
+
+std::optional<Value> try_read_json(std::string_view text) {
+  return Builder(/*allow_repeats=*/true).read(text);
+}
+
+}  // namespace step5::text

@@ -1,0 +1,125 @@
+#include "conformance/backends.hpp"
+#include "fixtures/fixtures.hpp"
+#include "fixtures/text/bundled.hpp"
+#include "golden/hash.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/text/generation.hpp"
+#include "ref_cpu/text/reply_parser.hpp"
+#include "tools/cli/text_io.hpp"
+#include "tools/commands/commands.hpp"
+
+namespace step5::commands {
+namespace {
+
+using namespace text;
+
+constexpr Index default_max_tokens = 64;
+
+struct Options {
+  std::string model;
+  std::string tokenizer;
+  std::string prompt;
+  std::string messages;
+  std::string raw;
+  std::string tools;
+  std::string backend = "cpu";
+  std::optional<Index> max_tokens;
+  std::string json;
+};
+
+struct Request {
+  std::string prompt;
+  std::vector<Value> tools;
+};
+
+Request read_request(const Options& options) {
+  const int sources = !options.prompt.empty() + !options.messages.empty() + !options.raw.empty();
+  if (sources != 1) throw InputError("expected exactly one of --prompt, --messages and --raw");
+  Conversation conversation;
+  if (!options.messages.empty()) conversation = read_conversation_file(options.messages);
+  if (!options.tools.empty()) conversation.tools = read_tools_file(options.tools);
+  if (!options.raw.empty()) return {read_text(options.raw), conversation.tools};
+
+  if (!options.prompt.empty()) {
+    require_utf8(options.prompt, {"--prompt"});
+    conversation.messages.push_back({Message::Role::user, options.prompt});
+  }
+  conversation.add_generation_prompt = true;
+  return {text::frame(conversation), conversation.tools};
+}
+
+Tokenizer load_tokenizer(const Options& options) {
+  const TokenizerFile file =
+      open_tokenizer(options.tokenizer.empty() ? options.model : options.tokenizer);
+  Tokenizer tokenizer(file.spec());
+  if (const std::optional<Marker> marker = tokenizer.misplaced_marker()) {
+    throw InputError("{}: {} is not id {}, expected Step-5's markers", file.origin, marker->text,
+                     marker->id);
+  }
+  return tokenizer;
+}
+
+/// Only a prompt that leaves a <think> open has an output that starts as reasoning.
+Reply parse_output(const Request& request, std::string_view output) {
+  const std::size_t opened = request.prompt.rfind(markers::think.text);
+  const bool is_thinking =
+      opened != std::string::npos &&
+      request.prompt.find(markers::think_end.text, opened) == std::string::npos;
+  return parse_reply(output, request.tools,
+                     is_thinking ? ReplyParser::Start::reasoning : ReplyParser::Start::content);
+}
+
+ExitStatus run(const Options& options) {
+  const Backend backend = backend_named(options.backend);
+  const Request request = read_request(options);
+  const Model model = open_model(options.model);
+  const Tokenizer tokenizer = load_tokenizer(options);
+  const std::vector<Token> prompt = tokenizer.encode(request.prompt);
+  checked_tokens(model.config, std::vector<Index>(prompt.begin(), prompt.end()), "the prompt");
+  std::optional<AtomicFile> json_file;  // opened now, so that a bad path costs no run
+  if (!options.json.empty()) json_file.emplace(options.json);
+
+  // Synthetic weights mostly choose ids that their small tokenizer does not define.
+  const auto show = [&](Token id, std::string_view characters) {
+    write_out(tokenizer.bytes_of(id).empty() ? fmt::format("<id {}>", id) : characters);
+  };
+  const Generation generation =
+      text::generate(*make_engine(backend, model), tokenizer, prompt,
+                     options.max_tokens.value_or(default_max_tokens), show);
+  const Reply reply = parse_output(request, generation.text);
+  const std::string hash = hash_of(generation.logits);
+  write_out(fmt::format("\n{}ids = {}\nend = {}\nlogits_hash = {}\n", describe_calls(reply),
+                        to_json(to_value(generation.ids)), name_of(generation.end), hash));
+  if (json_file) {
+    json_file->commit(to_json(to_value(reply)
+                                  .add("text", Value::string(generation.text))
+                                  .add("prompt_ids", to_value(prompt))
+                                  .add("ids", to_value(generation.ids))
+                                  .add("end", Value::string(name_of(generation.end)))
+                                  .add("logits_hash", Value::string(hash))) +
+                      "\n");
+  }
+  return exit_passed;
+}
+
+}  // namespace
+
+Action generate(Command& command) {
+  const auto o = std::make_shared<Options>();
+  command.describe("Answer a prompt with greedy decoding",
+                   "step5 generate --model synth:mini --prompt 'Name a tree.' --max-tokens 8");
+  command.add_model(o->model);
+  command.add("--prompt", o->prompt, "One user message").value("TEXT");
+  command.add("--messages", o->messages, "JSON: messages, or a request; - is standard input")
+      .value("FILE");
+  command.add("--raw", o->raw, "Text to continue as it stands, with no framing").value("FILE");
+  command.add("--tools", o->tools, "JSON: the tools, in place of the request's").value("FILE");
+  command.add("--tokenizer", o->tokenizer, "A tokenizer.json (default: the model's)").value("FILE");
+  command.add("--max-tokens", o->max_tokens, 1, INT64_MAX, "Stop after this many (default: 64)");
+  command.add("--backend", o->backend, "scalar, cpu (default) or cuda").value("NAME");
+  command.add("--json", o->json, "Also write the result as JSON").value("FILE");
+  command.add_threads();
+  return [o] { return run(*o); };
+}
+
+}  // namespace step5::commands
