@@ -14,11 +14,6 @@ std::size_t common_prefix(const Sequence& a, const Sequence& b) {
   return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
 }
 
-std::size_t start_of_character(std::string_view text, std::size_t at) {
-  while (at > 0 && at < text.size() && is_continuation(text[at])) --at;
-  return at;
-}
-
 /// The code point is given too, since the culprit is often invisible or a look-alike.
 std::string show_from(std::string_view text, std::size_t at) {
   if (at == text.size()) return "the end";

@@ -43,6 +43,11 @@ std::string to_utf8(char32_t code) {
   return bytes;
 }
 
+std::size_t start_of_character(std::string_view text, std::size_t at) {
+  while (at > 0 && at < text.size() && is_continuation(text[at])) --at;
+  return at;
+}
+
 std::string Origin::locate(std::string_view text, std::size_t position) const {
   const std::string_view before = text.substr(0, position);
   const std::size_t line_start = before.rfind('\n') + 1;  // npos wraps to 0

@@ -20,6 +20,8 @@ Character first_character(std::string_view bytes);
 std::string to_utf8(char32_t code);
 
 constexpr bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+/// Steps back to the first byte of the character that holds byte `at`.
+std::size_t start_of_character(std::string_view text, std::size_t at);
 
 /// Where some text came from, for messages.
 struct Origin {

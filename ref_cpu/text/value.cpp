@@ -95,8 +95,7 @@ std::string quote(std::string_view text) {
 
 std::string abridge(std::string_view text, std::size_t bytes) {
   if (text.size() <= bytes) return std::string(text);
-  while (bytes > 0 && is_continuation(text[bytes])) --bytes;
-  return std::string(text.substr(0, bytes)) + "...";
+  return std::string(text.substr(0, start_of_character(text, bytes))) + "...";
 }
 
 std::string Field::place() const {

@@ -10,6 +10,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::size_t max_depth = 256;
+constexpr std::size_t context_bytes = 12;
 
 class Builder : public nlohmann::json_sax<Json> {
  public:
@@ -100,10 +101,14 @@ Value read_json(std::string_view text, const Origin& origin) {
   require_utf8(text, origin);
   Builder builder(/*allow_repeats=*/false);
   if (std::optional<Value> value = builder.read(text)) return std::move(*value);
-  const std::string place = builder.position() ? origin.locate(text, *builder.position())
-                                               : fmt::format("{}: the value from line {}",
-                                                             origin.name, origin.first_line);
-  throw InputError("{}: expected JSON: {}", place, builder.complaint());
+  const std::optional<std::size_t> position = builder.position();
+  if (!position) {
+    throw InputError("{}: the value from line {}: expected JSON: {}", origin.name,
+                     origin.first_line, builder.complaint());
+  }
+  const std::size_t start = start_of_character(text, *position - std::min(*position, context_bytes));
+  throw InputError("{}: expected JSON: {}, near {}", origin.locate(text, *position),
+                   builder.complaint(), quote(abridge(text.substr(start), 2 * context_bytes)));
 }
 
 std::optional<Value> try_read_json(std::string_view text) {

@@ -27,7 +27,11 @@ ExitStatus run(const Options& options) {
     });
     return exit_passed;
   }
-  const Reply reply = parse_reply(read_text(options.input), tools);
+  const std::string output = read_text(options.input);
+  if (output.find("<tool_call>\r") != output.npos) {
+    warn("the calls have carriage returns, which stay in their values; was the file converted?");
+  }
+  const Reply reply = parse_reply(output, tools);
   write_out(fmt::format("reasoning = {}\ncontent = {}\n{}", quote(reply.reasoning),
                         quote(reply.content), describe_calls(reply)));
   return reply.problems.empty() ? exit_passed : exit_failed;

@@ -28,7 +28,7 @@ SPLITS = [
         r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
         r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-    ),
+    ).replace(r"\r\n", "\r\n"),
 ]
 SPECIAL_MARKERS = {
     "<\uff5cbegin\u2581of\u2581sentence\uff5c>": 0,
