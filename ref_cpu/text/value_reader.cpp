@@ -106,7 +106,8 @@ Value read_json(std::string_view text, const Origin& origin) {
     throw InputError("{}: the value from line {}: expected JSON: {}", origin.name,
                      origin.first_line, builder.complaint());
   }
-  const std::size_t start = start_of_character(text, *position - std::min(*position, context_bytes));
+  const std::size_t start =
+      start_of_character(text, *position - std::min(*position, context_bytes));
   throw InputError("{}: expected JSON: {}, near {}", origin.locate(text, *position),
                    builder.complaint(), quote(abridge(text.substr(start), 2 * context_bytes)));
 }

@@ -65,6 +65,9 @@ Value to_report(Suite suite, const Judgement& judgement) {
 
 ExitStatus run(const Options& options) {
   const Suite suite = suite_named(options.suite);
+  for (const std::string& input : {options.answers, options.cases, options.tokenizer}) {
+    refuse_to_overwrite(options.json, input);
+  }
   std::optional<TokenizerFile> tokenizer;
   if (!options.tokenizer.empty()) {
     if (suite != Suite::tokenize) throw InputError("--tokenizer goes with the suite tokenize only");

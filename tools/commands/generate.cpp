@@ -71,6 +71,10 @@ Reply parse_output(const Request& request, std::string_view output) {
 
 ExitStatus run(const Options& options) {
   const Backend backend = backend_named(options.backend);
+  for (const std::string& input :
+       {options.messages, options.raw, options.tools, options.tokenizer}) {
+    refuse_to_overwrite(options.json, input);
+  }
   const Request request = read_request(options);
   const Model model = open_model(options.model);
   const Tokenizer tokenizer = load_tokenizer(options);
