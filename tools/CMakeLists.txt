@@ -7,7 +7,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp commands/*.cpp)
-add_executable(step5 main.cpp bench/bench.cpp ${sources})
+add_executable(step5 main.cpp bench/bench.cpp bench/text.cpp ${sources})
 target_link_libraries(step5 PRIVATE step5_conformance step5_eigen_peer CLI11::CLI11)
 target_compile_definitions(step5 PRIVATE
   STEP5_VERSION="${PROJECT_VERSION}" STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

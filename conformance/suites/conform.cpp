@@ -2,6 +2,7 @@
 
 #include "conformance/suites/stored_runs.hpp"
 #include "conformance/suites/vendor.hpp"
+#include "conformance/text/suites.hpp"
 #include "ref_cpu/base/parallel.hpp"
 
 namespace step5 {
@@ -30,6 +31,7 @@ void conform(const ConformOptions& options, const std::function<void(const Outco
                : Outcome{check, std::string(name_of(backend)), Outcome::Status::skipped, obstacle};
   };
 
+  std::ranges::for_each(text::run_suites(options.tokenizer), show);
   for (const Backend backend : options.backends) {
     show(on(backend, "vendor dot16", [&] { return check_dot16(vendor, backend); }));
   }

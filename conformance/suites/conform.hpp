@@ -13,6 +13,7 @@ struct ConformOptions {
   std::vector<Backend> backends;
   /// Adds what takes minutes on a CPU.
   bool slow = false;
+  std::string tokenizer;  ///< the user's own tokenizer.json, or empty
 };
 
 /// Shows each outcome as soon as it is known. What a missing device prevents is shown as skipped.

@@ -10,8 +10,6 @@
 namespace step5::text {
 namespace {
 
-using Kind = Problem::Kind;
-
 constexpr std::string_view call_start = markers::call.text;
 constexpr std::string_view call_end = markers::call_end.text;
 
@@ -47,10 +45,10 @@ Reply ReplyParser::finish() {
   if (state_ == State::value) {
     const bool was_closed =
         buffer_.find(tags::function_end, released_ + word_start_) != buffer_.npos;
-    abandon_call(was_closed ? Kind::malformed : Kind::truncated,
+    abandon_call(was_closed ? Problem::Kind::malformed : Problem::Kind::truncated,
                  fmt::format("the value of {} has no {}", shown(key_), tags::parameter_end));
   } else if (in_call()) {
-    abandon_call(Kind::truncated, "the output ends inside a call");
+    abandon_call(Problem::Kind::truncated, "the output ends inside a call");
   }
   (state_ == State::reasoning ? part_.reasoning : part_.content) += release();
   return hand_over();
@@ -88,7 +86,7 @@ bool ReplyParser::step_through_text() {
   if (tag == call_start) {
     state_ = State::before_function;
   } else if (tag == tags::function) {
-    abandon_call(Kind::malformed, fmt::format("found {} outside {}", tag, call_start));
+    abandon_call(Problem::Kind::malformed, fmt::format("found {} outside {}", tag, call_start));
   } else {
     if (state_ == State::reasoning) released_ = cursor_;  // the marker belongs to neither side
     state_ = State::content;
@@ -103,7 +101,7 @@ bool ReplyParser::step_over_tag(Tags expected) {
   if (tag.empty()) {
     std::string names;
     for (const std::string_view name : expected) names.append(names.empty() ? "" : " or ") += name;
-    abandon_call(Kind::malformed,
+    abandon_call(Problem::Kind::malformed,
                  fmt::format("expected {} at offset {}", names, buffer_offset_ + cursor_));
     return true;
   }
@@ -124,9 +122,10 @@ bool ReplyParser::step_through_name() {
   const std::string name = buffer_.substr(start, cursor_ - start);
   // A name that ran on to the next tag's ">" would swallow that tag, and an argument with it.
   if (buffer_[cursor_] == '\n' || contains(name, "</") || contains(name, tags::parameter)) {
-    abandon_call(Kind::malformed, fmt::format("the name {} has no closing >", shown(name)));
+    abandon_call(Problem::Kind::malformed,
+                 fmt::format("the name {} has no closing >", shown(name)));
   } else if (state_ == State::name && name.empty()) {
-    abandon_call(Kind::malformed, "the function has no name");
+    abandon_call(Problem::Kind::malformed, "the function has no name");
   } else {
     (state_ == State::name ? call_.name : key_) = name;
     state_ = state_ == State::name ? State::between_parameters : State::value;
@@ -174,7 +173,7 @@ void ReplyParser::end_call() {
   }
   for (std::string& doubt : std::exchange(doubts_, {})) {
     part_.problems.push_back(
-        {Kind::ambiguous, buffer_offset_ + Index(released_), std::move(doubt)});
+        {Problem::Kind::ambiguous, buffer_offset_ + Index(released_), std::move(doubt)});
   }
   part_.calls.push_back(std::exchange(call_, {}));
   released_ = cursor_;
@@ -182,7 +181,7 @@ void ReplyParser::end_call() {
 }
 
 /// The block has not been released, so all of it goes on to become content.
-void ReplyParser::abandon_call(Kind kind, std::string message) {
+void ReplyParser::abandon_call(Problem::Kind kind, std::string message) {
   part_.problems.push_back({kind, buffer_offset_ + Index(released_), std::move(message)});
   call_ = {};
   doubts_.clear();

@@ -22,6 +22,10 @@ double median_seconds(int count, const std::function<void()>& timed,
 /// Products on one core, beside Eigen's FP32 in the same run.
 std::vector<Measurement> cpu_products();
 
+/// Encoding beside Hugging Face tokenizers, if `python` has it; and encoding and parsing of long
+/// runs.
+std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std::string& python);
+
 /// The `wide` fixture on the GPU, beside the vendor reference's recorded times.
 std::vector<Measurement> cuda_model();
 

@@ -16,6 +16,7 @@ struct Options {
   std::string golden;
   std::vector<std::string> backends;
   std::string json;
+  std::string tokenizer;
   bool slow = false;
 };
 
@@ -40,8 +41,10 @@ OrderedJson device_json() {
 }
 
 ExitStatus run(const Options& options) {
-  ConformOptions settings{
-      options.golden.empty() ? find_goldens() : Path(options.golden), {}, options.slow};
+  ConformOptions settings{options.golden.empty() ? find_goldens() : Path(options.golden),
+                          {},
+                          options.slow,
+                          options.tokenizer};
   for (const std::string& name : options.backends) {
     settings.backends.push_back(backend_named(name));
     const std::string obstacle = unavailable_reason(settings.backends.back());
@@ -90,6 +93,7 @@ Action conform(Command& command) {
            "Only these, which must be present: scalar, cpu, cuda, cuda-emulated")
       .value("NAME");
   command.add("--golden", o->golden, "The folder of goldens").value("DIR");
+  command.add("--tokenizer", o->tokenizer, "Also check this tokenizer.json").value("FILE");
   command.add("--json", o->json, "Also write the table as JSON").value("FILE");
   command.add_threads();
   return [o] { return run(*o); };

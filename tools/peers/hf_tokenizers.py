@@ -165,10 +165,13 @@ def compare_speed(options: argparse.Namespace, tokenizer: Tokenizer, text: str) 
             tokenizer.encode_batch_fast(documents[at : at + 64], add_special_tokens=False)
         theirs.append(time.process_time() - start)
     megabytes = len(text.encode()) / 1e6
+    rates = {"step5": megabytes / min(ours), "tokenizers": megabytes / min(theirs)}
     print(
-        f"one thread, CPU time, best of {options.repeats}: step5 {megabytes / min(ours):.1f} MB/s, "
-        f"tokenizers {megabytes / min(theirs):.1f} MB/s, ratio {min(theirs) / min(ours):.1f}"
+        f"one thread, CPU time, best of {options.repeats}: step5 {rates['step5']:.1f} MB/s, "
+        f"tokenizers {rates['tokenizers']:.1f} MB/s, ratio {min(theirs) / min(ours):.1f}"
     )
+    if options.json:
+        Path(options.json).write_text(json.dumps(rates) + "\n", encoding="utf-8")
 
 
 def compare(options: argparse.Namespace) -> int:
@@ -196,6 +199,7 @@ def main() -> int:
     comparing.add_argument("--step5", default=str(ROOT / "build" / "step5"))
     comparing.add_argument("--repeats", type=int, default=3, help="timed runs; 0 for none")
     comparing.add_argument("--code-points", action="store_true", help="also try every one")
+    comparing.add_argument("--json", help="write the two speeds, in MB/s, to this file")
     options = parser.parse_args()
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -1,0 +1,120 @@
+// The text layer's lines of the benchmark.
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <ctime>
+
+#include "conformance/text/judge.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/scratch.hpp"
+#include "ref_cpu/text/reply_parser.hpp"
+#include "ref_cpu/text/tokenizer.hpp"
+#include "tools/bench/bench.hpp"
+
+namespace step5::bench {
+namespace {
+
+constexpr std::size_t megabyte = 1'000'000;
+constexpr const char* text_unit = "MB/s, CPU time";
+
+double megabytes_per_second(const std::string& input,
+                            const std::function<void(const std::string&)>& process) {
+  const std::clock_t start = std::clock();
+  process(input);
+  const auto ticks = static_cast<double>(std::max<std::clock_t>(std::clock() - start, 1));
+  return static_cast<double>(input.size()) / megabyte * CLOCKS_PER_SEC / ticks;
+}
+
+/// The prompts and the short tokenizer cases, repeated.
+std::string mixed_text(std::size_t bytes) {
+  using text::Suite;
+  std::string sample;
+  for (const auto& [suite, key] : {std::pair{Suite::frame, "expect"}, {Suite::tokenize, "text"}}) {
+    for (const text::JsonLine& line : text::read_json_lines(bundled_cases(suite), "the suite")) {
+      const std::string item = line.field()[key].string();
+      if (suite == Suite::frame || item.size() < 100) sample += item;
+    }
+  }
+  std::string mixed;
+  while (mixed.size() < bytes) mixed += sample;
+  return mixed;
+}
+
+/// Streams `value` through the parser as an argument, which is held until it ends.
+void parse_as_argument(std::string_view value) {
+  constexpr std::size_t chunk = 4;  // about a token
+  text::ReplyParser parser({});
+  parser.feed("</think><tool_call><function=f><parameter=k>");
+  for (std::size_t at = 0; at < value.size(); at += chunk) parser.feed(value.substr(at, chunk));
+  parser.feed("</parameter></function></tool_call>");
+}
+
+/// The exit status, or -1 if the program did not start or did not exit.
+int run_to_file(std::vector<std::string> arguments, const Path& output) {
+  std::vector<char*> argv(arguments.size() + 1);
+  std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, output.c_str(), O_WRONLY | O_CREAT,
+                                   0600);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int error = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  int status = 0;
+  if (error != 0 || waitpid(child, &status, 0) != child || !WIFEXITED(status)) return -1;
+  return WEXITSTATUS(status);
+}
+
+/// The script compares the ids, then times both sides in turn. Empty if `python` lacks the library.
+std::optional<Measurement> beside_library(const text::TokenizerFile& tokenizer,
+                                          const std::string& input, const std::string& python) {
+  const ScratchFolder scratch;
+  const Path& folder = scratch.path();
+  if (run_to_file({python, "-c", "import tokenizers"}, folder / "probe") != 0) return std::nullopt;
+  write_file(folder / "tokenizer.json", tokenizer.json);
+  write_file(folder / "text", input);
+  const int status = run_to_file(
+      {python, Path(STEP5_SOURCE_DIR) / "tools/peers/hf_tokenizers.py", "compare", folder / "text",
+       "--tokenizer", folder / "tokenizer.json", "--step5",
+       std::filesystem::read_symlink("/proc/self/exe"), "--json", folder / "speed.json"},
+      folder / "log");
+  if (status != 0) {
+    throw EnvironmentError("the comparison with tokenizers failed: {}", read_file(folder / "log"));
+  }
+  const text::Value file = text::read_json(read_file(folder / "speed.json"), {"speed.json"});
+  const text::Field speeds(file, "speed.json");
+  return Measurement{"", text_unit, std::stod(speeds["step5"].value().text),
+                     "Hugging Face tokenizers", std::stod(speeds["tokenizers"].value().text)};
+}
+
+}  // namespace
+
+std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std::string& python) {
+  const text::TokenizerFile file = text::open_tokenizer(tokenizer_name);
+  const text::Tokenizer tokenizer(file.spec());
+  const auto encode = [&](const std::string& input) { tokenizer.encode(input); };
+
+  const std::string mixed = mixed_text(2 * megabyte);
+  std::vector results{beside_library(file, mixed, python)
+                          .value_or(Measurement{"", text_unit, megabytes_per_second(mixed, encode),
+                                                "skipped: --python has no tokenizers", NAN})};
+  results[0].work = "encode 2 MB of mixed text";
+
+  // Equal rates at both lengths mean linear time.
+  const auto add_run = [&](std::string_view verb, char repeated, const auto& process) {
+    results.push_back({fmt::format("{} 10 MB of '{}'", verb, repeated), text_unit,
+                       megabytes_per_second(std::string(10 * megabyte, repeated), process),
+                       "itself on 1 MB",
+                       megabytes_per_second(std::string(megabyte, repeated), process)});
+  };
+  for (const char repeated : {'a', ' ', '<'}) add_run("encode", repeated, encode);
+  for (const char repeated : {'a', ' ', '<'}) add_run("parse", repeated, parse_as_argument);
+  return results;
+}
+
+}  // namespace step5::bench
