@@ -19,8 +19,9 @@ namespace step5::bench {
 namespace {
 
 constexpr std::size_t megabyte = 1'000'000;
-constexpr const char* text_unit = "MB/s, CPU time";
+constexpr const char* one_run = "MB/s, one run";
 
+/// By CPU time.
 double megabytes_per_second(const std::string& input,
                             const std::function<void(const std::string&)>& process) {
   const std::clock_t start = std::clock();
@@ -88,7 +89,7 @@ std::optional<Measurement> beside_library(const text::TokenizerFile& tokenizer,
   }
   const text::Value file = text::read_json(read_file(folder / "speed.json"), {"speed.json"});
   const text::Field speeds(file, "speed.json");
-  return Measurement{"", text_unit, std::stod(speeds["step5"].value().text),
+  return Measurement{"", "MB/s, best of 3", std::stod(speeds["step5"].value().text),
                      "Hugging Face tokenizers", std::stod(speeds["tokenizers"].value().text)};
 }
 
@@ -101,13 +102,13 @@ std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std
 
   const std::string mixed = mixed_text(2 * megabyte);
   std::vector results{beside_library(file, mixed, python)
-                          .value_or(Measurement{"", text_unit, megabytes_per_second(mixed, encode),
+                          .value_or(Measurement{"", one_run, megabytes_per_second(mixed, encode),
                                                 "skipped: --python has no tokenizers", NAN})};
   results[0].work = "encode 2 MB of mixed text";
 
   // Equal rates at both lengths mean linear time.
   const auto add_run = [&](std::string_view verb, char repeated, const auto& process) {
-    results.push_back({fmt::format("{} 10 MB of '{}'", verb, repeated), text_unit,
+    results.push_back({fmt::format("{} 10 MB of '{}'", verb, repeated), one_run,
                        megabytes_per_second(std::string(10 * megabyte, repeated), process),
                        "itself on 1 MB",
                        megabytes_per_second(std::string(megabyte, repeated), process)});

@@ -9,6 +9,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/file.hpp"
 #include "ref_cpu/text/json_lines.hpp"
+#include "tools/cli/command.hpp"
 
 namespace step5::text {
 namespace {
@@ -43,8 +44,6 @@ void write_out(std::string_view text) {
     throw EnvironmentError("cannot write standard output: {}", std::strerror(errno));
   }
 }
-
-void warn(std::string_view message) { fmt::print(stderr, "step5: warning: {}\n", message); }
 
 void answer_lines(const std::string& path, const std::function<Value(const Field&)>& answer) {
   std::ifstream file;

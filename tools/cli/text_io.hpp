@@ -13,7 +13,6 @@ std::string read_text(const std::string& path);
 
 /// Flushes, so that a reader at the other end of a pipe need not wait.
 void write_out(std::string_view text);
-void warn(std::string_view message);
 
 /// Answers each line of JSON with one line.
 void answer_lines(const std::string& path, const std::function<Value(const Field&)>& answer);
