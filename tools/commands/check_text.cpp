@@ -78,8 +78,9 @@ ExitStatus run(const Options& options) {
                                           : read_lines(options.cases);
   const Judgement judgement =
       judge(suite, cases, read_lines(options.answers), tokenizer ? &*tokenizer : nullptr);
-  if (!options.json.empty()) write_file(options.json, to_json(to_report(suite, judgement)) + "\n");
-  write_out(describe(judgement));
+  const std::string report = to_json(to_report(suite, judgement)) + "\n";
+  if (!options.json.empty() && options.json != "-") write_file(options.json, report);
+  write_out(options.json == "-" ? report : describe(judgement));
   return judgement.passed() ? exit_passed : exit_failed;
 }
 
@@ -95,7 +96,7 @@ Action check_text(Command& command) {
   command.add("--tokenizer", o->tokenizer, "The tokenizer.json that the port ran with")
       .value("FILE");
   command.add("--cases", o->cases, "Cases to use in place of the bundled ones").value("FILE");
-  command.add("--json", o->json, "Write every case's result").value("FILE");
+  command.add("--json", o->json, "Write every case's result; - is standard output").value("FILE");
   return [o] { return run(*o); };
 }
 

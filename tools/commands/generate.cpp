@@ -81,10 +81,12 @@ ExitStatus run(const Options& options) {
   const std::vector<Token> prompt = tokenizer.encode(request.prompt);
   checked_tokens(model.config, std::vector<Index>(prompt.begin(), prompt.end()), "the prompt");
   std::optional<AtomicFile> json_file;  // opened now, so that a bad path costs no run
-  if (!options.json.empty()) json_file.emplace(options.json);
+  const bool json_only = options.json == "-";
+  if (!options.json.empty() && !json_only) json_file.emplace(options.json);
 
   // Synthetic weights mostly choose ids that their small tokenizer does not define.
   const auto show = [&](Token id, std::string_view characters) {
+    if (json_only) return;
     write_out(tokenizer.bytes_of(id).empty() ? fmt::format("<id {}>", id) : characters);
   };
   const Generation generation =
@@ -92,17 +94,17 @@ ExitStatus run(const Options& options) {
                      options.max_tokens.value_or(default_max_tokens), show);
   const Reply reply = parse_output(request, generation.text);
   const std::string hash = hash_of(generation.logits);
-  write_out(fmt::format("\n{}ids = {}\nend = {}\nlogits_hash = {}\n", describe_calls(reply),
-                        to_json(to_value(generation.ids)), name_of(generation.end), hash));
-  if (json_file) {
-    json_file->commit(to_json(to_value(reply)
-                                  .add("text", Value::string(generation.text))
-                                  .add("prompt_ids", to_value(prompt))
-                                  .add("ids", to_value(generation.ids))
-                                  .add("end", Value::string(name_of(generation.end)))
-                                  .add("logits_hash", Value::string(hash))) +
-                      "\n");
-  }
+  const std::string summary =
+      fmt::format("\n{}ids = {}\nend = {}\nlogits_hash = {}\n", describe_calls(reply),
+                  to_json(to_value(generation.ids)), name_of(generation.end), hash);
+  Value result = to_value(reply);
+  result.add("text", Value::string(generation.text))
+      .add("prompt_ids", to_value(prompt))
+      .add("ids", to_value(generation.ids))
+      .add("end", Value::string(name_of(generation.end)))
+      .add("logits_hash", Value::string(hash));
+  write_out(json_only ? to_json(result) + "\n" : summary);
+  if (json_file) json_file->commit(to_json(result) + "\n");
   return exit_passed;
 }
 
@@ -121,7 +123,7 @@ Action generate(Command& command) {
   command.add("--tokenizer", o->tokenizer, "A tokenizer.json (default: the model's)").value("FILE");
   command.add("--max-tokens", o->max_tokens, 1, INT64_MAX, "Stop after this many (default: 64)");
   command.add("--backend", o->backend, "scalar, cpu (default) or cuda").value("NAME");
-  command.add("--json", o->json, "Also write the result as JSON").value("FILE");
+  command.add("--json", o->json, "Write the result as JSON; - is standard output").value("FILE");
   command.add_threads();
   return [o] { return run(*o); };
 }
