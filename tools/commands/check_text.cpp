@@ -12,7 +12,7 @@ using Status = CaseResult::Status;
 
 constexpr Index most_listed = 30;
 
-struct Options {
+struct CheckTextOptions {
   std::string suite;
   std::string answers = "-";
   std::string cases;
@@ -63,7 +63,7 @@ Value to_report(Suite suite, const Judgement& judgement) {
       .add("cases", std::move(cases));
 }
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const CheckTextOptions& options) {
   const Suite suite = suite_named(options.suite);
   for (const std::string& input : {options.answers, options.cases, options.tokenizer}) {
     refuse_to_overwrite(options.json, input);
@@ -87,7 +87,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action check_text(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<CheckTextOptions>();
   command.describe("Judge a port's answers to a text suite",
                    "step5 check-text tokenize answers.jsonl --tokenizer tokenizer.json");
   command.add("suite", o->suite, "tokenize, frame or parse").value("SUITE").required();

@@ -6,13 +6,13 @@
 namespace step5::commands {
 namespace {
 
-struct Options {
+struct FrameOptions {
   std::string input = "-";
   bool jsonl = false;
   bool generation_prompt = false;
 };
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const FrameOptions& options) {
   const auto prompt_of = [&](text::Conversation conversation) {
     if (options.generation_prompt) conversation.add_generation_prompt = true;
     return text::frame(conversation);
@@ -32,7 +32,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action frame(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<FrameOptions>();
   command.describe(
       "Turn a conversation into the prompt that the model reads",
       R"(echo '[{"role": "user", "content": "Hi"}]' | step5 frame --generation-prompt)");

@@ -15,7 +15,7 @@ using namespace text;
 
 constexpr Index default_max_tokens = 64;
 
-struct Options {
+struct GenerateOptions {
   std::string model;
   std::string tokenizer;
   std::string prompt;
@@ -32,7 +32,7 @@ struct Request {
   std::vector<Value> tools;
 };
 
-Request read_request(const Options& options) {
+Request read_request(const GenerateOptions& options) {
   const int sources = !options.prompt.empty() + !options.messages.empty() + !options.raw.empty();
   if (sources != 1) throw InputError("expected exactly one of --prompt, --messages and --raw");
   Conversation conversation;
@@ -48,7 +48,7 @@ Request read_request(const Options& options) {
   return {text::frame(conversation), conversation.tools};
 }
 
-Tokenizer load_tokenizer(const Options& options) {
+Tokenizer load_tokenizer(const GenerateOptions& options) {
   const TokenizerFile file =
       open_tokenizer(options.tokenizer.empty() ? options.model : options.tokenizer);
   Tokenizer tokenizer(file.spec());
@@ -69,7 +69,7 @@ Reply parse_output(const Request& request, std::string_view output) {
                      is_thinking ? ReplyParser::Start::reasoning : ReplyParser::Start::content);
 }
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const GenerateOptions& options) {
   const Backend backend = backend_named(options.backend);
   for (const std::string& input :
        {options.messages, options.raw, options.tools, options.tokenizer}) {
@@ -111,7 +111,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action generate(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<GenerateOptions>();
   command.describe("Answer a prompt with greedy decoding",
                    "step5 generate --model synth:mini --prompt 'Name a tree.' --max-tokens 8");
   command.add_model(o->model);

@@ -11,13 +11,13 @@ namespace {
 
 using namespace text;
 
-struct Options {
+struct ParseOptions {
   std::string input = "-";
   std::string tools;
   bool jsonl = false;
 };
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const ParseOptions& options) {
   std::vector<Value> tools;
   if (!options.tools.empty()) tools = read_tools_file(options.tools);
   if (options.jsonl) {
@@ -40,7 +40,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action parse(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<ParseOptions>();
   command.describe("Split the model's output into reasoning, content and tool calls",
                    "step5 parse output.txt --tools tools.json");
   command.add("file", o->input, "The text after the prompt (default: standard input)")

@@ -12,7 +12,7 @@ namespace {
 
 using namespace text;
 
-struct Options {
+struct TokenizeOptions {
   std::string tokenizer;
   std::string input = "-";
   std::string text;
@@ -22,7 +22,7 @@ struct Options {
   bool time = false;
 };
 
-void answer_cases(const Tokenizer& tokenizer, const Options& options) {
+void answer_cases(const Tokenizer& tokenizer, const TokenizeOptions& options) {
   answer_lines(options.input, [&](const Field& item) {
     Value answer = Value::object();
     if (options.decode) {
@@ -47,7 +47,7 @@ void decode_file(const Tokenizer& tokenizer, const std::string& path) {
   write_out(tokenizer.decode(ids));
 }
 
-void encode_text(const Tokenizer& tokenizer, const Options& options) {
+void encode_text(const Tokenizer& tokenizer, const TokenizeOptions& options) {
   const std::string input = options.text.empty() ? read_text(options.input) : options.text;
   const std::clock_t start = std::clock();
   const std::vector<Token> ids = tokenizer.encode(input, {"--text"});  // a file was checked above
@@ -62,7 +62,7 @@ void encode_text(const Tokenizer& tokenizer, const Options& options) {
   if (options.time) fmt::print(stderr, "encode_seconds = {:.6f}\n", seconds);
 }
 
-ExitStatus run(const Options& options) {
+ExitStatus run(const TokenizeOptions& options) {
   if (!options.text.empty() && options.input != "-") {
     throw InputError("expected FILE or --text, not both");
   }
@@ -84,7 +84,7 @@ ExitStatus run(const Options& options) {
 }  // namespace
 
 Action tokenize(Command& command) {
-  const auto o = std::make_shared<Options>();
+  const auto o = std::make_shared<TokenizeOptions>();
   command.describe("Turn text into token ids, or ids into text",
                    "step5 tokenize --tokenizer synth:mini --text 'Name a tree.' --pieces");
   command.add("file", o->input, "What to read (default: standard input)").value("FILE");
