@@ -5,6 +5,20 @@
 
 namespace step5::oracle {
 
+namespace {
+
+struct Apply {
+  const Arithmetic& arithmetic;
+
+  template <class Known, class... Tables>
+  auto operator()(const Known& op, const Tables&... x) const
+      -> decltype(oracle::apply(op, arithmetic, x...)) {
+    return oracle::apply(op, arithmetic, x...);
+  }
+};
+
+}  // namespace
+
 Uncertain Arithmetic::round(Uncertain x, Format format) const {
   const Format actual = recipe.actual(format);
   if (actual == f32) return narrowed(x);  // the operators already allow for FP32
@@ -29,9 +43,6 @@ void Arithmetic::quantized(std::span<Uncertain> x) const {
 }
 
 Estimates evaluate(const Arithmetic& a, const Operands& operands) {
-  const auto call = [&a](const auto& op, const auto&... x) -> decltype(oracle::apply(op, a, x...)) {
-    return oracle::apply(op, a, x...);
-  };
   const auto compute = [&]<class Known>(const Known& op) -> Estimates {
     if constexpr (std::is_same_v<Known, Attention>) {
       return attend(op, a, *operands[0], *operands[1], *operands[2],
@@ -39,7 +50,7 @@ Estimates evaluate(const Arithmetic& a, const Operands& operands) {
     } else if constexpr (std::is_same_v<Known, Regions> || std::is_same_v<Known, Routing>) {
       throw std::logic_error("a choice is made, not evaluated");
     } else {
-      return spread(call, op, operands);
+      return spread(Apply{a}, op, operands);
     }
   };
   return std::visit(compute, a.recipe.op);

@@ -122,10 +122,8 @@ std::string coverage_of(const Report& report) {
       "<h2>Faults that might not have shown</h2><table class=list><tr><th>Fault<th>Why<th>Taps to "
       "add</tr>\n";
   for (const BlindSpot& spot : *report.blind_spots) {
-    std::vector<std::string_view> taps;
-    for (const Tap tap : spot.add) taps.push_back(name_of(tap));
     html += fmt::format("<tr><td>{}<td>{}<td>{}</tr>\n", spot.fault->id, spot.reason,
-                        fmt::join(taps, ", "));
+                        fmt::join(names_of(spot.add), ", "));
   }
   return html + "</table>\n";
 }

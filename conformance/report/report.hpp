@@ -85,6 +85,8 @@ std::string html_report(const Report& report, Verdict required);
 /// Such as "0-3, 7, 9-12", cut short after a few ranges.
 std::string ranges_text(const Positions& positions);
 
+std::vector<std::string_view> names_of(const std::vector<Tap>& taps);
+
 /// A finding in a few labelled lines: where, what, cause, fix.
 std::string finding_text(const Finding& finding);
 

@@ -65,8 +65,7 @@ std::string coverage_text(const std::vector<BlindSpot>& spots, bool verbose) {
                         count < ids.size() ? fmt::format(" and {} more", ids.size() - count) : "",
                         reason);
   }
-  std::vector<std::string_view> names;
-  for (const Tap tap : missing) names.push_back(name_of(tap));
+  const std::vector<std::string_view> names = names_of({missing.begin(), missing.end()});
   if (!names.empty())
     text +=
         fmt::format("  To see them, dump in one layer of each kind: {}\n", fmt::join(names, ", "));
@@ -102,6 +101,12 @@ std::string ranges_text(const Positions& positions) {
     if (last > first) text += fmt::format("-{}", positions[last]);
   }
   return text;
+}
+
+std::vector<std::string_view> names_of(const std::vector<Tap>& taps) {
+  std::vector<std::string_view> names(taps.size());
+  std::ranges::transform(taps, names.begin(), [](Tap tap) { return name_of(tap); });
+  return names;
 }
 
 std::string finding_text(const Finding& finding) {

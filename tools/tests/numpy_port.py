@@ -29,11 +29,13 @@ class Port:
         self.taps = {"tokens": np.asarray(tokens)}
         self.unrounded = unrounded
         self.bf = rounding_to(narrow)
-        self.fp8 = (lambda x: x) if narrow is F32 else lambda x: rounding_to(E4M3)(x.clip(-448, 448))
+        self.fp8 = (
+            (lambda x: x) if narrow is F32 else lambda x: rounding_to(E4M3)(x.clip(-448, 448))
+        )
         self.prefix = ""
         r = self.tap("embed", self.weights["model.embed_tokens.weight"][tokens].astype(F32))
-        for self.layer in range(self.config["num_hidden_layers"]):
-            self.prefix = f"layers.{self.layer}."
+        for layer in range(self.config["num_hidden_layers"]):
+            self.layer, self.prefix = layer, f"layers.{layer}."
             r = self.tap("attn_residual", r + self.attention(r))
             r = self.tap("out", r + self.feed_forward(r))
         self.prefix = ""
@@ -76,8 +78,12 @@ class Port:
         q, k, v, g = (self.linear(f"{n}_proj", x, f"self_attn.{n}_proj") for n in "qkvg")
         q, k, v = (each.reshape(count, -1, dim) for each in (q, k, v))
         span = round(dim * self.config["partial_rotary_factors"][self.layer])
-        q = self.round("q_rope", self.rope(self.norm(q, self.w("self_attn.q_norm.weight") + 1), span))
-        k = self.round("k_rope", self.rope(self.norm(k, self.w("self_attn.k_norm.weight") + 1), span))
+        q = self.round(
+            "q_rope", self.rope(self.norm(q, self.w("self_attn.q_norm.weight") + 1), span)
+        )
+        k = self.round(
+            "k_rope", self.rope(self.norm(k, self.w("self_attn.k_norm.weight") + 1), span)
+        )
 
         per_group = q.shape[1] // k.shape[1]
         age = np.arange(count)[:, None] - np.arange(count)
@@ -106,7 +112,9 @@ class Port:
         head_scale = F32((q.shape[1] // groups) ** -0.5)
         shares = self.tap("index_weights", self.bf(x @ weight("w.weight").T) * head_scale)
         q = self.round("index_q", self.rope(self.norm(q, weight("q_norm.weight") + 1), 32))
-        k = self.norm(k - k.mean(-1, keepdims=True), weight("k_norm.weight")) + weight("k_norm.bias")
+        k = self.norm(k - k.mean(-1, keepdims=True), weight("k_norm.weight")) + weight(
+            "k_norm.bias"
+        )
         k = self.round("index_k", self.rope(k, 32))
 
         k, z = (each[: count // 8 * 8].reshape(-1, 8, dim) for each in (k, z))
@@ -130,7 +138,9 @@ class Port:
     def mlp(self, name, x, module):
         gate = self.linear(f"{name}_gate", x, f"{module}.gate_proj")
         up = self.linear(f"{name}_up", x, f"{module}.up_proj")
-        return self.linear(f"{name}_out", self.swiglu(f"{name}_act", gate, up), f"{module}.down_proj")
+        return self.linear(
+            f"{name}_out", self.swiglu(f"{name}_act", gate, up), f"{module}.down_proj"
+        )
 
     def experts(self, name, x, ids, projection):
         stack = self.w(f"moe.{projection}_proj.weight")

@@ -28,7 +28,9 @@ def test_a_correct_port_is_conformant(step5, correct, save, mini_folder):
     report = step5.check(save(correct), model=mini_folder)
     assert (report["verdict"], report["first"], report["findings"]) == ("conformant", None, [])
     assert report["possible"] == ["conformant"]
-    assert step5.check(save(correct), "--require", "exact", "--layers", 3, status=1)["first"] is None
+    assert (
+        step5.check(save(correct), "--require", "exact", "--layers", 3, status=1)["first"] is None
+    )
 
 
 def test_layer_outputs_pass_and_say_what_they_hide(step5, correct, save):
@@ -51,7 +53,9 @@ def test_logits_alone_tell_this_model_from_another(step5, correct, save):
 
 
 def test_a_tap_stored_narrower_is_no_finding(step5, correct, save):
-    floats = {name: value.astype(BF16) for name, value in correct.items() if value.dtype.kind == "f"}
+    floats = {
+        name: value.astype(BF16) for name, value in correct.items() if value.dtype.kind == "f"
+    }
     assert step5.check(save(correct | floats), "--layers", "3,7")["verdict"] == "conformant"
 
 
@@ -106,7 +110,9 @@ def test_names_from_a_trace_stay_text_in_every_report(step5, correct, save, tmp_
     taps = only(correct, "embed") | {"<script>\x1b[2J": correct["embed"]}
     taps["embed"] = taps["embed"] * 2
     page, junit = tmp_path / "report.html", tmp_path / "report.xml"
-    done = step5("check", "--model", "synth:mini", save(taps), "--html", page, "--junit", junit, status=1)
+    done = step5(
+        "check", "--model", "synth:mini", save(taps), "--html", page, "--junit", junit, status=1
+    )
     assert "<script>\\x1b[2J" in done.stderr
     assert "<script>" not in page.read_text()
     assert "&#60;script&#62;" in page.read_text()

@@ -49,7 +49,9 @@ def test_synth_matches_the_published_hashes(mini_folder):
     for shard in mini_folder.glob("*.safetensors"):
         for name, item in safetensors.deserialize(shard.read_bytes()):
             shape = ",".join(map(str, item["shape"]))
-            found.append(f"{hashlib.sha256(item['data']).hexdigest()} {name} {item['dtype']} {shape}")
+            found.append(
+                f"{hashlib.sha256(item['data']).hexdigest()} {name} {item['dtype']} {shape}"
+            )
     expected = (ROOT / "fixtures/tests/mini-seed1.sha256.txt").read_text().splitlines()
     assert sorted(found) == sorted(expected)
 
@@ -101,7 +103,8 @@ def test_a_damaged_shard_is_named(step5, linked_model, tmp_path, damage, message
 
 
 @pytest.mark.parametrize(
-    "content", [b"[[5, 60,\n 700]]", b"\xef\xbb\xbf5\r\n\r\n60\r\n700", "5 60;700".encode("utf-16"), None]
+    "content",
+    [b"[[5, 60,\n 700]]", b"\xef\xbb\xbf5\r\n\r\n60\r\n700", "5 60;700".encode("utf-16"), None],
 )
 def test_token_files_in_any_form(step5, tmp_path, content):
     ids, out = tmp_path / "ids.npy", tmp_path / "t.safetensors"
@@ -124,7 +127,9 @@ def test_token_files_in_any_form(step5, tmp_path, content):
 )
 def test_a_bad_token_file_is_named(step5, tmp_path, content, message):
     (tmp_path / "ids.txt").write_text(content)
-    assert message in step5.refusal(*record("synth:mini", tmp_path / "t", "--tokens", tmp_path / "ids.txt"))
+    assert message in step5.refusal(
+        *record("synth:mini", tmp_path / "t", "--tokens", tmp_path / "ids.txt")
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,7 +155,9 @@ def test_a_failed_write_leaves_the_old_file(step5, tmp_path):
 
     out = tmp_path / "t.safetensors"
     out.write_text("old")
-    assert "cannot write" in step5.refusal(*record("synth:mini", out), status=3, preexec_fn=small_disk)
+    assert "cannot write" in step5.refusal(
+        *record("synth:mini", out), status=3, preexec_fn=small_disk
+    )
     assert (out.read_text(), list(tmp_path.iterdir())) == ("old", [out])
 
 

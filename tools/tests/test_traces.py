@@ -36,7 +36,9 @@ def test_other_types_axes_and_padding_mean_the_same(step5, own_taps, save):
     taps["layers.3.region_scores"] = np.where(scores == 0, -0.0, scores)
     taps["layers.3.region_scores"][:8] = -np.inf
     packed = taps.pop("layers.3.regions")
-    taps["layers.3.region_ids"] = np.where(packed < 0, -1, packed & 0xFFFFFF)[..., ::-1].astype(np.uint16)
+    taps["layers.3.region_ids"] = np.where(packed < 0, -1, packed & 0xFFFFFF)[..., ::-1].astype(
+        np.uint16
+    )
     taps["logits"] = np.append(own_taps["logits"].astype(np.float32), [np.nan] * 128)
     assert step5.check(save(taps))["verdict"] == "exact"
 
@@ -46,12 +48,16 @@ def test_a_folder_with_unsorted_positions_is_one_trace(step5, own_taps, save, tm
     rows = np.array([30, 2, 17])
     save({"tokens": own_taps["tokens"], "layers.0.out": out[-1]}, "run/last.safetensors")
     save({"positions": rows, "layers.0.out": out[rows]}, "run/some.safetensors")
-    save({"layers.0.out.positions": rows + 1, "layers.0.out": out[rows + 1]}, "run/more.safetensors")
+    save(
+        {"layers.0.out.positions": rows + 1, "layers.0.out": out[rows + 1]}, "run/more.safetensors"
+    )
     report = step5.check(tmp_path / "run")
     assert (report["verdict"], report["taps"][0]["rows"]) == ("exact", 7)
 
     save({"positions": rows[:1], "layers.0.out": out[30]}, "run/again.safetensors")
-    assert "position 30 a second time" in step5.refusal("check", "--model", "synth:mini", tmp_path / "run")
+    assert "position 30 a second time" in step5.refusal(
+        "check", "--model", "synth:mini", tmp_path / "run"
+    )
 
 
 def test_a_wrong_token_count_in_a_packed_region_is_wrong(step5, own_taps, save):
@@ -61,8 +67,15 @@ def test_a_wrong_token_count_in_a_packed_region_is_wrong(step5, own_taps, save):
 
 
 def test_an_unknown_name_gets_the_nearest_valid_one(step5, own_taps, save):
-    taps = {"tokens": own_taps["tokens"], "embed": own_taps["embed"], "layers.2.atn_out": own_taps["embed"]}
-    assert "nearest valid name is layers.2.attn_out" in step5("check", "--model", "synth:mini", save(taps)).stderr
+    taps = {
+        "tokens": own_taps["tokens"],
+        "embed": own_taps["embed"],
+        "layers.2.atn_out": own_taps["embed"],
+    }
+    assert (
+        "nearest valid name is layers.2.attn_out"
+        in step5("check", "--model", "synth:mini", save(taps)).stderr
+    )
 
 
 def test_a_transposed_tap_with_fitting_axes_is_told_by_its_values(step5, own_taps, save):
@@ -87,7 +100,10 @@ ROWS = np.ones((12, 256), np.float32)
         ({"tokens": TOKENS, "embed": ROWS[:5]}, "5 rows of [256]; expected 12 rows"),
         ({"tokens": TOKENS, "embed": ROWS[:2], "positions": TOKENS[-2:] + 1}, "holds 12"),
         ({"tokens": TOKENS, "embed": ROWS.astype(np.int32)}, "expected a float type"),
-        ({"tokens": TOKENS, "layers.3.router_weights": ROWS[:, :8]}, "expected layers.3.router_ids"),
+        (
+            {"tokens": TOKENS, "layers.3.router_weights": ROWS[:, :8]},
+            "expected layers.3.router_ids",
+        ),
     ],
 )
 def test_an_unusable_trace_is_refused_by_name(step5, save, tensors, message):
@@ -106,7 +122,9 @@ def test_diff_names_the_first_tap_that_moved(step5, own_trace, own_taps, save):
     assert "may be mere reordering" in text
 
 
-def test_a_digest_gates_changes_and_takes_a_new_baseline(step5, own_trace, own_taps, save, tmp_path):
+def test_a_digest_gates_changes_and_takes_a_new_baseline(
+    step5, own_trace, own_taps, save, tmp_path
+):
     baseline = tmp_path / "baseline.json"
     step5("record", "--model", "synth:mini", "--random-tokens", 44, "--digest", baseline)
     step5("diff", baseline, own_trace)
