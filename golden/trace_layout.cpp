@@ -43,8 +43,8 @@ bool is_transposed(const Shape& stored, Index rows, Shape row) {
 /// Flattening or splitting axes leaves every boundary a divisor or a multiple of the row's size.
 bool keeps_rows_whole(const Shape& stored, Index width) {
   Index inner = 1;
-  for (auto axis = stored.rbegin(); axis != stored.rend(); ++axis) {
-    inner *= *axis;
+  for (std::size_t axis = stored.size(); axis > 0; --axis) {
+    inner *= stored[axis - 1];
     if (inner % width != 0 && width % inner != 0) return false;
   }
   return true;

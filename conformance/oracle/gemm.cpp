@@ -15,8 +15,8 @@ void STEP5_GEMM(const double* a, const double* b, double* c, Index m, Index n, I
     result.noalias() = left * right.transpose();
     return;
   }
-  for (Index row = 0; row < m; ++row) {  // too few rows to repay repacking `right`
-    result.row(row).noalias() = left.row(row) * right.transpose();
+  for (Index column = 0; column < n; ++column) {  // too few rows to repay repacking `right`
+    for (Index row = 0; row < m; ++row) result(row, column) = left.row(row).dot(right.row(column));
   }
 }
 

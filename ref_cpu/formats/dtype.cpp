@@ -99,7 +99,7 @@ void decode_integers(DType type, const std::byte* bytes, std::span<Index> values
     case DType::i16:
       return read_each<std::int16_t>(bytes, values, unchanged);
     case DType::i8:
-      return read_each<std::int8_t>(bytes, values, unchanged);
+      return read_each<std::int8_t>(bytes, values, [](std::int8_t code) { return int{code}; });
     case DType::u32:
       return read_each<std::uint32_t>(bytes, values, ones_are_negative);
     case DType::u16:

@@ -9,14 +9,14 @@ namespace step5::cpu {
 namespace {
 
 #if defined(__AVX512BW__)
-constexpr const char* instruction_set = "avx512";
-constexpr int lanes = 16;
+inline constexpr const char* instruction_set = "avx512";
+inline constexpr int lanes = 16;
 #elif defined(__AVX2__)
-constexpr const char* instruction_set = "avx2";
-constexpr int lanes = 8;
+inline constexpr const char* instruction_set = "avx2";
+inline constexpr int lanes = 8;
 #else
-constexpr const char* instruction_set = "portable";
-constexpr int lanes = 4;
+inline constexpr const char* instruction_set = "portable";
+inline constexpr int lanes = 4;
 #endif
 
 using Floats [[gnu::vector_size(4 * lanes)]] = float;
