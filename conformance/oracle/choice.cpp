@@ -92,19 +92,33 @@ std::vector<Alternative> Contest::alternatives(const Chosen& chosen, Index most)
   return found;
 }
 
-std::vector<double> Contest::doubts() const {
-  std::vector<double> doubts(scores_.size());
+std::vector<double> Contest::margins() const {
+  std::vector<double> margins(scores_.size(), impossible);
   const auto [members, others] = near_the_cut(winners_);
-  if (members.empty() || others.empty()) return doubts;
+  if (members.empty() || others.empty()) return margins;
 
   // To change sides, a candidate has to pass the nearest one on the other side.
   const auto value = [&](Index id) { return scores_[id].value; };
   const Index last = std::ranges::min(members, {}, value);
   const Index runner_up = std::ranges::max(others, {}, value);
-  const auto chance = [](double margin) { return std::exp(-square(margin) / 2) / 2; };
-  for (const Index id : members) doubts[id] = chance(deviations(runner_up, id));
-  for (const Index id : others) doubts[id] = chance(deviations(id, last));
+  for (const Index id : members) margins[id] = deviations(runner_up, id);
+  for (const Index id : others) margins[id] = deviations(id, last);
+  return margins;
+}
+
+// As with a rounding, an error of z deviations brings the whole swap. Weighting the swap by its
+// chance would be right on average, and too little in the very rows where it happens.
+std::vector<double> Contest::doubts() const {
+  std::vector<double> doubts = margins();
+  for (double& z : doubts) z = 1 / std::max(2.0, square(z));
   return doubts;
+}
+
+double Contest::expected_flips() const {
+  const std::vector<double> z = margins();
+  double total = 0;
+  for (const Index id : winners_) total += std::exp(-square(z[id]) / 2) / 2;
+  return total;
 }
 
 std::vector<Contest> contests_of(const Arithmetic& a, std::span<const Uncertain> input,

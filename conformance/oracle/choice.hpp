@@ -38,12 +38,17 @@ class Contest {
   /// likeliest first. Gives up once there are more than `most`.
   std::vector<Alternative> alternatives(const Chosen& chosen, Index most) const;
 
-  /// For each candidate, an upper estimate of the chance that a correct port decides otherwise.
+  /// For each candidate, the share of a swap's variance that covers its changing sides.
   std::vector<double> doubts() const;
+
+  /// An upper estimate of how many winners a correct port replaces.
+  double expected_flips() const;
 
  private:
   bool outranks(double a, Index a_id, double b, Index b_id) const;
   double deviations(Index kept, Index dropped) const;
+  /// For each candidate, the deviations that it is from changing sides.
+  std::vector<double> margins() const;
   /// The members and the others, each cut down to those that could change sides.
   std::pair<Chosen, Chosen> near_the_cut(const Chosen& chosen) const;
 

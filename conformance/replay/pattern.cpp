@@ -181,7 +181,7 @@ class Describer {
       note("the values are unrelated to the expected ones: other weights, or another layout");
     } else if (tally.flips > 0 && first.outside.empty()) {
       note("each row fits a close choice that went the other way, but there are too many of them");
-    } else if (tally.misses > 0) {
+    } else if (tally.misses > 2 * tally.expected_misses) {
       note("{:.2g}% of the elements miss the correctly rounded value, where {:.2g}% might",
            100 * tally.misses / tally.elements, 100 * tally.expected_misses / tally.elements);
     }

@@ -56,7 +56,10 @@ std::optional<double> Tally::constant_factor() const {
   if (squared_expected == 0 || elements < 8) return std::nullopt;
   const double factor = found_times_expected / squared_expected;
   const double explained = square(factor - 1) * squared_expected;
-  if (std::abs(factor - 1) < beyond_rounding / 4 || explained < 0.9 * squared_error) return {};
+  const double unexplained = squared_error - explained;
+  const double allowed =
+      0.1 * std::min(explained, square(factor) * squared_expected) + 0x1p-16 * squared_error;
+  if (std::abs(factor - 1) < beyond_rounding / 4 || unexplained > allowed) return {};
   return factor;
 }
 
@@ -170,10 +173,7 @@ RowScore score_choice(const Recipe& recipe, Index position, const std::vector<Co
 
 double expected_flips(const std::vector<Contest>& contests) {
   double total = 0;
-  for (const Contest& contest : contests) {
-    const std::vector<double> doubts = contest.doubts();
-    for (const Index id : contest.winners()) total += doubts[id];
-  }
+  for (const Contest& contest : contests) total += contest.expected_flips();
   return total;
 }
 

@@ -46,7 +46,7 @@ def test_layer_outputs_pass_and_say_what_they_hide(step5, correct, save):
 
 
 def test_logits_alone_tell_this_model_from_another(step5, correct, save):
-    trace = save(only(correct, "logits"))
+    trace = save({name: correct[name] for name in ("tokens", "logits")})
     assert step5.check(trace)["verdict"] == "conformant"
     report = step5.check(trace, model="synth:mini:2", status=1)
     assert "another model" in report["warnings"][0]
