@@ -30,8 +30,13 @@ void Coverage::add(NodeId node) {
     Progress& progress = progress_[&fault];
     const Variant& variant = fault.variants.front();
     if (progress.ruled_out) continue;
-    if (!gaps.empty() && !progress.behind_gap)
-      progress.behind_gap = replay_.is_touched(node, gaps, variant);
+    const auto is_edited = [&](NodeId each) {
+      return variant.recipe_for(evidence.graph(), each).has_value();
+    };
+    if (!gaps.empty() && !progress.behind_gap) {
+      progress.behind_gap =
+          is_edited(node) || std::ranges::any_of(gaps, is_edited, &Demand::value_type::first);
+    }
     if (rows.empty() || !replay_.is_touched(node, {}, variant) || progress.tries++ >= max_tries)
       continue;
     const auto shows_in = [&](Index count) {

@@ -6,6 +6,13 @@
 namespace step5 {
 namespace {
 
+/// Over many layers the bounds grow until they admit anything. But flips replace only parts of the
+/// residual, so a correct port's stays related to the reference's, and so does what is read off it.
+bool follows_residual(Tap tap) {
+  using enum Tap;
+  return tap == attn_norm || tap == attn_residual || tap == ffn_norm || tap >= out;
+}
+
 std::vector<RowScore> score_block(Replay& replay, NodeId node, const Positions& positions,
                                   const Scenario& scenario) {
   const TraceTap& tap = *replay.evidence().tap(node);
@@ -22,6 +29,10 @@ std::vector<RowScore> score_block(Replay& replay, NodeId node, const Positions& 
     parallel_for(found.size(), [&](Index row) {
       scores[row] = score_values({recipe, scenario.tolerance}, expected[row], found[row],
                                  oracle::format_of(tap.storage(positions[row])));
+      if (follows_residual(replay.evidence().graph()[node].id.tap) &&
+          scores[row].tally.relative_error() >= 1) {
+        scores[row].flaw = RowScore::Flaw::too_far;
+      }
     });
   }
   return scores;

@@ -45,6 +45,7 @@ struct RowScore {
     invalid_choice,  ///< no selection of the right size
     too_wide,        ///< values that the tap's format cannot hold
     too_narrow,      ///< only BF16 values in an FP32 tap
+    too_far,         ///< further from the expected row than a row of zeros would be
   };
 
   Flaw flaw = Flaw::none;

@@ -104,8 +104,8 @@ std::string drift_of(const Report& report) {
   };
   std::string html = R"(<h2>Own against inherited error</h2>
 <p>Relative error in each layer's output, on a logarithmic scale from 1e-5 to 1.
-<span class="bar key own"></span>Own: against the reference run from the port's input to the layer.
-<span class="bar key inherited"></span>Inherited: what that input had already changed.</p>
+<br><span class="bar key own"></span>Own: against the reference run from the port's input to the layer.
+<br><span class="bar key inherited"></span>Inherited: what that input had already changed.</p>
 <table class=list><tr><th>Layer<th>Own<th>Inherited<th class=bars></tr>)";
   for (const LayerDrift& layer : report.drift) {
     html += fmt::format("<tr><td>{}<td>{:.1e}<td>{:.1e}<td>{}{}</tr>\n", layer.layer, layer.own,
