@@ -27,3 +27,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 step5_add_tests(conformance step5_conformance)
+if(STEP5_TESTS)
+  add_test(NAME stand_in_tokenizer COMMAND test_conformance [stand-in])
+  set_tests_properties(stand_in_tokenizer PROPERTIES SKIP_RETURN_CODE 77)
+endif()

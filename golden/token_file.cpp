@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 #include "golden/trace_files.hpp"
 #include "ref_cpu/base/error.hpp"
@@ -61,15 +62,30 @@ std::vector<Index> parse_text(std::string_view text, const std::string& origin) 
     throw InputError("{}: has an unclosed list or several lists, expected one sequence", origin);
   }
   std::vector<Index> ids;
+  std::size_t previous_end = 0;
+  const bool has_other_separator =
+      text.find(", ") != text.npos || text.find(';') != text.npos || text.find("\",") != text.npos;
   for (std::size_t at = text.find_first_not_of(separators); at != text.npos;) {
+    const std::string_view gap = text.substr(previous_end, at - previous_end);
     const std::string_view word = text.substr(at, text.find_first_of(separators, at) - at);
-    const auto [end, error] = std::from_chars(word.begin(), word.end(), ids.emplace_back());
-    if (error != std::errc() || end != word.end()) {
-      throw InputError("{}: line {} has \"{}\", expected a token id", origin,
-                       1 + std::ranges::count(text.substr(0, at), '\n'),
-                       printable(word.substr(0, 30)));
+    const auto fail = [&](std::string_view problem) {
+      throw InputError("{}: line {} has {}", origin,
+                       1 + std::ranges::count(text.substr(0, at), '\n'), problem);
+    };
+    double id = 0;  // numpy.savetxt writes 1.176500e+05
+    const auto [end, error] = std::from_chars(word.begin(), word.end(), id);
+    if (error != std::errc() || end != word.end() || id != std::floor(id) || std::abs(id) > 1e15) {
+      fail(fmt::format("\"{}\", expected a token id", printable(word.substr(0, 30))));
     }
-    at = text.find_first_not_of(separators, at + word.size());
+    if (std::ranges::count(gap, ',') > (ids.empty() ? 0 : 1))
+      fail("an empty cell, expected a token id");
+    if (gap == "," && word.size() == 3 && has_other_separator) {
+      fail(fmt::format("\",{}\" among other separators, expected ids without thousands commas",
+                       word));
+    }
+    ids.push_back(static_cast<Index>(id));
+    previous_end = at + word.size();
+    at = text.find_first_not_of(separators, previous_end);
   }
   return ids;
 }

@@ -37,11 +37,12 @@ TEST_CASE("the text suites pass, and only the user's tokenizer is skipped") {
   }
 }
 
-TEST_CASE("the stand-in tokenizer gives the recorded and the real ids") {
+// CTest runs this case alone, so that it can be reported as skipped.
+TEST_CASE("the stand-in tokenizer gives the recorded and the real ids", "[.stand-in]") {
   const Path outside = Path(STEP5_SOURCE_DIR) / "../shared/data/outside";
   if (!std::filesystem::exists(outside / "standin.tokenizer.json")) {
-    WARN("skipped: " << outside << " holds no stand-in tokenizer");
-    return;
+    std::printf("skipped: %s holds no stand-in tokenizer\n", outside.c_str());
+    std::exit(77);
   }
   const TokenizerSpec spec = open_tokenizer(outside / "standin.tokenizer.json").spec();
   CHECK(spec.splits == synthetic_tokenizer().spec().splits);

@@ -104,7 +104,13 @@ def test_a_damaged_shard_is_named(step5, linked_model, tmp_path, damage, message
 
 @pytest.mark.parametrize(
     "content",
-    [b"[[5, 60,\n 700]]", b"\xef\xbb\xbf5\r\n\r\n60\r\n700", "5 60;700".encode("utf-16"), None],
+    [
+        b"[[5, 60,\n 700]]",
+        b"\xef\xbb\xbf5\r\n\r\n60\r\n700",
+        "5 60;700".encode("utf-16"),
+        b"5,6.0e+01,700",
+        None,
+    ],
 )
 def test_token_files_in_any_form(step5, tmp_path, content):
     ids, out = tmp_path / "ids.npy", tmp_path / "t.safetensors"
@@ -121,6 +127,8 @@ def test_token_files_in_any_form(step5, tmp_path, content):
         ("1 128896", "ids.txt: token 128896 at position 1 is outside the vocabulary"),
         ("1\n2.5", 'ids.txt: line 2 has "2.5", expected a token id'),
         ("[1, 2", "unclosed list"),
+        ("117,650, 93,728", "without thousands commas"),
+        ("1,,2", "an empty cell"),
         ("[[1], [2]]", "several lists"),
         ("", "has no tokens"),
     ],
