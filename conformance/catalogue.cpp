@@ -31,6 +31,11 @@ Edit change(void (*edit)(AnOp&, const Site&)) {
   };
 }
 
+Edit both(const Edit& first, const Edit& second) {
+  return
+      [=](Recipe& recipe, const Site& site) { return first(recipe, site) && second(recipe, site); };
+}
+
 Edit output_in(Format format) {
   return [=](Recipe& recipe, const Site& /*site*/) {
     recipe.output = format;
@@ -153,8 +158,10 @@ std::vector<Fault> make_catalogue() {
      over({{index_q, index_k}}, set(&Norm::adjacent_pairs, true))},
     {"index-k-rmsnorm", wrong, "did not subtract the mean in the indexer's key norm",
      "The indexer's key norm is a LayerNorm, with a plain weight and a bias.",
-     {{{index_k}, set(&Norm::subtracts_mean, false)},
-      {{index_k}, change<Norm>([](Norm& op, const Site&) { op.subtracts_mean = false; op.bias = {}; })}}},
+     {{{index_k}, both(set(&Norm::subtracts_mean, false), set(&Norm::divides_by_deviation, false))},
+      {{index_k}, set(&Norm::subtracts_mean, false)},
+      {{index_k}, change<Norm>([](Norm& op, const Site&) {
+         op.subtracts_mean = op.divides_by_deviation = false; op.bias = {}; })}}},
     {"summary-plain-mean", wrong, "averaged a region's keys evenly",
      "Weight each key by exp(z), dimension by dimension.",
      over({{summaries}}, set(&Summary::plain_mean, true))},
@@ -237,10 +244,12 @@ std::vector<Fault> make_catalogue() {
      over({{router_weights}}, change<Shares>([](Shares& op, const Site&) { op.scale *= op.scale; }))},
     {"fp8-scale-transposed", wrong, "read the FP8 scale grid column by column",
      "weight_scale_inv is row-major: [output / 128, input / 128].",
-     over({experts}, on_fp8_stacks(set(&Experts::scales_transposed, true)))},
+     {{experts, on_fp8_stacks(set(&Experts::scale_order, ScaleOrder::indexed_by_column))},
+      {experts, on_fp8_stacks(set(&Experts::scale_order, ScaleOrder::listed_by_column))}}},
     {"experts-no-activation-fp8", approximate, "did not quantise the FP8 experts' inputs",
      "Quantise each block of 128 inputs to E4M3 with its own scale.",
-     over({experts}, on_fp8_stacks(set(&Experts::quantizes_input, false)))},
+     {{experts, on_fp8_stacks(set(&Experts::quantizes_input, false))},
+      {experts, on_fp8_stacks(both(set(&Experts::quantizes_input, false), set(&Experts::dequantized, bf16)))}}},
     {"routed-sum-unrounded", approximate, "did not round the routed sum",
      "Round the routed sum to BF16 before adding the shared expert.",
      over({{routed_out}}, output_in(f32))},

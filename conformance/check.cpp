@@ -18,11 +18,14 @@ Demand targets_of(const Evidence& evidence, const CheckOptions& options) {
   for (NodeId node = 0; node < evidence.graph().size(); ++node) {
     const Index layer = evidence.graph()[node].id.layer;
     if (options.layers && !std::ranges::binary_search(*options.layers, layer)) continue;
-    if (evidence.tap(node) != nullptr) targets[node] = evidence.known(node);
+    Positions rows = options.fills_gaps ? evidence.known(node) : evidence.rows_with_inputs(node);
+    if (!rows.empty()) targets[node] = std::move(rows);
   }
   if (!targets.empty()) return targets;
-  throw InputError("{}: has nothing to check in layer {}, expected at least one tap there",
-                   evidence.trace().path().string(), ranges_text(*options.layers));
+  throw InputError("{}: has nothing to check{}, expected at least one tap{}",
+                   evidence.trace().path().string(),
+                   options.layers ? " in layer " + ranges_text(*options.layers) : "",
+                   options.fills_gaps ? "" : " with its inputs");
 }
 
 class Checker {
@@ -34,18 +37,18 @@ class Checker {
         coverage_(replay_),
         report_(report) {}
 
-  void accept_exact(NodeId node, bool with_coverage) {
-    report_.taps.push_back(result_for(node));
+  void accept_exact(NodeId node, const Positions& rows, bool with_coverage) {
+    report_.taps.push_back(result_for(node, rows));
     // Coverage replays only rows whose inputs are in the trace, so it needs no gap filled.
     if (with_coverage) coverage_.add(node);
   }
 
-  void judge_tap(NodeId node, bool with_coverage) {
+  void judge_tap(NodeId node, const Positions& rows, bool with_coverage) {
     replay_.advance_to(node);
-    Judgement judgement = judge(replay_, node, evidence_.known(node), {});
+    Judgement judgement = judge(replay_, node, rows, {});
     const bool only_inherits = drop_inherited_non_finite(judgement) && judgement.failing.empty();
 
-    TapResult result = result_for(node);
+    TapResult result = result_for(node, rows);
     const Tally total = judgement.total();
     result.verdict = only_inherits ? Verdict::wrong : Verdict::conformant;
     result.relative_error = total.relative_error();
@@ -66,13 +69,11 @@ class Checker {
   const Coverage& coverage() const { return coverage_; }
 
  private:
-  TapResult result_for(NodeId node) const {
-    const Positions& rows = evidence_.known(node);
-
+  TapResult result_for(NodeId node, const Positions& rows) const {
     return {.id = evidence_.graph()[node].id,
             .tap = evidence_.tap(node)->name(),
             .rows = std::ssize(rows),
-            .across_gap = evidence_.rows_with_inputs(node) != rows};
+            .across_gap = evidence_.rows_with_inputs(node, rows) != rows};
   }
 
   /// A NaN spreads to every later tap and position. Only its first appearance is a finding.
@@ -99,8 +100,7 @@ class Checker {
   }
 
   Finding diagnose(NodeId node, const Judgement& failure) {
-    const bool across_gap =
-        !std::ranges::includes(evidence_.rows_with_inputs(node), failure.failing);
+    const bool across_gap = evidence_.rows_with_inputs(node, failure.failing) != failure.failing;
     Finding finding = describe(replay_, node, failure);
     if (failure.rows.at(failure.failing.front()).flaw != Flaw::not_finite) {
       finding.causes = causes_.explain(node, failure, Tolerance::conformant);
@@ -148,8 +148,8 @@ Report check(const Model& model, const Trace& trace, const CheckOptions& options
                 .warnings = trace.warnings()};
   Checker checker(evidence, {targets.lower_bound(inexact), targets.end()}, report);
   for (const auto& [node, rows] : targets) {
-    node < inexact ? checker.accept_exact(node, options.coverage)
-                   : checker.judge_tap(node, options.coverage);
+    node < inexact ? checker.accept_exact(node, rows, options.coverage)
+                   : checker.judge_tap(node, rows, options.coverage);
     if (options.fail_fast && report.verdict == Verdict::wrong) break;
   }
   if (options.coverage && report.verdict != Verdict::wrong) {

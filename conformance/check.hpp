@@ -9,6 +9,8 @@ namespace step5 {
 struct CheckOptions {
   /// Judge only the taps of these layers.
   std::optional<Positions> layers;
+  /// Off: judge only the rows whose inputs are in the trace.
+  bool fills_gaps = true;
   /// Off: put even the project's own traces before the oracle. The verdict is then never `exact`.
   bool tries_exact = true;
   /// Leave out the taps after the first that is wrong.

@@ -13,8 +13,9 @@ void normalize(const Norm& op, std::span<const Uncertain> scales, std::span<cons
                  2 * std::abs(value.value) * value.reach});
   }
   const double share = 1 / static_cast<double>(x.size());
-  const Uncertain mean = op.subtracts_mean ? sum.total() * share : 0;
-  const Uncertain r = power(squares.total() * share - mean * mean + (op.eps + 1e-300), -0.5);
+  const Uncertain mean = sum.total() * share;
+  const Uncertain spread = squares.total() * share - (op.divides_by_deviation ? mean * mean : 0);
+  const Uncertain r = power(spread + op.eps, -0.5);
   for (std::size_t i = 0; i < x.size(); ++i) {
     Uncertain unit = (op.subtracts_mean ? x[i] - mean : x[i]) * r;
     // However long the gap before it, a normalised value is no worse than an unrelated one.

@@ -27,7 +27,8 @@ struct Translation {
                      .eps = op.eps,
                      .bias = op.bias,
                      .weight_offset = 0,
-                     .subtracts_mean = true},
+                     .subtracts_mean = true,
+                     .divides_by_deviation = true},
                     op.rope);
   }
   AnyOp operator()(const Linear& op) const { return Product{op.weight}; }
@@ -72,10 +73,16 @@ bool Experts::has_fp8_inputs(const Recipe& recipe) const {
 }
 
 ScaleGrid Experts::scales_of(Index expert) const {
-  if (!stack.is_fp8()) return {{1.0F}, 0, 0};
-  const Shape& grid = stack.scales.spec.shape;
-  return {stack.scales_of(expert), scales_transposed ? 1 : grid[2],
-          scales_transposed ? grid[1] : 1};
+  if (!stack.is_fp8()) return {};
+  const Index rows = stack.scales.spec.shape[1];
+  const Index columns = stack.scales.spec.shape[2];
+  const std::vector<float> stored = stack.scales_of(expert);
+  if (scale_order == ScaleOrder::indexed_by_column) return {stored, 1, rows, dequantized};
+  ScaleGrid grid{stored, columns, 1, dequantized};
+  for (Index i = 0; scale_order == ScaleOrder::listed_by_column && i < rows * columns; ++i) {
+    grid.scales[i] = stored[i % rows * columns + i / rows];
+  }
+  return grid;
 }
 
 std::vector<float> Attention::scales() const {

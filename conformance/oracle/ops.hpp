@@ -23,6 +23,7 @@ struct Norm {
   Weight bias;
   double weight_offset = 1;
   bool subtracts_mean = false;
+  bool divides_by_deviation = false;  ///< and not by the RMS
   bool enabled = true;
   Format input = f32;
   Format scale = f32;  ///< of weight + offset
@@ -39,23 +40,28 @@ struct Product {
   std::optional<double> scale;  ///< applied after rounding to BF16
 };
 
-/// One expert's weight scales; all ones for a BF16 stack.
+/// How stored weights become real ones. The default leaves them as they are.
 struct ScaleGrid {
-  std::vector<float> scales;
-  Index output_stride;
-  Index input_stride;
+  std::vector<float> scales{1.0F};
+  Index output_stride = 0;
+  Index input_stride = 0;
+  Format scaled = f32;  ///< of weight · scale
 
   float operator()(Index output, Index input_block) const {
     return scales[output / fp8_block * output_stride + input_block * input_stride];
   }
 };
 
+/// A grid can be mixed up with its transpose in either direction.
+enum class ScaleOrder { row_major, indexed_by_column, listed_by_column };
+
 struct Recipe;
 
 struct Experts {
   ExpertStack stack;
   bool quantizes_input = true;  ///< FP8 stacks only
-  bool scales_transposed = false;
+  ScaleOrder scale_order = ScaleOrder::row_major;
+  Format dequantized = f32;
 
   bool has_fp8_inputs(const Recipe& recipe) const;
   ScaleGrid scales_of(Index expert) const;

@@ -33,6 +33,8 @@ void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, Ind
         }
       }
     }
+    if (scale_of.scaled != f32)
+      weights = weights.map([&](double v) { return scale_of.scaled.round(v); });
     const Index count = weights.rows();
     const std::vector<Uncertain> sums = dot_products(x, Factor(std::move(weights)), fp8_chain);
     for (Index row = 0; row < std::ssize(batch.outputs); ++row) {
@@ -84,7 +86,7 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
     a.quantized(batch.inputs.emplace_back(x[row].begin(), x[row].end()));
     batch.outputs.push_back(y[row]);
   }
-  project(batch, w, {{1.0F}, 0, 0}, 0);
+  project(batch, w, {}, 0);
   if (op.scale) {
     for (Uncertain& value : y.values()) value = a.round(value, bf16) * *op.scale;
   }

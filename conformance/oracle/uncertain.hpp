@@ -60,14 +60,20 @@ inline Uncertain operator*(Uncertain a, Uncertain b) {
       .off_by(fp32_error * std::abs(product));
 }
 
-/// f(x), with the error scaled by f's steeper secant across x's bound.
+/// f(x), with the error scaled by f's steepest secant, across x's bound or one deviation.
 template <class Function>
 Uncertain through(Function f, Uncertain x) {
   const double y = f(x.value);
   const double limit = x.limit();
   if (limit == 0) return y;
-  const double reach = std::max(std::abs(f(x.value + limit) - y), std::abs(f(x.value - limit) - y));
-  return {y, x.variance * square(reach / limit), reach};
+  const auto swing = [&](double by) {
+    return std::max(std::abs(f(x.value + by) - y), std::abs(f(x.value - by) - y));
+  };
+  const double reach = swing(limit);
+  return {y,
+          std::max(x.variance * square(reach / limit),
+                   square(swing(std::min(limit, std::sqrt(x.variance))))),
+          reach};
 }
 
 /// x^exponent for positive x, to first order, from an instruction good to its last two bits.

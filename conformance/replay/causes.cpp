@@ -25,7 +25,7 @@ bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
 
 CauseFinder::Witnesses CauseFinder::witnesses_among(NodeId node, const Positions& failing) const {
   const Evidence& evidence = replay_.evidence();
-  const Positions direct = shared(failing, evidence.rows_with_inputs(node));
+  const Positions direct = evidence.rows_with_inputs(node, failing);
   if (!direct.empty()) return {direct, false};
 
   // A row that has come unobserved through closed layers would carry the fault from there too.

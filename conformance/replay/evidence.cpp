@@ -54,19 +54,18 @@ Demand Evidence::gaps_before(NodeId target, const Positions& positions) const {
                             [this](NodeId node) -> const Positions& { return known(node); });
 }
 
-Positions Evidence::rows_with_inputs(NodeId node) const {
-  const auto has_inputs = [&](const Positions& rows) {
+Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
+  const auto has_inputs = [&](const Positions& some) {
     for (Index i = 0; i < std::ssize(graph_[node].inputs); ++i) {
       const NodeId input = graph_[node].inputs[i];
       if (input == tokens_node || graph_[input].id.tap == Tap::embed) continue;
       const auto is_known = [&](Index row) {
         return std::ranges::binary_search(known(input), row);
       };
-      if (!std::ranges::all_of(rows_needed(graph_[node].recipe, i, rows), is_known)) return false;
+      if (!std::ranges::all_of(rows_needed(graph_[node].recipe, i, some), is_known)) return false;
     }
     return true;
   };
-  Positions rows = known(node);
   if (!has_inputs(rows)) std::erase_if(rows, [&](Index row) { return !has_inputs({row}); });
   return rows;
 }

@@ -34,7 +34,8 @@ class Evidence {
 
   /// Those of the node's rows whose every input is in the trace. The embedding counts as such,
   /// since it follows exactly from the tokens.
-  Positions rows_with_inputs(NodeId node) const;
+  Positions rows_with_inputs(NodeId node, Positions rows) const;
+  Positions rows_with_inputs(NodeId node) const { return rows_with_inputs(node, known(node)); }
 
   /// Whether the fault keeps more of the node's precision than the trace stored. The port's rows
   /// are then not what its later ops read.

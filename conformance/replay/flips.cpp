@@ -85,9 +85,7 @@ class Follower {
   }
 
   void count_expected_flips() {
-    Positions all;
-    for (const auto& [position, row] : judgement_.rows) all.push_back(position);
-    for (const auto& [choice, positions] : hidden_choices(all)) {
+    for (const auto& [choice, positions] : hidden_choices(judgement_.positions())) {
       for (const Positions& block : in_blocks(positions, replay_.block_rows(choice))) {
         const auto contests = replay_.contests(choice, block, scenario_);
         for (std::size_t i = 0; i < block.size(); ++i) {

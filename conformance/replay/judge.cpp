@@ -26,9 +26,11 @@ std::vector<RowScore> score_block(Replay& replay, NodeId node, const Positions& 
     });
   } else {
     const oracle::Estimates expected = replay.predict(node, positions, scenario);
+    const Positions direct = replay.evidence().rows_with_inputs(node, positions);
     parallel_for(found.size(), [&](Index row) {
       scores[row] = score_values({recipe, scenario.tolerance}, expected[row], found[row],
-                                 oracle::format_of(tap.storage(positions[row])));
+                                 oracle::format_of(tap.storage(positions[row])),
+                                 !std::ranges::binary_search(direct, positions[row]));
       if (follows_residual(replay.evidence().graph()[node].id.tap) &&
           scores[row].tally.relative_error() >= 1) {
         scores[row].flaw = RowScore::Flaw::too_far;
@@ -64,11 +66,13 @@ Tally Judgement::total(const Positions& positions) const {
   return sum;
 }
 
-Tally Judgement::total() const {
-  Tally sum;
-  for (const auto& [position, row] : rows) sum += row.tally;
-  return sum;
+Positions Judgement::positions() const {
+  Positions all;
+  for (const auto& [position, row] : rows) all.push_back(position);
+  return all;
 }
+
+Tally Judgement::total() const { return total(positions()); }
 
 Judgement compare(Replay& replay, NodeId node, const Positions& positions,
                   const Scenario& scenario) {

@@ -10,6 +10,7 @@ struct Judgement {
   std::map<Index, RowScore> rows;
   Positions failing;
 
+  Positions positions() const;
   Tally total(const Positions& positions) const;
   Tally total() const;
 };

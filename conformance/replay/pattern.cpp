@@ -100,7 +100,7 @@ class Describer {
   }
 
   void describe_positions() {
-    const Positions& all = evidence_.known(id_);
+    const Positions all = failure_.positions();
     const Positions& failing = failure_.failing;
     const std::string_view unit = node_.id.tap == Tap::summaries ? "region" : "position";
     const auto start = std::ranges::find(all, failing.front());

@@ -78,7 +78,7 @@ bool Tally::flips_too_often() const {
 }
 
 RowScore score_values(const Arithmetic& a, std::span<const Uncertain> expected,
-                      std::span<const float> found, Format storage) {
+                      std::span<const float> found, Format storage, bool across_gap) {
   const bool strict = a.tolerance == Tolerance::conformant;
   const Format output = a.recipe.actual(a.recipe.output);
   RowScore score;
@@ -132,8 +132,12 @@ RowScore score_values(const Arithmetic& a, std::span<const Uncertain> expected,
   if (strict && output == f32 && storage == f32 && only_bf16_values(expected, found)) {
     score.flaw = RowScore::Flaw::too_narrow;
   }
+  // One hidden flip scales a whole row's errors together, so an element must stand out from its
+  // row.
+  if (across_gap && square(worst_excess) * tally.elements <= inside_deviations)
+    score.outside.clear();
   const double rms = std::sqrt(tally.squared_expected / tally.elements);
-  score.is_local = 4 * score.outside.size() <= found.size() &&
+  score.is_local = !score.outside.empty() && 4 * score.outside.size() <= found.size() &&
                    inside_deviations <= tally.elements && largest_excess > beyond_rounding * rms;
   return score;
 }

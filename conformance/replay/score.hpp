@@ -58,8 +58,10 @@ struct RowScore {
   bool fails() const { return flaw != Flaw::none || !outside.empty() || tally.is_too_noisy(); }
 };
 
+/// `across_gap`: some of the row's inputs were not in the trace.
 RowScore score_values(const oracle::Arithmetic& a, std::span<const oracle::Uncertain> expected,
-                      std::span<const float> found, oracle::Format storage);
+                      std::span<const float> found, oracle::Format storage,
+                      bool across_gap = false);
 
 RowScore score_choice(const oracle::Recipe& recipe, Index position,
                       const std::vector<oracle::Contest>& contests, std::span<const float> found);

@@ -38,9 +38,8 @@ void conform(const ConformOptions& options, const std::function<void(const Outco
     if (backend == Backend::scalar && !options.slow) continue;
     show(on(backend, "vendor indexer", [&] { return check_indexer(vendor, backend); }));
   }
-  for (const char* name : {"mini", "mini-layer-outputs", "wide"})
-    show(check_recording(vendor, name));
-  if (options.slow) show(check_recording(vendor, "long"));
+  for (const char* name : {"mini", "mini-layer-outputs"}) show(check_recording(vendor, name, true));
+  for (const char* name : {"long", "wide"}) show(check_recording(vendor, name, options.slow));
 
   for (const Backend backend : options.backends) {
     std::vector<std::string> names{"mini", "mini-bf16", "long", "wide"};

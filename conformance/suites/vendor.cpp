@@ -156,16 +156,19 @@ Outcome check_indexer(const Path& folder, Backend backend) {
                       queries * heads.groups, hard_matches, hard_rows)};
 }
 
-Outcome check_recording(const Path& folder, const std::string& name) {
+Outcome check_recording(const Path& folder, const std::string& name, bool fills_gaps) {
   const Path path = folder / (name + ".safetensors");
   Metadata made_with = SafetensorsFile(path).metadata();
   const Model model =
       open_model(fmt::format("synth:{}:{}", made_with["fixture"], made_with["seed"]));
-  const Report report = check(model, Trace(path, model.config), {.coverage = false});
+  const Report report =
+      check(model, Trace(path, model.config), {.fills_gaps = fills_gaps, .coverage = false});
   const Finding* first = report.first();
   return {"vendor " + name, "replay", Outcome::passed_if(report.verdict <= Verdict::conformant),
-          first == nullptr ? fmt::format("{}, {} taps", name_of(report.verdict), report.taps.size())
-                           : fmt::format("{} at {}", name_of(report.verdict), first->tap)};
+          first == nullptr
+              ? fmt::format("{}, {} taps{}", name_of(report.verdict), report.taps.size(),
+                            fills_gaps ? "" : " at the rows that have their inputs")
+              : fmt::format("{} at {}", name_of(report.verdict), first->tap)};
 }
 
 }  // namespace step5

@@ -15,6 +15,6 @@ Outcome check_dot16(const Path& folder, Backend backend);
 Outcome check_indexer(const Path& folder, Backend backend);
 
 /// Replays one of the vendor's traces, which must be conformant.
-Outcome check_recording(const Path& folder, const std::string& name);
+Outcome check_recording(const Path& folder, const std::string& name, bool fills_gaps);
 
 }  // namespace step5

@@ -52,6 +52,18 @@ TEST_CASE("too many misses fail a row whose elements are all within their bounds
   CHECK(biased.fails());
 }
 
+TEST_CASE("across a gap, an element fails only if it stands out from its row") {
+  const Recipe recipe{Mix{}, f32};
+  const std::vector<Uncertain> expected(256, Uncertain(1).with_noise(1e-4));
+  std::vector<float> found(256, 1.02F);  // two deviations each, as after a flip
+  found[0] = 1.08F;
+  CHECK(score_values({recipe}, expected, found, f32, false).fails());
+  CHECK_FALSE(score_values({recipe}, expected, found, f32, true).fails());
+
+  std::fill(found.begin() + 1, found.end(), 1.005F);
+  CHECK(score_values({recipe}, expected, found, f32, true).fails());
+}
+
 TEST_CASE("NaN never passes, even where it is expected") {
   const Recipe recipe{Mix{}, bf16};
   CHECK(score_values({recipe}, std::vector<Uncertain>{NAN}, std::vector{NAN}, f32).fails());

@@ -18,6 +18,7 @@ struct CheckArguments {
   std::string json;
   std::string junit;
   std::string html;
+  bool no_gaps = false;
   bool fail_fast = false;
   bool drift = false;
   bool verbose = false;
@@ -43,7 +44,8 @@ ExitStatus run(const CheckArguments& options) {
   const Verdict required = required_verdict(options.require);
   const Model model = open_model(options.model);
   const Trace trace(options.trace, model.config);
-  CheckOptions settings{.fail_fast = options.fail_fast,
+  CheckOptions settings{.fills_gaps = !options.no_gaps,
+                        .fail_fast = options.fail_fast,
                         .drift = options.drift || !options.html.empty()};
   if (!options.layers.empty()) {
     settings.layers = parse_list(options.layers, std::ssize(model.layers), "--layers");
@@ -83,6 +85,7 @@ Action check(Command& command) {
       .value("FILE");
   command.add("--junit", o->junit, "Write JUnit XML, a test case for each tap").value("FILE");
   command.add("--html", o->html, "Write a self-contained page; implies --drift").value("FILE");
+  command.flag("--no-gaps", o->no_gaps, "Judge only rows whose inputs are in the trace");
   command.flag("--fail-fast", o->fail_fast, "Stop at the first tap that is wrong");
   command.flag("--drift", o->drift, "Also measure each layer's own and inherited error");
   command.flag("-v,--verbose", o->verbose, "Print every finding, and a line for each tap");

@@ -98,6 +98,14 @@ def test_independent_faults_are_each_found_and_described(step5, correct, save):
     assert causes == {"layers.3.router_weights": "router-scale-twice"}
 
 
+def test_a_scale_grid_listed_by_column_is_named(step5, mini_folder, save):
+    port = Port(mini_folder)
+    name = "model.layers.3.moe.gate_proj.weight_scale_inv"
+    port.weights[name] = port.weights[name].swapaxes(1, 2).reshape(port.weights[name].shape)
+    first = step5.check(save(port.run(TOKENS[:16])), "--layers", 3, status=1)["first"]
+    assert (first["tap"], first["cause"]) == ("layers.3.expert_gate", "fp8-scale-transposed")
+
+
 def test_a_nan_is_reported_once_where_it_began(step5, correct, save):
     taps = {name: value.copy() for name, value in correct.items()}
     for name in ("mlp_act", "mlp_out", "out"):
