@@ -31,3 +31,6 @@ if(STEP5_TESTS)
   add_test(NAME stand_in_tokenizer COMMAND test_conformance [stand-in])
   set_tests_properties(stand_in_tokenizer PROPERTIES SKIP_RETURN_CODE 77)
 endif()
+
+add_subdirectory(vectors)
+add_subdirectory(certify)

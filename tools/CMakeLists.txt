@@ -8,7 +8,9 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp commands/*.cpp)
 add_executable(step5 main.cpp bench/bench.cpp bench/text.cpp ${sources})
-target_link_libraries(step5 PRIVATE step5_conformance step5_eigen_peer CLI11::CLI11)
+target_link_libraries(step5 PRIVATE
+  step5_certify step5_conformance step5_converter step5_import step5_vectors
+  step5_eigen_peer CLI11::CLI11)
 target_compile_definitions(step5 PRIVATE
   STEP5_VERSION="${PROJECT_VERSION}" STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(step5 PRIVATE -O0)  # nothing here is hot
@@ -27,3 +29,6 @@ if(STEP5_TESTS)
   set_tests_properties(conform_slow matrix_on_mini correct_runs_on_mini
     PROPERTIES LABELS slow TIMEOUT 14400)
 endif()
+
+add_subdirectory(converter)
+add_subdirectory(package)

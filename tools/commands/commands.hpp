@@ -13,6 +13,17 @@ Action matrix(Command& command);
 Action record(Command& command);
 Action synth(Command& command);
 
+Action import_dump(Command& command);
+Action vectors(Command& command);
+Action check_op(Command& command);
+
+Action inspect(Command& command);
+Action convert(Command& command);
+
+Action certify(Command& command);
+Action bisect(Command& command);
+Action serve(Command& command);
+
 Action tokenize(Command& command);
 Action frame(Command& command);
 Action parse(Command& command);

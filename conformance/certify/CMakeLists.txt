@@ -1,0 +1,1 @@
+add_library(step5_certify INTERFACE)
