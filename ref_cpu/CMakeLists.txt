@@ -1,12 +1,7 @@
-add_library(step5_cpu
-  base/file.cpp base/json.cpp base/parallel.cpp base/scratch.cpp
-  formats/dtype.cpp formats/math64.cpp
-  checkpoint/config.cpp checkpoint/model.cpp checkpoint/safetensors.cpp checkpoint/shards.cpp
-  checkpoint/weight.cpp
-  model/engine.cpp model/host_engine.cpp model/positions.cpp model/taps.cpp
-  scalar/attention.cpp scalar/elementwise.cpp scalar/indexer.cpp scalar/norms.cpp
-  scalar/products.cpp scalar/rope.cpp scalar/routing.cpp scalar/scalar.cpp
-  vector/attention.cpp vector/cpu.cpp vector/linear.cpp vector/product.cpp vector/summaries.cpp)
+file(GLOB sources CONFIGURE_DEPENDS
+  base/*.cpp formats/*.cpp checkpoint/*.cpp model/*.cpp scalar/*.cpp vector/*.cpp)
+list(FILTER sources EXCLUDE REGEX "vector/panel\\.cpp$")  # built below, for each instruction set
+add_library(step5_cpu ${sources})
 target_include_directories(step5_cpu PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(step5_cpu
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
@@ -32,11 +27,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   step5_add_panel_kernel(avx512_kernel -mavx512bw -mavx512vl -mfma)
 endif()
 
-add_library(step5_text
-  text/added_tokens.cpp text/argument_types.cpp text/bpe.cpp text/chat.cpp text/chat_reader.cpp
-  text/generation.cpp text/json_lines.cpp text/reply.cpp text/reply_parser.cpp text/splitter.cpp
-  text/tokenizer.cpp text/tokenizer_spec.cpp text/unicode_twins.cpp text/utf8.cpp text/value.cpp
-  text/value_reader.cpp)
+file(GLOB text_sources CONFIGURE_DEPENDS text/*.cpp)
+add_library(step5_text ${text_sources})
 target_link_libraries(step5_text PUBLIC step5_cpu PRIVATE PkgConfig::pcre2)
 target_compile_options(step5_text PRIVATE -O2)
 

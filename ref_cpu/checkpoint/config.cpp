@@ -8,6 +8,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/formats/nvfp4.hpp"
 
 namespace step5 {
 namespace {
@@ -169,8 +170,24 @@ LayerConfig parse_layer(const JsonField& text, Index index, Index layers, Index 
   return layer;
 }
 
+void parse_modelopt(const JsonField& settings, const std::string& ignore_key, Config& config) {
+  const JsonField algorithm = settings["quant_algo"];
+  if (algorithm.string() != "NVFP4" && algorithm.string() != "W4A16_NVFP4") {
+    algorithm.fail("NVFP4 or W4A16_NVFP4");
+  }
+  expect(settings, "group_size", nvfp4_block);
+  config.declares_nvfp4 = true;
+  if (!settings.has(ignore_key)) return;
+  const JsonField globs = settings[ignore_key];
+  for (Index i = 0; i < globs.list_size(); ++i) config.ignored_modules.insert(globs[i].string());
+}
+
 void parse_quantization(const JsonField& quantization, Config& config) {
-  expect(quantization, "quant_method", "fp8");
+  if (quantization.has("quant_method")) {
+    const JsonField method = quantization["quant_method"];
+    if (method.value() == "modelopt") return parse_modelopt(quantization, "ignore", config);
+    if (method.value() != "fp8") method.fail(R"("fp8" or "modelopt")");
+  }
   expect(quantization, "fmt", "e4m3");
   expect(quantization, "activation_scheme", "dynamic");
   expect(quantization, "weight_block_size", Json::array({fp8_block, fp8_block}));
@@ -216,6 +233,16 @@ Config parse_config(std::string_view source, const std::string& origin) {
   const JsonField& holder = top.has("quantization_config") ? top : text;
   if (holder.has("quantization_config")) parse_quantization(holder["quantization_config"], config);
   return config;
+}
+
+void parse_quant_config(std::string_view source, const std::string& origin, Config& config) {
+  const Json json = parse_json_object(source, origin);
+  const JsonField top(json, origin);
+  if (top.has("quantization")) {
+    parse_modelopt(top["quantization"], "exclude_modules", config);
+  } else {
+    parse_modelopt(top, "ignore", config);
+  }
 }
 
 }  // namespace step5

@@ -64,10 +64,19 @@ struct Config {
   /// FP8 when its scales exist.
   bool quantized = false;
   std::set<std::string> unconverted_modules;
+
+  /// What ModelOpt's settings claim. Here too the scales decide, for each matrix and stack.
+  bool declares_nvfp4 = false;
+  std::set<std::string> ignored_modules;  ///< globs
+  /// Whether any NVFP4 scales exist. Set by whoever opens the weights.
+  bool has_nvfp4 = false;
 };
 
 /// Parses config.json. Refuses a config that contradicts itself or asks for another architecture,
 /// with an InputError that starts with `origin`.
 Config parse_config(std::string_view source, const std::string& origin);
+
+/// Adds the settings of ModelOpt's hf_quant_config.json, and refuses any but plain NVFP4.
+void parse_quant_config(std::string_view source, const std::string& origin, Config& config);
 
 }  // namespace step5

@@ -1,6 +1,8 @@
 #include "ref_cpu/checkpoint/model.hpp"
 
+#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/formats/nvfp4.hpp"
 
 namespace step5 {
 namespace {
@@ -14,13 +16,12 @@ class Scope {
 
   Weight tensor(const std::string& name, DType type, Shape shape) const {
     const TensorSpec spec{prefix_ + name, type, std::move(shape)};
-    model_.source->require(spec);
-    model_.tensors.push_back(spec);
+    require(spec);
     return {model_.source.get(), spec};
   }
 
   Weight matrix(const std::string& name, Index outputs, Index inputs) const {
-    return tensor(name + ".weight", DType::bf16, {outputs, inputs});
+    return bf16_or_nvfp4(name + ".weight", {outputs, inputs});
   }
 
   Weight norm(const std::string& name, Index width) const {
@@ -36,7 +37,7 @@ class Scope {
     const Index experts = model_.config.experts;
     const std::string scales = name + ".weight_scale_inv";
     if (!model_.source->contains(prefix_ + scales)) {
-      return {tensor(name + ".weight", DType::bf16, {experts, outputs, inputs}), {}};
+      return {bf16_or_nvfp4(name + ".weight", {experts, outputs, inputs}), {}};
     }
     return {tensor(name + ".weight", DType::e4m3, {experts, outputs, inputs}),
             tensor(scales, DType::f32,
@@ -44,6 +45,28 @@ class Scope {
   }
 
  private:
+  void require(const TensorSpec& spec) const {
+    model_.source->require(spec);
+    model_.tensors.push_back(spec);
+  }
+
+  Weight bf16_or_nvfp4(const std::string& name, const Shape& shape) const {
+    const TensorSpec logical{prefix_ + name, DType::bf16, shape};
+    const Nvfp4Tensors stored = nvfp4_tensors(logical);
+    const WeightSource& source = *model_.source;
+    const bool has_scales = model_.config.has_nvfp4 && (source.contains(stored.block_scales.name) ||
+                                                        source.contains(stored.global_scales.name));
+    if (!has_scales) return tensor(name, DType::bf16, shape);
+    if (logical.columns() % nvfp4_block != 0) {
+      throw InputError("{}: tensor {} has {} inputs, expected a multiple of {} in NVFP4",
+                       model_.name, logical.name, logical.columns(), nvfp4_block);
+    }
+    require(stored.codes);
+    require(stored.block_scales);
+    require(stored.global_scales);
+    return {.source = &source, .spec = logical, .nvfp4 = true};
+  }
+
   Model& model_;
   std::string prefix_;
 };
@@ -81,7 +104,7 @@ LayerWeights bind_layer(const Scope& layer, const Config& c, const LayerConfig& 
     return w;
   }
   const Scope moe = layer.under("moe");
-  w.router = moe.matrix("gate", c.experts, c.hidden);
+  w.router = moe.tensor("gate.weight", DType::bf16, {c.experts, c.hidden});
   w.router_bias = moe.tensor("router_bias", DType::f32, {c.experts});
   w.experts = {moe.stack("gate_proj", c.expert_width, c.hidden),
                moe.stack("up_proj", c.expert_width, c.hidden),
@@ -96,7 +119,8 @@ Model::Model(std::string model_name, Config model_config,
              std::shared_ptr<const WeightSource> weights)
     : name(std::move(model_name)), config(std::move(model_config)), source(std::move(weights)) {
   const Scope root(*this, "");
-  embedding = root.matrix("model.embed_tokens", config.vocabulary, config.hidden);
+  embedding =
+      root.tensor("model.embed_tokens.weight", DType::bf16, {config.vocabulary, config.hidden});
   for (const LayerConfig& kind : config.layers) {
     const Scope layer = root.under("model.layers." + std::to_string(layers.size()));
     layers.push_back(bind_layer(layer, config, kind));

@@ -37,7 +37,7 @@ struct Model {
 
   Weight embedding, final_norm, lm_head;
   std::vector<LayerWeights> layers;
-  std::vector<TensorSpec> tensors;  ///< all of the above, in the model's order
+  std::vector<TensorSpec> tensors;  ///< all of the above as stored, in the model's order
 };
 
 }  // namespace step5

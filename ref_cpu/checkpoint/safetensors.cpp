@@ -51,7 +51,7 @@ void refuse_overlaps(const std::map<std::string, StoredTensor>& tensors,
                      const std::string& origin) {
   std::vector<const StoredTensor*> by_address;
   for (const auto& [name, tensor] : tensors) {
-    if (tensor.spec.bytes() > 0) by_address.push_back(&tensor);
+    if (tensor.data != nullptr && tensor.spec.bytes() > 0) by_address.push_back(&tensor);
   }
   std::ranges::sort(by_address, {}, &StoredTensor::data);
   for (std::size_t i = 1; i < by_address.size(); ++i) {
@@ -84,11 +84,14 @@ std::vector<Index> StoredTensor::integers() const {
   return values;
 }
 
-SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)), file_(path_) {
+SafetensorsFile::SafetensorsFile(Path path, Truncation truncation)
+    : path_(std::move(path)), file_(path_) {
   const std::string origin = path_.string();
   const std::string_view text = header_of(file_.bytes(), origin);
   const std::span<const std::byte> data = file_.bytes().subspan(length_bytes + text.size());
   const Json header = parse_json_object(text, origin);
+  const Index data_start = length_bytes + std::ssize(text);
+  whole_bytes_ = data_start;
 
   for (const auto& [name, value] : header.items()) {
     const JsonField entry(value, origin, printable(name));
@@ -106,11 +109,13 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)), file_(path
       throw InputError("{}: tensor {} has {} bytes, expected {} for {}", origin, printable(name),
                        end - begin, spec.bytes(), spec.describe());
     }
-    if (end > std::ssize(data)) {
+    whole_bytes_ = std::max(whole_bytes_, data_start + end);
+    const bool is_cut = end > std::ssize(data);
+    if (is_cut && truncation == Truncation::refused) {
       throw InputError("{}: is truncated: it has {} bytes of data, expected {} for tensor {}",
                        origin, data.size(), end, printable(name));
     }
-    tensors_.emplace(name, StoredTensor{spec, data.data() + begin});
+    tensors_.emplace(name, StoredTensor{spec, is_cut ? nullptr : data.data() + begin});
   }
   refuse_overlaps(tensors_, origin);
 }

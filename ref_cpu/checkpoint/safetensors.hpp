@@ -39,10 +39,15 @@ struct StoredTensor {
 /// A mapped file whose header has been validated: every tensor lies inside it.
 class SafetensorsFile {
  public:
-  explicit SafetensorsFile(Path path);
+  /// With `allowed`, a tensor that reaches past the end of the file has null data.
+  enum class Truncation { refused, allowed };
+
+  explicit SafetensorsFile(Path path, Truncation truncation = Truncation::refused);
 
   const Path& path() const { return path_; }
   const MappedFile& mapping() const { return file_; }
+  /// The size that the header implies.
+  Index whole_bytes() const { return whole_bytes_; }
   const Metadata& metadata() const { return metadata_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   /// Null when absent.
@@ -53,6 +58,7 @@ class SafetensorsFile {
  private:
   Path path_;
   MappedFile file_;
+  Index whole_bytes_ = 0;
   Metadata metadata_;
   std::map<std::string, StoredTensor> tensors_;
 };

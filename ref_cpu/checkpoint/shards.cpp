@@ -1,7 +1,6 @@
 #include "ref_cpu/checkpoint/shards.hpp"
 
 #include <algorithm>
-#include <mutex>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
@@ -11,87 +10,142 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class ShardedWeights : public WeightSource {
+class UncheckedWeights : public WeightSource {
  public:
-  explicit ShardedWeights(const Path& folder) : folder_(folder) {
-    if (fs::exists(folder / index_file_name)) {
-      read_index();
-    } else if (fs::exists(folder / single_shard_name)) {
-      listing_ = folder / single_shard_name;
-      for (const auto& [name, tensor] : shard(single_shard_name)->tensors()) {
-        shard_of_[name] = single_shard_name;
-      }
-    } else {
-      throw InputError("{}: has no weights, expected {} or {}", folder.string(), index_file_name,
-                       single_shard_name);
-    }
-  }
+  explicit UncheckedWeights(std::shared_ptr<const WeightSource> inner) : inner_(std::move(inner)) {}
 
-  bool contains(const std::string& name) const override { return shard_of_.contains(name); }
-
-  void require(const TensorSpec& spec) const override {
-    if (!contains(spec.name)) {
-      throw InputError("{}: tensor {} is missing, expected {}", listing_.string(), spec.name,
-                       spec.describe());
-    }
-    const auto file = shard(shard_of_.at(spec.name));
-    const TensorSpec& found = file->at(spec.name).spec;
-    if (found.type == DType::e4m3 && spec.type == DType::bf16 && spec.shape.size() == 3) {
-      throw InputError("{}: tensor {}_scale_inv is missing, expected it beside the FP8 stack",
-                       listing_.string(), spec.name);
-    }
-    if (found.type != spec.type || found.shape != spec.shape) {
-      throw InputError("{}: tensor {} is {}, expected {}", file->path().string(), spec.name,
-                       found.describe(), spec.describe());
-    }
-  }
-
+  bool contains(const std::string& name) const override { return inner_->contains(name); }
+  void require(const TensorSpec& /*spec*/) const override {}
   Matrix read(const TensorSpec& spec, Index first_row, Index rows) const override {
-    const auto file = shard(shard_of_.at(spec.name));
-    Matrix matrix{spec.type, rows, spec.columns(), file->at(spec.name).data, file};
-    matrix.data = matrix.row_bytes(first_row);
-    return matrix;
+    return inner_->read(spec, first_row, rows);
   }
 
  private:
-  void read_index() {
-    listing_ = folder_ / index_file_name;
-    const Json index = parse_json_object(read_file(listing_), listing_.string());
-    const JsonField map = JsonField(index, listing_.string())["weight_map"];
-    for (const auto& [name, ignored] : map.object().items()) {
-      const Path file = map[name].string();
-      if (file.is_absolute() || std::ranges::count(file, Path("..")) > 0) {
-        map[name].fail("a file inside the checkpoint's folder");
-      }
-      shard_of_[name] = file.string();
-    }
-  }
-
-  /// Maps a shard on first use.
-  std::shared_ptr<const SafetensorsFile> shard(const std::string& name) const {
-    const std::lock_guard lock(mutex_);
-    auto& file = shards_[name];
-    if (!file) file = std::make_shared<SafetensorsFile>(folder_ / name);
-    return file;
-  }
-
-  Path folder_;
-  Path listing_;  // the file that says which tensors exist
-  std::map<std::string, std::string> shard_of_;
-  mutable std::mutex mutex_;
-  mutable std::map<std::string, std::shared_ptr<const SafetensorsFile>> shards_;
+  std::shared_ptr<const WeightSource> inner_;
 };
 
+/// Explains a missing file, where a conversion is the reason.
+void refuse_unfinished(const Path& folder, const std::string& file) {
+  if (fs::exists(folder / file) || !fs::exists(folder / journal_file_name)) return;
+  throw InputError(
+      "{}: is partly converted, expected a whole checkpoint; run `step5 convert` again",
+      folder.string());
+}
+
 }  // namespace
+
+void ShardIndex::add(const std::string& tensor, const std::string& shard) {
+  const Path file = Path(shard).lexically_normal();
+  if (file.is_absolute() || std::ranges::count(Path(shard), Path("..")) > 0 ||
+      !file.has_filename() || file == "." || shard.find('\0') != shard.npos) {
+    throw InputError("{}: weight_map.{} is \"{}\", expected a file inside the checkpoint's folder",
+                     listing.string(), printable(tensor), printable(shard));
+  }
+  shard_of[tensor] = file.string();
+}
+
+bool ShardIndex::has_nvfp4() const {
+  return std::ranges::any_of(shard_of, [](const auto& entry) {
+    return entry.first.ends_with(".weight_scale") || entry.first.ends_with(".weight_scale_2");
+  });
+}
+
+ShardIndex read_shard_index(const Path& folder) {
+  ShardIndex index{folder / index_file_name, {}};
+  if (fs::exists(index.listing)) {
+    const Json json = parse_json_object(read_file(index.listing), index.listing.string());
+    const JsonField map = JsonField(json, index.listing.string())["weight_map"];
+    for (const auto& [name, ignored] : map.object().items()) index.add(name, map[name].string());
+    return index;
+  }
+  index.listing = folder / single_shard_name;
+  refuse_unfinished(folder, single_shard_name);
+  if (!fs::exists(index.listing)) {
+    throw InputError("{}: has no weights, expected {} or {}", folder.string(), index_file_name,
+                     single_shard_name);
+  }
+  const SafetensorsFile only(index.listing);
+  for (const auto& [name, tensor] : only.tensors()) index.add(name, single_shard_name);
+  return index;
+}
+
+Config read_config(const Path& folder, const ShardIndex& index) {
+  const Path file = folder / config_file_name;
+  Config config = parse_config(read_file(file), file.string());
+  config.has_nvfp4 = index.has_nvfp4();
+  const Path settings = folder / quant_config_file_name;
+  if (config.has_nvfp4 && fs::exists(settings)) {
+    parse_quant_config(read_file(settings), settings.string(), config);
+  }
+  return config;
+}
+
+ShardedWeights::ShardedWeights(Path folder, ShardIndex index)
+    : folder_(std::move(folder)), index_(std::move(index)) {}
+
+void ShardedWeights::require(const TensorSpec& spec) const {
+  const std::string listing = index_.listing.string();
+  if (!contains(spec.name)) {
+    throw InputError("{}: tensor {} is missing, expected {}", listing, spec.name, spec.describe());
+  }
+  const auto file = shard(index_.shard_of.at(spec.name));
+  const TensorSpec& found = file->at(spec.name).spec;
+  if (found.type == DType::e4m3 && spec.type == DType::bf16 && spec.shape.size() == 3) {
+    throw InputError("{}: tensor {}_scale_inv is missing, expected it beside the FP8 stack",
+                     listing, spec.name);
+  }
+  if (!satisfies(found, spec)) {
+    const bool lacks_scales = found.type == DType::u8 && spec.type == DType::bf16;
+    throw InputError("{}: tensor {} is {}, expected {}{}", file->path().string(), spec.name,
+                     found.describe(), spec.describe(),
+                     lacks_scales ? " since the index lists no NVFP4 scales for it" : "");
+  }
+}
+
+Matrix ShardedWeights::read(const TensorSpec& spec, Index first_row, Index rows) const {
+  const auto file = shard(index_.shard_of.at(spec.name));
+  Matrix matrix{spec.type, rows, spec.columns(), file->at(spec.name).data, file};
+  matrix.data = matrix.row_bytes(first_row);
+  return matrix;
+}
+
+std::shared_ptr<const SafetensorsFile> ShardedWeights::shard(const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = shards_.find(name); found != shards_.end()) return found->second;
+  refuse_unfinished(folder_, name);
+  return shards_[name] = std::make_shared<SafetensorsFile>(folder_ / name);
+}
+
+void ShardedWeights::release_pages() const {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, file] : shards_) file->mapping().release_pages();
+}
+
+void ShardedWeights::unmap() const {
+  const std::lock_guard lock(mutex_);
+  shards_.clear();
+}
+
+bool satisfies(const TensorSpec& found, const TensorSpec& wanted) {
+  const bool is_scalar = wanted.shape.empty() && found.elements() == 1;  // stored as [] or [1]
+  return found.type == wanted.type && (found.shape == wanted.shape || is_scalar);
+}
 
 Model open_checkpoint(const Path& folder) {
   if (!fs::is_directory(folder)) {
     throw InputError("{}: is not a folder, expected a checkpoint folder or synth:FIXTURE[:SEED]",
                      folder.string());
   }
-  const Path config_file = folder / config_file_name;
-  Config config = parse_config(read_file(config_file), config_file.string());
-  return {folder.string(), std::move(config), std::make_shared<ShardedWeights>(folder)};
+  refuse_unfinished(folder, config_file_name);
+  read_config(folder, {});  // a bad config is the first thing to report
+  const auto weights = std::make_shared<ShardedWeights>(folder, read_shard_index(folder));
+  return {folder.string(), read_config(folder, weights->index()), weights};
+}
+
+Model bind_unchecked(std::string name, Config config,
+                     std::shared_ptr<const ShardedWeights> weights) {
+  return {std::move(name), std::move(config),
+          std::make_shared<UncheckedWeights>(std::move(weights))};
 }
 
 }  // namespace step5

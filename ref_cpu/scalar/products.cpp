@@ -18,8 +18,9 @@ float blockwise_chain(std::span<const float> x, std::span<const float> w,
   return acc;
 }
 
-void bf16_product(const Matrix& w, std::span<const float> x, std::span<float> y) {
-  for (Index n = 0; n < w.rows; ++n) y[n] = bf(chain(x.data(), w.row(n).data(), w.columns));
+/// For NVFP4, `w` holds code · s and `g` is the global scale. For BF16, `g` is 1.
+void bf16_product(const Matrix& w, float g, std::span<const float> x, std::span<float> y) {
+  for (Index n = 0; n < w.rows; ++n) y[n] = bf(chain(x.data(), w.row(n).data(), w.columns) * g);
 }
 
 void fp8_product(const Matrix& w, std::span<const float> weight_scales, std::span<const float> x,
@@ -55,16 +56,17 @@ Rows apply(const Embed& op, const Rows& tokens) {
   Rows y(tokens.positions(), op.table.spec.columns());
   for (Index row = 0; row < y.size(); ++row) {
     const auto token = static_cast<Index>(tokens[row][0]);
-    std::ranges::copy(op.table.read(token, 1).floats(), y[row].begin());
+    std::ranges::copy(dot16_operand(op.table.read(token, 1)).floats(), y[row].begin());
   }
   return y;
 }
 
 // [inputs] → [outputs]
 Rows apply(const Linear& op, const Rows& x) {
-  const Matrix w = op.weight.read();
+  const Matrix w = dot16_operand(op.weight.read());
+  const float g = op.weight.global_scale();
   Rows y(x.positions(), w.rows);
-  for (Index row = 0; row < x.size(); ++row) bf16_product(w, x[row], y[row]);
+  for (Index row = 0; row < x.size(); ++row) bf16_product(w, g, x[row], y[row]);
   return y;
 }
 
@@ -77,7 +79,7 @@ Rows apply(const ScaledLinear& op, const Rows& x) {
 
 // [hidden] → [experts]. Short chains keep the unrounded result close to FP64.
 Rows apply(const RouterLogits& op, const Rows& x) {
-  const Matrix w = op.weight.read();
+  const Matrix w = dot16_operand(op.weight.read());
   const std::vector<float> ones(ceil_div(w.columns, fp8_block), 1.0F);
   Rows y(x.positions(), w.rows);
   for (Index row = 0; row < x.size(); ++row) {
@@ -95,10 +97,11 @@ Rows apply(const ExpertLinear& op, const Rows& x, const Rows& ids) {
       const auto expert = static_cast<Index>(ids[row][slot]);
       const auto input = input_of(x, {row, slot}, stack.inputs());
       const auto output = part(y[row], slot, stack.outputs());
+      const Matrix w = dot16_operand(stack.values_of(expert));
       if (stack.is_fp8()) {
-        fp8_product(stack.values_of(expert), stack.scales_of(expert), input, output);
+        fp8_product(w, stack.scales_of(expert), input, output);
       } else {
-        bf16_product(stack.values_of(expert), input, output);
+        bf16_product(w, stack.global_scale_of(expert), input, output);
       }
     }
   }

@@ -7,8 +7,8 @@
 namespace step5::cpu {
 namespace {
 
-void round_into(std::span<const float> sums, std::span<float> y) {
-  std::ranges::transform(sums, y.begin(), [](float sum) { return bf(sum); });
+void round_into(std::span<const float> sums, float global_scale, std::span<float> y) {
+  std::ranges::transform(sums, y.begin(), [=](float sum) { return bf(sum * global_scale); });
 }
 
 void append(std::vector<float>& to, std::span<const float> values) {
@@ -18,9 +18,10 @@ void append(std::vector<float>& to, std::span<const float> values) {
 }  // namespace
 
 Rows VectorOps::operator()(const Linear& op, const Rows& x) const {
-  const Matrix w = op.weight.read();
+  const Matrix w = dot16_operand(op.weight.read());
   Rows y(x.positions(), w.rows);
-  round_into(multiply(kernel, PackedRows(x.values(), x.width()), w), y.values());
+  round_into(multiply(kernel, PackedRows(x.values(), x.width()), w), op.weight.global_scale(),
+             y.values());
   return y;
 }
 
@@ -31,7 +32,7 @@ Rows VectorOps::operator()(const ScaledLinear& op, const Rows& x) const {
 }
 
 Rows VectorOps::operator()(const RouterLogits& op, const Rows& x) const {
-  const Matrix w = op.weight.read();
+  const Matrix w = dot16_operand(op.weight.read());
   const Index blocks = ceil_div(w.columns, fp8_block);
   const BlockScales ones{std::vector(x.size() * blocks, 1.0F),
                          std::vector(ceil_div(w.rows, fp8_block) * blocks, 1.0F)};
@@ -61,10 +62,11 @@ Rows VectorOps::operator()(const ExpertLinear& op, const Rows& x, const Rows& id
     }
 
     const std::vector<float> sums =
-        multiply(kernel, PackedRows(inputs, stack.inputs()), stack.values_of(expert),
+        multiply(kernel, PackedRows(inputs, stack.inputs()), dot16_operand(stack.values_of(expert)),
                  stack.is_fp8() ? &scales : nullptr);
+    const float global_scale = stack.global_scale_of(expert);
     for (Index i = 0; i < std::ssize(uses); ++i) {
-      round_into(part(std::span(sums), i, stack.outputs()),
+      round_into(part(std::span(sums), i, stack.outputs()), global_scale,
                  part(y[uses[i].row], uses[i].slot, stack.outputs()));
     }
   });

@@ -49,6 +49,9 @@ const PaddedRows& ResidentWeights::find(const Weight& weight, DType type) {
 
 Memory ResidentWeights::load(const Weight& weight, DType type) const {
   const TensorSpec& spec = weight.spec;
+  if (weight.nvfp4) {
+    throw InputError("{} is NVFP4, expected BF16 or FP8 on the cuda back end", spec.name);
+  }
   const Index row_bytes = spec.columns() * size_of(type);
   Memory memory = stream_.allocate(spec.rows() * row_bytes);
 
