@@ -1,9 +1,110 @@
+#include "tools/converter/convert.hpp"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#include "ref_cpu/base/error.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
+namespace {
 
-Action convert(Command& /*command*/) {
-  return [] { return exit_bad_input; };
+/// One line on standard error, rewritten a few times a second.
+class ConversionMeter {
+ public:
+  ConversionMeter() = default;
+  ConversionMeter(const ConversionMeter&) = delete;
+  ConversionMeter& operator=(const ConversionMeter&) = delete;
+  ~ConversionMeter() {
+    if (!stage_.empty()) std::fputs("\r\033[K", stderr);
+  }
+
+  void show(std::string_view stage, Index done, Index total) {
+    const Clock::time_point now = Clock::now();
+    if (stage != stage_) {
+      stage_ = stage;
+      start_ = now;
+      done_at_start_ = done;
+    }
+    if (done == done_at_start_ || now - shown_ < std::chrono::milliseconds(200)) return;
+    shown_ = now;
+    const double rate = static_cast<double>(done - done_at_start_) /
+                        std::chrono::duration<double>(now - start_).count();
+    const auto left = static_cast<Index>(static_cast<double>(total - done) / rate);
+    fmt::print(stderr, "\r{} {}%, {:.1f} of {:.1f} GB, {:.0f} MB/s, ETA {}:{:02}:{:02}\033[K",
+               stage, 100 * done / total, static_cast<double>(done) / 1e9,
+               static_cast<double>(total) / 1e9, rate / 1e6, left / 3600, left / 60 % 60,
+               left % 60);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string stage_;
+  Index done_at_start_ = 0;
+  Clock::time_point start_;
+  Clock::time_point shown_;
+};
+
+struct ConvertArguments {
+  std::string model;
+  std::string out;
+  std::string recipe = "experts";
+  bool in_place = false;
+};
+
+converter::Conversion run_conversion(const ConvertArguments& arguments) {
+  if (arguments.in_place != arguments.out.empty()) {
+    throw InputError("expected either --out DIR or --in-place (see --help)");
+  }
+  ConversionMeter meter;
+  converter::Options options{converter::recipe_named(arguments.recipe)};
+  if (::isatty(STDERR_FILENO) != 0)
+    options.progress = std::bind_front(&ConversionMeter::show, &meter);
+  return arguments.in_place ? converter::convert_in_place(arguments.model, options)
+                            : converter::convert(arguments.model, arguments.out, options);
+}
+
+void print_conversion(const converter::Conversion& conversion, const std::string& folder) {
+  for (const std::string& name : conversion.left_out) warn(name + " was not carried over");
+  fmt::print("{:<48}{:<6}{:>10}{:>14}{:>15}\n", "tensor", "from", "rms error", "worst expert",
+             "largest error");
+  for (const converter::TensorReport& tensor : conversion.tensors) {
+    fmt::print("{:<48}{:<6}{:>9.2f}%{:>13.2f}%{:>15.3g}\n", tensor.name, tensor.from,
+               100 * tensor.relative_error, 100 * tensor.worst_relative_error,
+               tensor.largest_error);
+  }
+  fmt::print("{}: {} tensors in NVFP4, {} MB in {} shards", folder, conversion.tensors.size(),
+             ceil_div(conversion.bytes, 1'000'000), conversion.shards);
+  if (conversion.shards_reused > 0)
+    fmt::print(" ({} from an earlier run)", conversion.shards_reused);
+  fmt::print(", all verified\n");
+}
+
+}  // namespace
+
+Action convert(Command& command) {
+  const auto arguments = std::make_shared<ConvertArguments>();
+  command.describe("Convert an FP8 or BF16 checkpoint to NVFP4; run it again to resume",
+                   "step5 convert --model synth:mini --out mini-nvfp4 --recipe all");
+  command.add_model(arguments->model);
+  command.add("--out", arguments->out, "A new or empty folder to write").value("DIR");
+  command.flag("--in-place", arguments->in_place,
+               "Replace the model's own shards, each once its successor is verified. The original "
+               "weights cannot be recovered");
+  command
+      .add("--recipe", arguments->recipe,
+           "experts (default): the routed experts that StepFun quantises; all: every routed "
+           "expert, and the attention, dense and shared-expert matrices")
+      .value("NAME");
+  command.add_threads();
+
+  return [arguments] {
+    print_conversion(run_conversion(*arguments),
+                     arguments->in_place ? arguments->model : arguments->out);
+    return exit_passed;
+  };
 }
 
 }  // namespace step5::commands
