@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(step5 VERSION 0.1.0 LANGUAGES CXX)
+project(step5 VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "Reference implementation and conformance harness for Step-5-Preview")
 
 option(STEP5_CUDA "Build the CUDA engine when nvcc is found" ON)
 option(STEP5_TESTS "Build the tests" ON)
@@ -16,6 +17,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${STEP5_WERROR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
+
+include(GNUInstallDirs)
 
 find_package(CLI11 2.1 REQUIRED)
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)

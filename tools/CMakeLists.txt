@@ -11,8 +11,10 @@ add_executable(step5 main.cpp bench/bench.cpp bench/text.cpp ${sources})
 target_link_libraries(step5 PRIVATE
   step5_certify step5_conformance step5_converter step5_import step5_vectors
   step5_eigen_peer CLI11::CLI11)
-target_compile_definitions(step5 PRIVATE
-  STEP5_VERSION="${PROJECT_VERSION}" STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+file(RELATIVE_PATH data_from_program
+  ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/step5)
+target_compile_definitions(step5 PRIVATE STEP5_VERSION="${PROJECT_VERSION}"
+  STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}" STEP5_DATA_FROM_PROGRAM="${data_from_program}")
 target_compile_options(step5 PRIVATE -O0)  # nothing here is hot
 
 if(STEP5_TESTS)
@@ -30,5 +32,6 @@ if(STEP5_TESTS)
     PROPERTIES LABELS slow TIMEOUT 14400)
 endif()
 
+add_subdirectory(adapters)
 add_subdirectory(converter)
 add_subdirectory(package)

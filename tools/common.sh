@@ -1,4 +1,4 @@
-# Shared by run, test and lint. Everything here prints to standard error.
+# Shared by run, test, lint and package/build. Everything here prints to standard error.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
@@ -37,13 +37,14 @@ install_python_tools() {
   cp "$root/tools/requirements.txt" "$venv/"
 }
 
+# Arguments go to CMake, the first time.
 configure() {
   install_packages g++ cmake ninja-build pkg-config \
     catch2 libcli11-dev libeigen3-dev libfmt-dev libpcre2-dev libxxhash-dev nlohmann-json3-dev
   [[ -f $build/build.ninja || -f $build/Makefile ]] && return
   # A unity build reads the heavy headers once for many files, which saves minutes.
   cmake -S "$root" -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DSTEP5_WERROR="${CI:-OFF}" \
-    --log-level=NOTICE >&2 || fail "CMake could not configure the build"
+    --log-level=NOTICE "$@" >&2 || fail "CMake could not configure the build"
 }
 
 compile() {

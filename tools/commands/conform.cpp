@@ -5,12 +5,11 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cuda/cuda.hpp"
+#include "tools/cli/bundled.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
 namespace {
-
-namespace fs = std::filesystem;
 
 struct ConformArguments {
   std::string golden;
@@ -20,13 +19,10 @@ struct ConformArguments {
   bool slow = false;
 };
 
-/// Beside the build folder, or else where the source was when it was built.
 Path find_goldens() {
-  const Path beside = fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "golden";
-  for (const Path& folder : {beside, Path(STEP5_SOURCE_DIR) / "golden"}) {
-    if (fs::is_directory(folder / "vendor")) return folder;
-  }
-  throw InputError("{}: is missing, expected the goldens there or in --golden", beside.string());
+  Path folder = bundled_path("golden");
+  if (std::filesystem::is_directory(folder / "vendor")) return folder;
+  throw InputError("{}: is missing, expected the goldens there or in --golden", folder.string());
 }
 
 OrderedJson device_json() {

@@ -1,0 +1,17 @@
+# What `cmake --install` and CPack deliver: the component `runtime` is the program with its data,
+# and `development` the libraries, headers and CMake package.
+
+install(TARGETS step5 COMPONENT runtime)
+foreach(folder golden/vendor golden/digests tools/peers)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/
+    DESTINATION ${CMAKE_INSTALL_DATADIR}/step5/${folder} COMPONENT runtime
+    PATTERN __pycache__ EXCLUDE)
+endforeach()
+# As in the source tree, so that their links work.
+install(FILES ${PROJECT_SOURCE_DIR}/README.md TYPE DOC COMPONENT runtime)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC COMPONENT runtime)
+install(FILES ${PROJECT_SOURCE_DIR}/golden/README.md
+  DESTINATION ${CMAKE_INSTALL_DOCDIR}/golden COMPONENT runtime)
+
+include(export.cmake)
+include(deb.cmake)
