@@ -1,1 +1,6 @@
-add_library(step5_vectors INTERFACE)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp cases/*.cpp)
+add_library(step5_vectors ${sources})
+target_link_libraries(step5_vectors PUBLIC step5_conformance)
+target_compile_options(step5_vectors PRIVATE -O1)  # the time goes into the oracle
+
+step5_add_tests(vectors step5_vectors)

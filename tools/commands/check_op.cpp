@@ -1,9 +1,94 @@
+#include "conformance/vectors/vectors.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/file.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
+namespace {
 
-Action check_op(Command& /*command*/) {
-  return [] { return exit_bad_input; };
+struct CheckOpArguments {
+  std::string folder;
+  std::string outputs;
+  std::string backend;
+  std::vector<std::string> cases;
+  std::string require = "conformant";
+  std::string json;
+  bool verbose = false;
+};
+
+Verdict worst_that_passes(const std::string& name) {
+  for (auto verdict = Verdict::exact; verdict != Verdict::wrong;
+       verdict = Verdict{static_cast<int>(verdict) + 1}) {
+    if (name == name_of(verdict)) return verdict;
+  }
+  throw InputError("--require is \"{}\", expected exact, conformant or approximate", name);
+}
+
+std::vector<vectors::Result> judge_outputs(const vectors::Folder& folder,
+                                           const CheckOpArguments& arguments) {
+  StatusLine status;
+  if (arguments.backend.empty()) {
+    return folder.check(arguments.outputs.empty() ? arguments.folder : arguments.outputs,
+                        std::ref(status));
+  }
+  const vectors::Kernel kernel = vectors::backend_kernel(arguments.backend);
+  std::vector<vectors::Result> results;
+  for (const std::string& id : folder.ids()) {
+    status(id, std::ssize(results), std::ssize(folder.ids()));
+    const vectors::Case problem = folder.read(id);
+    results.push_back(judge(problem, kernel(problem)));
+  }
+  return results;
+}
+
+ExitStatus run_check_op(const CheckOpArguments& arguments) {
+  const Verdict required = worst_that_passes(arguments.require);
+  if (!arguments.backend.empty() && !arguments.outputs.empty()) {
+    throw InputError("--backend and OUTPUTS both give the outputs, expected one of them");
+  }
+  if (!arguments.outputs.empty() && !std::filesystem::is_directory(arguments.outputs)) {
+    throw InputError("{}: is not a folder, expected one with ID/output.* for each case",
+                     arguments.outputs);
+  }
+  const vectors::Folder folder(arguments.folder, arguments.cases);
+  std::optional<AtomicFile> json;  // opened first, so that a bad path costs no run
+  if (!arguments.json.empty() && arguments.json != "-") {
+    refuse_to_overwrite(arguments.json, Path(arguments.folder) / "manifest.json");
+    json.emplace(arguments.json);
+  }
+
+  const std::vector<vectors::Result> results = judge_outputs(folder, arguments);
+  for (const vectors::Result& result : results) {
+    if (result.status == vectors::Result::Status::unreadable) throw InputError("{}", result.detail);
+  }
+  if (json) json->commit(json_report(results, required));
+  if (folder.left_out() > 0)
+    warn(fmt::format("--cases skipped {} of the folder's cases", folder.left_out()));
+  fmt::print("{}", arguments.json == "-" ? json_report(results, required)
+                                         : terminal_report(results, required, arguments.verbose));
+  return verdict_of(results) <= required ? exit_passed : exit_failed;
+}
+
+}  // namespace
+
+Action check_op(Command& command) {
+  const auto o = std::make_shared<CheckOpArguments>();
+  command.describe("Judge a kernel's outputs for a folder from `step5 vectors`",
+                   "step5 check-op vectors outputs --cases select-regions");
+  command.add("vectors", o->folder, "The folder of cases").value("DIR").required();
+  command.add("outputs", o->outputs, "Holds ID/output.safetensors, .npy or .bin (default: DIR)")
+      .value("OUTPUTS");
+  command.add("--cases", o->cases, "Judge only these ops or case ids; ids may hold *")
+      .value("LIST");
+  command.add("--require", o->require, "exact, conformant (default) or approximate")
+      .value("VERDICT");
+  command.add("--json", o->json, "Write every result as JSON; - for standard output").value("FILE");
+  command.add("--backend", o->backend, "Judge this back end in place of files: scalar, cpu or cuda")
+      .value("NAME");
+  command.flag("-v,--verbose", o->verbose, "Print every finding, and a line for each case");
+  command.add_threads();
+  return [o] { return run_check_op(*o); };
 }
 
 }  // namespace step5::commands

@@ -1,0 +1,35 @@
+// A case as ops of the model, with their inputs as rows.
+#pragma once
+
+#include "conformance/vectors/operands.hpp"
+#include "ref_cpu/model/host_engine.hpp"
+#include "ref_cpu/model/taps.hpp"
+
+namespace step5::vectors {
+
+struct Step {
+  Op op;
+  Tap tap;  ///< one that the op makes, which settles its type and the faults that it can have
+};
+
+struct Task {
+  std::vector<Step> steps;  ///< each one after the first takes the result of the one before
+  std::vector<Rows> inputs;
+  Shape row;         ///< of the output
+  Index tokens = 0;  ///< the sequence's length, where that fixes a row's width
+  std::shared_ptr<const Operands> weights;
+
+  Tap tap() const { return steps.back().tap; }
+  /// The positions of the output's rows; for summaries, their regions.
+  Positions positions() const;
+  Shape output_shape() const;
+  Rows run(const Evaluator& evaluate) const;
+};
+
+/// An InputError unless the case is a valid call of its op. The case must outlive the task.
+Task task_of(const Case& problem);
+
+/// Any evaluator as a kernel.
+Kernel kernel_of(Evaluator evaluate);
+
+}  // namespace step5::vectors

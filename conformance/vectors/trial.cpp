@@ -1,0 +1,118 @@
+#include "conformance/vectors/trial.hpp"
+
+#include "fixtures/fixtures.hpp"
+#include "ref_cpu/base/parallel.hpp"
+
+namespace step5::vectors {
+namespace {
+
+using oracle::Estimates;
+using oracle::Recipe;
+
+/// The catalogue asks a model about a fault's surroundings. A case has none, so the release's
+/// settings stand in.
+Site site_of(const Step& step) {
+  static const Model model = fixture_model("lean");
+  const bool full = !std::holds_alternative<SlidingAttention>(step.op);
+  const auto& layers = model.config.layers;
+  return {
+      model,
+      {std::ranges::find(layers, full, &LayerConfig::full_attention) - layers.begin(), step.tap}};
+}
+
+Estimates exact_estimates(const Rows& rows) {
+  Estimates estimates(rows.positions(), rows.width());
+  std::ranges::copy(rows.values(), estimates.values().begin());
+  return estimates;
+}
+
+/// The oracle takes regions as [group, region], with 1 for a member.
+Estimates membership(const Rows& lists, const SparseAttention& op) {
+  const Index groups = op.heads.groups;
+  const Index regions = lists.positions().back() / op.region + 1;
+  Estimates mask(lists.positions(), groups * regions);
+  for (Index line = 0; line < lists.size() * groups; ++line) {
+    for (const float id : part(lists.values(), line, lists.width() / groups)) {
+      if (id >= 0) part(mask.values(), line, regions)[static_cast<Index>(id)] = 1;
+    }
+  }
+  return mask;
+}
+
+/// As in `check`, rows fail on their own, or together when the rest are too far off as a whole.
+Positions failing_positions(const std::map<Index, RowScore>& rows) {
+  Tally rest;
+  for (const auto& [position, row] : rows) rest += row.fails() ? Tally() : row.tally;
+  Positions failing;
+  for (const auto& [position, row] : rows) {
+    const Tally& own = row.tally;
+    const bool adds_noise = rest.is_too_noisy() && (own.squared_deviations > own.elements ||
+                                                    own.misses > 3 * own.expected_misses + 1);
+    if (row.fails() || adds_noise || (rest.flips_too_often() && own.flips > 0)) {
+      failing.push_back(position);
+    }
+  }
+  return failing;
+}
+
+}  // namespace
+
+Trial::Trial(const Task& task, Rows found, DType storage)
+    : task_(task), found_(std::move(found)), storage_(oracle::format_of(storage)) {
+  for (const Rows& rows : task.inputs) inputs_.push_back(exact_estimates(rows));
+  if (const auto* op = std::get_if<SparseAttention>(&task.steps.front().op)) {
+    inputs_.back() = membership(task.inputs.back(), *op);
+  }
+}
+
+std::optional<Recipe> Trial::faulty(const Step& step, const Variant* fault) const {
+  if (fault == nullptr || std::ranges::count(fault->taps, step.tap) == 0) return std::nullopt;
+  Recipe recipe = oracle::recipe_of(step.op, step.tap, task_.tokens);
+  return fault->edit(recipe, site_of(step)) ? std::optional(recipe) : std::nullopt;
+}
+
+bool Trial::admits(const Variant& fault) const {
+  return std::ranges::any_of(task_.steps, [&](const Step& step) {
+    const std::optional<Recipe> recipe = faulty(step, &fault);
+    const auto* attention = recipe ? std::get_if<oracle::Attention>(&recipe->op) : nullptr;
+    if (attention == nullptr) return recipe.has_value();
+    if (attention->head_scales) return false;  // a weight that no kernel was given
+    if (attention->region) return true;
+    const Positions keys = oracle::rows_needed(*recipe, 1, found_.positions());
+    return std::ranges::includes(inputs_[1].positions(), keys) &&
+           std::ranges::includes(inputs_[2].positions(), keys);
+  });
+}
+
+Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) const {
+  oracle::Operands operands;
+  for (const Estimates& input : inputs_) operands.push_back(&input);
+  Estimates values;
+  Recipe recipe;
+  for (const Step& step : task_.steps) {
+    if (&step != &task_.steps.front()) round_output({recipe, tolerance}, values);
+    recipe = faulty(step, fault).value_or(oracle::recipe_of(step.op, step.tap, task_.tokens));
+    if (recipe.is_choice()) break;
+    values = oracle::evaluate({recipe, tolerance}, operands);
+    operands = {&values};
+  }
+
+  const oracle::Arithmetic arithmetic{recipe, tolerance};
+  std::vector<RowScore> scores(found_.size());
+  parallel_for(found_.size(), [&](Index row) {
+    const Index position = found_.position(row);
+    const auto ideal = operands.front()->at(position);
+    scores[row] =
+        recipe.is_choice()
+            ? score_choice(recipe, position, contests_of(arithmetic, ideal, position), found_[row])
+            : score_values(arithmetic, ideal, found_[row], storage_);
+  });
+  Judgement judgement;
+  for (Index row = 0; row < found_.size(); ++row) {
+    judgement.rows[found_.position(row)] = std::move(scores[row]);
+  }
+  judgement.failing = failing_positions(judgement.rows);
+  return judgement;
+}
+
+}  // namespace step5::vectors

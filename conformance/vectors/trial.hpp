@@ -1,0 +1,40 @@
+// Compares a kernel's output with the oracle's, under one supposition about the kernel.
+#pragma once
+
+#include "conformance/replay/judge.hpp"
+#include "conformance/vectors/task.hpp"
+
+namespace step5::vectors {
+
+class Trial {
+ public:
+  /// `found` is in the reference's own form. The task must outlive the trial.
+  Trial(const Task& task, Rows found, DType storage);
+
+  const Task& task() const { return task_; }
+
+  /// `fault` may be null.
+  Judgement compare(const Variant* fault, oracle::Tolerance tolerance) const;
+  /// Whether the fault can occur in the task, and the case holds all that it would read.
+  bool admits(const Variant& fault) const;
+
+ private:
+  /// The step's recipe with the fault; empty if the fault leaves the step alone.
+  std::optional<oracle::Recipe> faulty(const Step& step, const Variant* fault) const;
+
+  const Task& task_;
+  std::vector<oracle::Estimates> inputs_;
+  Rows found_;
+  oracle::Format storage_;
+};
+
+/// The output as rows in the reference's own form. An InputError for a wrong type or shape.
+Rows read_output(const Task& task, const Tensor& output, const std::string& origin);
+
+/// Fills in everything about a failure but its verdict and causes.
+void describe_failure(const Task& task, const Judgement& failure, Result& result);
+
+/// As judge(), but never `exact`: for testing the bounds against the reference itself.
+Result judge_by_bounds(const Case& problem, const Tensor& output);
+
+}  // namespace step5::vectors
