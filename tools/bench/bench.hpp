@@ -22,6 +22,9 @@ double median_seconds(int count, const std::function<void()>& timed,
 /// Products on one core, beside Eigen's FP32 in the same run.
 std::vector<Measurement> cpu_products();
 
+/// Converting experts in memory on one core, with error reports and without files.
+std::vector<Measurement> conversion();
+
 /// Encoding beside Hugging Face tokenizers, if `python` has it; and encoding and parsing of long
 /// runs.
 std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std::string& python);

@@ -29,6 +29,7 @@ Action bench(Command& command) {
   return [tokenizer, python] {
     fmt::print("{:<40}{:>8}{:>9}  {:<19}{}\n", "work (medians)", "ours", "peer's", "unit", "peer");
     print(bench::cpu_products());
+    print(bench::conversion());
     print(bench::text_layer(*tokenizer, *python));
     if (const std::string obstacle = cuda::unavailable_reason(); !obstacle.empty()) {
       fmt::print("cuda: skipped, {}\n", obstacle);
