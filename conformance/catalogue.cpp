@@ -38,8 +38,9 @@ Edit both(const Edit& first, const Edit& second) {
 
 Edit output_in(Format format) {
   return [=](Recipe& recipe, const Site& /*site*/) {
-    recipe.output = format;
-    return true;
+    const int before = recipe.actual_output().digits;
+    recipe.output = pinned(format);
+    return format.digits != before;
   };
 }
 
@@ -93,10 +94,40 @@ bool swap_projections(Recipe& recipe, const Site& site) {
 
 Edit working_in(Format for_bf16, Format for_e4m3) {
   return [=](Recipe& recipe, const Site& /*site*/) {
-    recipe.in_place_of_bf16 = for_bf16;
     recipe.in_place_of_e4m3 = for_e4m3;
-    return true;
+    return std::exchange(recipe.in_place_of_bf16, for_bf16) != for_bf16;
   };
+}
+
+Edit inputs_in(const Coding& coding) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    auto* experts = std::get_if<Experts>(&recipe.op);
+    if (experts == nullptr)
+      return std::exchange(std::get<Product>(recipe.op).input, coding) != coding;
+    const Coding before = experts->input_coding(recipe);
+    experts->input = coding;
+    return before != coding;
+  };
+}
+
+Edit misreading_nvfp4(bool Nvfp4Reading::*mistake) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    if (auto* experts = std::get_if<Experts>(&recipe.op)) {
+      return experts->reading.*mistake = experts->stack.is_nvfp4();
+    }
+    auto& product = std::get<Product>(recipe.op);
+    return product.reading.*mistake = product.weight.nvfp4;
+  };
+}
+
+Edit cache_in(const Coding& coding) {
+  return both(set(&Attention::keys, coding), set(&Attention::values, coding));
+}
+
+bool keep_stored_weights(Recipe& recipe, const Site& /*site*/) {
+  auto* norm = std::get_if<Norm>(&recipe.op);
+  Format& format = norm != nullptr ? norm->weights : std::get<Product>(recipe.op).weights;
+  return recipe.actual(std::exchange(format, f32)) != f32;
 }
 
 Taps every_tap() {
@@ -121,6 +152,9 @@ std::vector<Fault> make_catalogue() {
   const Taps acts{mlp_act, expert_act, shared_act};
   const Taps experts{expert_gate, expert_up, expert_out};
   const Taps router{router_ids, router_weights};
+
+  const Taps products = product_taps();
+  const Coding int8_f16_scale{int8, 32, f16};
 
   std::vector<Variant> other_eps;
   for (const double eps : {1e-6, 1e-8, 1e-7, 1e-12, 1e-4, 1e-3, 1e-2}) {
@@ -162,6 +196,9 @@ std::vector<Fault> make_catalogue() {
       {{index_k}, set(&Norm::subtracts_mean, false)},
       {{index_k}, change<Norm>([](Norm& op, const Site&) {
          op.subtracts_mean = op.divides_by_deviation = false; op.bias = {}; })}}},
+    {"index-weights-fp32", approximate, "did not round the indexer's FP32 weights to BF16",
+     "Round sparse_indexer_w and the indexer's norm weights and bias to BF16 as they are loaded.",
+     over({{index_weights, index_q, index_k}}, keep_stored_weights)},
     {"summary-plain-mean", wrong, "averaged a region's keys evenly",
      "Weight each key by exp(z), dimension by dimension.",
      over({{summaries}}, set(&Summary::plain_mean, true))},
@@ -219,7 +256,7 @@ std::vector<Fault> make_catalogue() {
     {"swiglu-clamp-before-silu", approximate, "clamped the gate before SiLU",
      "Apply SiLU first, then the limit.", over({acts}, set(&Glu::clamps_before_silu, true))},
     {"swiglu-bf16", approximate, "rounded SiLU before the product",
-     "Keep SwiGLU in FP32 and round once, at the end.", over({acts}, set(&Glu::silu, bf16))},
+     "Keep SwiGLU in FP32 and round once, at the end.", over({acts}, set(&Glu::silu, pinned(bf16)))},
     {"router-bf16", approximate, "rounded the router's logits to BF16",
      "Keep the router's logits in FP32.", over({{router_logits}}, output_in(bf16))},
     {"router-softmax", wrong, "scored experts by softmax",
@@ -250,6 +287,12 @@ std::vector<Fault> make_catalogue() {
      "Quantise each block of 128 inputs to E4M3 with its own scale.",
      {{experts, on_fp8_stacks(set(&Experts::quantizes_input, false))},
       {experts, on_fp8_stacks(both(set(&Experts::quantizes_input, false), set(&Experts::dequantized, bf16)))}}},
+    {"nvfp4-nibbles-swapped", wrong, "took the even NVFP4 element from the high nibble",
+     "The even element is the low nibble.",
+     over({products, experts}, misreading_nvfp4(&Nvfp4Reading::swaps_nibbles))},
+    {"nvfp4-scale-inverted", wrong, "divided by NVFP4's global scale",
+     "Multiply by weight_scale_2: a weight is code · block scale · global scale.",
+     over({products, experts}, misreading_nvfp4(&Nvfp4Reading::inverts_global_scale))},
     {"routed-sum-unrounded", approximate, "did not round the routed sum",
      "Round the routed sum to BF16 before adding the shared expert.",
      over({{routed_out}}, output_in(f32))},
@@ -270,6 +313,23 @@ std::vector<Fault> make_catalogue() {
     {"activations-f16", approximate, "worked in F16 where the model uses BF16",
      "Use BF16 for activations and caches, or accept `approximate`.",
      {{every_tap(), working_in(f16, e4m3)}}},
+    {"activations-int8", approximate, "quantised a product's inputs to 8-bit integers",
+     "Declare it under product_inputs in the port's profile.",
+     {{products, inputs_in(int8_blocks)}, {products, inputs_in(int8_f16_scale)},
+      {products, inputs_in({int8, 256})}, {products, inputs_in({int8, whole_row})}}},
+    {"activations-fp8", approximate, "quantised a product's inputs to FP8",
+     "Declare it under product_inputs in the port's profile.",
+     {{products, inputs_in(fp8_blocks)}, {products, inputs_in({e4m3, whole_row})}}},
+    {"activations-nvfp4", approximate, "quantised a product's inputs to NVFP4",
+     "Keep activations in BF16, or declare it under product_inputs in the port's profile.",
+     {{products, inputs_in(nvfp4_blocks)}, {products, inputs_in({e2m1, 16, e4m3, true})}}},
+    {"cache-fp8", approximate, "kept keys and values in FP8",
+     "Declare it under cache in the port's profile.",
+     {{{attn_heads}, cache_in({e4m3})}, {{attn_heads}, cache_in({e5m2})}}},
+    {"cache-int8", approximate, "kept keys and values as 8-bit integers",
+     "Declare it under cache in the port's profile.",
+     {{{attn_heads}, cache_in(int8_blocks)}, {{attn_heads}, cache_in(int8_f16_scale)},
+      {{attn_heads}, cache_in({int8, whole_row})}}},
   };
   // clang-format on
 }
@@ -281,6 +341,13 @@ std::optional<Recipe> Variant::recipe_for(const Graph& graph, NodeId node) const
   Recipe recipe = graph[node].recipe;
   if (!edit(recipe, {graph.model(), graph[node].id})) return std::nullopt;
   return recipe;
+}
+
+std::vector<Tap> product_taps() {
+  return {q_proj,       k_proj,      v_proj,        g_proj,      index_q_proj,
+          index_k_proj, index_z,     index_weights, attn_out,    mlp_gate,
+          mlp_up,       mlp_out,     router_logits, expert_gate, expert_up,
+          expert_out,   shared_gate, shared_up,     shared_out,  logits};
 }
 
 const std::vector<Fault>& catalogue() {

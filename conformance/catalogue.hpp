@@ -36,6 +36,9 @@ struct Fault {
   std::vector<Variant> variants;
 };
 
+/// The taps that are a matrix times an input.
+std::vector<Tap> product_taps();
+
 /// In the order of the taps where they are first seen.
 const std::vector<Fault>& catalogue();
 

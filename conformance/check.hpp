@@ -1,7 +1,9 @@
 // Judges a port's trace by replay. docs/bounds.md explains how.
 #pragma once
 
+#include "conformance/profile/profile.hpp"
 #include "conformance/report/report.hpp"
+#include "conformance/weights/needs.hpp"
 #include "golden/trace.hpp"
 
 namespace step5 {
@@ -17,8 +19,18 @@ struct CheckOptions {
   bool fail_fast = false;
   bool coverage = true;
   bool drift = false;
+  /// What the port does differently on purpose.
+  Profile profile;
 };
 
+/// For a port's own weights, pass a model from ref_cpu/checkpoint/overlay.hpp.
 Report check(const Model& model, const Trace& trace, const CheckOptions& options = {});
+
+/// The weights that the same check reads.
+std::vector<NeededWeight> weights_needed(const Model& model, const Trace& trace,
+                                         const CheckOptions& options = {});
+
+/// The options' profile, with what else the trace shows the port to do.
+Profile draft_profile(const Model& model, const Trace& trace, const CheckOptions& options = {});
 
 }  // namespace step5

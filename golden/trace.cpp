@@ -3,31 +3,18 @@
 #include "golden/regions.hpp"
 #include "golden/trace_layout.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/spelling.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 
 namespace step5 {
 namespace {
 
-Index edit_distance(std::string_view a, std::string_view b) {
-  std::vector<Index> cost = position_range(0, std::ssize(b) + 1);
-  for (const char letter : a) {
-    Index diagonal = cost[0]++;
-    for (std::size_t j = 1; j < cost.size(); ++j) {
-      const Index replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = cost[j];
-      cost[j] = std::min({replaced, cost[j] + 1, cost[j - 1] + 1});
-    }
-  }
-  return cost.back();
-}
-
 std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<TapId>& taps) {
-  const std::string name = stored.tensor->spec.name.substr(0, 100);
-  const TapId nearest =
-      std::ranges::min(taps, {}, [&](TapId id) { return edit_distance(name, id.name()); });
+  std::vector<std::string> names(taps.size());
+  std::ranges::transform(taps, names.begin(), &TapId::name);
   return fmt::format("{} is not a tap{} and was not checked; the nearest valid name is {}",
                      stored.origin(), stored.id ? " of this model (is it another model's?)" : "",
-                     nearest.name());
+                     nearest_spelling(stored.tensor->spec.name, names));
 }
 
 }  // namespace

@@ -54,15 +54,15 @@ class Block {
   Index group_;
 };
 
-/// Collects rows that go into a product, with whatever quantising the tolerance admits.
+/// Collects rows that go into a product, coded, or with whatever quantising the tolerance admits.
 template <class RowOf>
-Factor gather(const Arithmetic& a, Index count, RowOf row_of) {
+Factor gather(const Arithmetic& a, const Coding& coding, Index count, RowOf row_of) {
   std::vector<std::span<const Uncertain>> rows(count);
   std::vector<std::vector<Uncertain>> copies;
   for (Index i = 0; i < count; ++i) {
     rows[i] = row_of(i);
-    if (a.tolerance == Tolerance::conformant) continue;
-    a.quantized(copies.emplace_back(rows[i].begin(), rows[i].end()));
+    if (a.tolerance == Tolerance::conformant && coding.is_none()) continue;
+    a.encode(coding, copies.emplace_back(rows[i].begin(), rows[i].end()));
     rows[i] = copies.back();
   }
   return Factor(rows);
@@ -117,13 +117,14 @@ Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
     const Block block(op, q, regions, group, task / op.heads.groups * task_queries);
     const Index queries = std::ssize(block.queries);
     const Index count = std::ssize(block.keys);
-    const auto history = [&](const Estimates& cache) {
-      return gather(a, count, [&](Index j) { return part(cache.at(block.keys[j]), group, dim); });
+    const auto history = [&](const Estimates& cache, const Coding& coding) {
+      return gather(a, coding, count,
+                    [&](Index j) { return part(cache.at(block.keys[j]), group, dim); });
     };
     const std::vector<Uncertain> dots = dot_products(
-        gather(a, queries,
+        gather(a, op.queries, queries,
                [&](Index i) { return part(q[block.queries[i].row], block.queries[i].head, dim); }),
-        history(keys));
+        history(keys, op.keys), op.queries.codes == e4m3 ? dim : 0);
 
     Grid p(queries, count);
     Grid unsteadiness(queries, count);
@@ -132,7 +133,7 @@ Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
               scales[block.queries[i].head], p[i], unsteadiness[i]);
     }
 
-    const Factor v = history(values);
+    const Factor v = history(values, op.values);
     const Grid v_columns = v.values.transposed();
     const Grid v_squares = v_columns.squared();
     const Grid p_squares = p.squared();

@@ -1,6 +1,17 @@
 #include "conformance/oracle/oracle.hpp"
 
 namespace step5::oracle {
+namespace {
+
+/// The ranks' parts are not in the trace. The squares of a product's terms add up to about the
+/// mean square of its outputs.
+double mean_square(std::span<const Uncertain> x) {
+  double total = 0;
+  for (const Uncertain& value : x) total += square(value.value);
+  return total / static_cast<double>(x.size());
+}
+
+}  // namespace
 
 Estimates apply(const Gate& op, const Arithmetic& a, const Estimates& heads,
                 const Estimates& gates) {
@@ -15,8 +26,11 @@ Estimates apply(const Gate& op, const Arithmetic& a, const Estimates& heads,
 
 Estimates apply(const Addition& op, const Arithmetic& a, const Estimates& x, const Estimates& y) {
   return for_each_row(x.positions(), x.width(), [&](Index row, std::span<Uncertain> sum) {
+    const double squares = mean_square(x[row]) + mean_square(y[row]);
     for (Index i = 0; i < x.width(); ++i) {
       sum[i] = a.narrowed(x[row][i]) + a.narrowed(y[row][i]) * op.second_scale;
+      // Each operand was rounded on each rank, and then their sum.
+      sum[i] = sum[i].with_noise(2 * op.reduce.variance(sum[i].value, squares));
     }
   });
 }
@@ -72,10 +86,14 @@ Estimates apply(const Shares& op, const Arithmetic& a, const Estimates& logits,
   });
 }
 
-Estimates apply(const Mix& /*op*/, const Arithmetic& a, const Estimates& outputs,
+Estimates apply(const Mix& op, const Arithmetic& a, const Estimates& outputs,
                 const Estimates& weights) {
   const Index hidden = outputs.width() / weights.width();
   return for_each_row(outputs.positions(), hidden, [&](Index row, std::span<Uncertain> y) {
+    double squares = 0;
+    for (Index slot = 0; slot < weights.width(); ++slot) {
+      squares += square(weights[row][slot].value) * mean_square(part(outputs[row], slot, hidden));
+    }
     for (Index i = 0; i < hidden; ++i) {
       Sum sum;
       double partial = 0;  // an approximate port may keep the running sum in BF16
@@ -85,7 +103,8 @@ Estimates apply(const Mix& /*op*/, const Arithmetic& a, const Estimates& outputs
         const Uncertain running = a.narrowed(partial);
         sum.add(a.narrowed(term).off_by(running.reach));
       }
-      y[i] = sum.total();
+      // The slots' outputs in the trace were themselves rounded from the ranks' parts.
+      y[i] = sum.total().with_noise(2 * op.reduce.variance(partial, squares));
     }
   });
 }

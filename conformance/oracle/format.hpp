@@ -15,6 +15,7 @@ struct Format {
   int digits;        ///< significant bits
   int min_exponent;  ///< below this the grid stops getting finer
   double saturation = std::numeric_limits<double>::infinity();
+  bool is_pinned = false;  ///< see pinned()
 
   bool operator==(const Format&) const = default;
 
@@ -37,6 +38,22 @@ constexpr Format f16{11, -14};
 constexpr Format bf16{8, -126};
 constexpr Format e4m3{4, -6, 448};
 constexpr Format e5m2{3, -14};
+constexpr Format e2m1{2, 0, 6};
+constexpr Format int8{7, 6, 127};
+
+/// The format itself, even in a port that works in another type where the model has BF16 or E4M3.
+constexpr Format pinned(Format format) {
+  format.is_pinned = format == bf16 || format == e4m3 || format.is_pinned;
+  return format;
+}
+
+/// For a float format.
+inline DType type_of(Format format) {
+  if (format.digits == e5m2.digits) return DType::e5m2;
+  if (format.digits == e4m3.digits) return DType::e4m3;
+  if (format.digits == bf16.digits) return DType::bf16;
+  return format.digits == f16.digits ? DType::f16 : DType::f32;
+}
 
 /// Types at least as wide as FP32, integers among them, count as FP32.
 inline Format format_of(DType type) {

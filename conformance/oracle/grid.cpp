@@ -46,7 +46,8 @@ Factor::Factor(const std::vector<std::span<const Uncertain>>& rows)
   reaches = part_of(rows, &Uncertain::reach);
 }
 
-std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_chain) {
+std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_chain,
+                                    AllReduce reduce) {
   const Grid sums = multiply(x.values, w.values);
   const Grid squares = multiply(x.squares, w.squares);
   std::vector<Uncertain> result(sums[0], sums[sums.rows()]);
@@ -64,7 +65,8 @@ std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_
   for (Index i = 0; i < count; ++i) {
     result[i] =
         result[i].with_noise(accumulation_variance(x.values.columns(), sums[0][i], squares[0][i]) +
-                             fp8_accumulation_variance(fp8_chain, sums[0][i], squares[0][i]));
+                             fp8_accumulation_variance(fp8_chain, sums[0][i], squares[0][i]) +
+                             reduce.variance(sums[0][i], squares[0][i]));
     result[i].reach = result[i].limit();
   }
   return result;

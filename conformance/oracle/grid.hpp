@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "conformance/oracle/ops.hpp"
 #include "conformance/oracle/uncertain.hpp"
 
 namespace step5::oracle {
@@ -65,6 +66,7 @@ struct Factor {
 
 /// Every row of x with every row of w, as [x's rows, w's rows]. `fp8_chain` is the length of the
 /// sums that a port may take with Hopper's FP8 instruction, or zero.
-std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_chain = 0);
+std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_chain = 0,
+                                    AllReduce reduce = {});
 
 }  // namespace step5::oracle

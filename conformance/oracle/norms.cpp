@@ -58,12 +58,18 @@ void rotate(const Norm& op, const Arithmetic& a, std::span<const Turn> turns,
 }  // namespace
 
 Estimates apply(const Norm& op, const Arithmetic& a, const Estimates& x) {
+  const auto as_used = [&](const Weight& stored) {
+    std::vector<float> values = stored ? stored.floats() : std::vector<float>();
+    for (float& value : values)
+      value = static_cast<float>(a.recipe.actual(op.weights).round(value));
+    return values;
+  };
   std::vector<Uncertain> scales;
-  for (const float weight : op.weight.floats()) {
+  for (const float weight : as_used(op.weight)) {
     const double scale = op.scale.round(f32.round(weight + op.weight_offset));
     scales.push_back(a.narrowed(Uncertain(scale).off_by(fp32_error * (1 + std::abs(weight)))));
   }
-  const std::vector<float> bias = op.bias ? op.bias.floats() : std::vector<float>();
+  const std::vector<float> bias = as_used(op.bias);
   const Index dim = std::ssize(scales);
 
   return for_each_row(x.positions(), x.width(), [&](Index row, std::span<Uncertain> y) {

@@ -8,10 +8,18 @@ namespace {
 struct Translation {
   Index tokens;
 
+  /// The oracle does the rounding itself, since it follows the port's working type.
+  template <class AnOp>
+  static AnOp with_stored_weight(AnOp op) {
+    if (std::exchange(op.weight.narrowed, false)) op.weights = bf16;
+    return op;
+  }
+
   static Norm rotating(Norm norm, Rope rope) {
+    norm.bias.narrowed = false;
     norm.rope = rope;
     norm.frequencies = RopeTable(rope).frequencies();
-    return norm;
+    return with_stored_weight(norm);
   }
 
   AnyOp operator()(const Embed& op) const { return Lookup{op.table}; }
@@ -32,7 +40,9 @@ struct Translation {
                     op.rope);
   }
   AnyOp operator()(const Linear& op) const { return Product{op.weight}; }
-  AnyOp operator()(const ScaledLinear& op) const { return Product{op.linear.weight, op.scale}; }
+  AnyOp operator()(const ScaledLinear& op) const {
+    return with_stored_weight(Product{op.linear.weight, op.scale});
+  }
   AnyOp operator()(const RouterLogits& op) const { return Product{op.weight}; }
   AnyOp operator()(const ExpertLinear& op) const { return Experts{op.stack}; }
   AnyOp operator()(const Summarize& op) const { return Summary{op.region}; }
@@ -68,12 +78,30 @@ Positions cover(const Positions& positions, RangeOf range_of) {
 
 }  // namespace
 
+std::vector<float> ScaleGrid::stored_row(const Matrix& matrix, Index row) const {
+  std::vector<float> values = matrix.row(row);
+  for (std::size_t i = 0; swaps_pairs && i < values.size(); i += 2)
+    std::swap(values[i], values[i + 1]);
+  return values;
+}
+
+ScaleGrid Nvfp4Reading::scales_of(const Weight& weight, Index matrix, Format scaled) const {
+  const float g = weight.global_scale(matrix);
+  return {
+      .scales = {inverts_global_scale ? 1 / g : g}, .scaled = scaled, .swaps_pairs = swaps_nibbles};
+}
+
 bool Experts::has_fp8_inputs(const Recipe& recipe) const {
-  return stack.is_fp8() && quantizes_input && recipe.actual(e4m3) == e4m3;
+  return input_coding(recipe) == fp8_blocks;
+}
+
+Coding Experts::input_coding(const Recipe& recipe) const {
+  if (input) return *input;
+  return stack.is_fp8() && quantizes_input && recipe.actual(e4m3) == e4m3 ? fp8_blocks : Coding{};
 }
 
 ScaleGrid Experts::scales_of(Index expert) const {
-  if (!stack.is_fp8()) return {};
+  if (!stack.is_fp8()) return reading.scales_of(stack.values, expert, dequantized);
   const Index rows = stack.scales.spec.shape[1];
   const Index columns = stack.scales.spec.shape[2];
   const std::vector<float> stored = stack.scales_of(expert);

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "conformance/oracle/format.hpp"
+#include "conformance/oracle/coding.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/model/ops.hpp"
 #include "ref_cpu/model/rows.hpp"
@@ -26,7 +26,8 @@ struct Norm {
   bool divides_by_deviation = false;  ///< and not by the RMS
   bool enabled = true;
   Format input = f32;
-  Format scale = f32;  ///< of weight + offset
+  Format weights = f32;  ///< what the weight and the bias are rounded to before use
+  Format scale = f32;    ///< of weight + offset
 
   Rope rope;
   std::vector<float> frequencies;
@@ -35,9 +36,17 @@ struct Norm {
   Format table = bf16;
 };
 
-struct Product {
-  Weight weight;
-  std::optional<double> scale;  ///< applied after rounding to BF16
+/// A sum whose parts are taken on different ranks, rounded, and then added in that format.
+struct AllReduce {
+  Format format = f32;
+  Index ranks = 1;
+
+  bool operator==(const AllReduce&) const = default;
+  /// What it adds to a sum whose terms' squares add up to `squares`.
+  double variance(double sum, double squares) const {
+    if (format == f32) return 0;
+    return static_cast<double>(ranks) * std::ldexp(sum * sum + squares, -2 * format.digits) / 3;
+  }
 };
 
 /// How stored weights become real ones. The default leaves them as they are.
@@ -46,10 +55,31 @@ struct ScaleGrid {
   Index output_stride = 0;
   Index input_stride = 0;
   Format scaled = f32;  ///< of weight · scale
+  bool swaps_pairs = false;
 
+  /// Before scaling.
+  std::vector<float> stored_row(const Matrix& matrix, Index row) const;
   float operator()(Index output, Index input_block) const {
     return scales[output / fp8_block * output_stride + input_block * input_stride];
   }
+};
+
+/// The ways to misread NVFP4.
+struct Nvfp4Reading {
+  bool swaps_nibbles = false;
+  bool inverts_global_scale = false;
+
+  /// For one matrix of a weight in any format but FP8.
+  ScaleGrid scales_of(const Weight& weight, Index matrix, Format scaled) const;
+};
+
+struct Product {
+  Weight weight;
+  std::optional<double> scale;  ///< applied after rounding to BF16
+  Format weights = f32;         ///< what they are rounded to before use
+  Coding input;
+  AllReduce reduce;
+  Nvfp4Reading reading;
 };
 
 /// A grid can be mixed up with its transpose in either direction.
@@ -62,8 +92,12 @@ struct Experts {
   bool quantizes_input = true;  ///< FP8 stacks only
   ScaleOrder scale_order = ScaleOrder::row_major;
   Format dequantized = f32;
+  std::optional<Coding> input;  ///< in place of what the stack's format calls for
+  AllReduce reduce;
+  Nvfp4Reading reading;
 
   bool has_fp8_inputs(const Recipe& recipe) const;
+  Coding input_coding(const Recipe& recipe) const;
   ScaleGrid scales_of(Index expert) const;
 };
 
@@ -94,7 +128,8 @@ struct Attention {
   std::optional<Index> window;
   std::optional<Index> region;  ///< set when only the chosen regions are visible
   bool groups_interleaved = false;
-  Weight head_scales;  ///< in place of head_dim^−½
+  Weight head_scales;            ///< in place of head_dim^−½
+  Coding queries, keys, values;  ///< each head is coded on its own
 
   Index group_of(Index head) const {
     return groups_interleaved ? head % heads.groups : head / heads.per_group();
@@ -111,6 +146,7 @@ struct Gate {
 
 struct Addition {
   double second_scale = 1;
+  AllReduce reduce;
 };
 
 struct Glu {
@@ -139,7 +175,9 @@ struct Shares {
   bool normalizes = true;
 };
 
-struct Mix {};
+struct Mix {
+  AllReduce reduce;
+};
 
 using AnyOp = std::variant<Lookup, Norm, Product, Experts, Summary, Scores, Regions, Attention,
                            Gate, Addition, Glu, Routing, Shares, Mix>;
@@ -150,12 +188,16 @@ struct Recipe {
   Format output = f32;
   Format in_place_of_bf16 = bf16;
   Format in_place_of_e4m3 = e4m3;
+  /// How a cache keeps the result, in heads of `cached_width`. A trace may hold either form.
+  Coding cached;
+  Index cached_width = 0;
 
   /// The format really used where the specification says `specified`.
   Format actual(Format specified) const {
     if (specified == bf16) return in_place_of_bf16;
     return specified == e4m3 ? in_place_of_e4m3 : specified;
   }
+  Format actual_output() const { return actual(output); }
   bool is_choice() const {
     return std::holds_alternative<Regions>(op) || std::holds_alternative<Routing>(op);
   }

@@ -25,6 +25,8 @@ struct Arithmetic {
   Uncertain narrowed(Uncertain x) const;
   /// The inputs of a product, which an approximate port may have quantised.
   void quantized(std::span<Uncertain> x) const;
+  /// The inputs of a product, replaced by what the coding makes of them.
+  void encode(const Coding& coding, std::span<Uncertain> x) const;
 };
 
 using Operands = std::vector<const Estimates*>;

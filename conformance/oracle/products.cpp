@@ -18,14 +18,21 @@ struct Batch {
   std::vector<std::span<Uncertain>> outputs;
 };
 
-void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, Index fp8_chain) {
+/// The length of the sums that a port may take with Hopper's FP8 instruction.
+Index fp8_chain_of(const Coding& input, Index columns) {
+  if (input.codes != e4m3 && input.codes != e5m2) return 0;
+  return input.block == 0 || input.block == whole_row ? columns : input.block;
+}
+
+void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, const Coding& input,
+             AllReduce reduce) {
   const Factor x({batch.inputs.begin(), batch.inputs.end()});
   const Index stripe = stripe_rows(std::ssize(batch.inputs), w.columns);
   parallel_for(ceil_div(w.rows, stripe), [&](Index task) {
     const Index first = task * stripe;
     Grid weights(std::min(stripe, w.rows - first), w.columns);
     for (Index n = 0; n < weights.rows(); ++n) {
-      const std::vector<float> stored = w.row(first + n);
+      const std::vector<float> stored = scale_of.stored_row(w, first + n);
       for (Index k = 0; k < w.columns; k += fp8_block) {
         const double scale = scale_of(first + n, k / fp8_block);
         for (Index i = k; i < std::min(k + fp8_block, w.columns); ++i) {
@@ -36,30 +43,12 @@ void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, Ind
     if (scale_of.scaled != f32)
       weights = weights.map([&](double v) { return scale_of.scaled.round(v); });
     const Index count = weights.rows();
-    const std::vector<Uncertain> sums = dot_products(x, Factor(std::move(weights)), fp8_chain);
+    const std::vector<Uncertain> sums =
+        dot_products(x, Factor(std::move(weights)), fp8_chain_of(input, w.columns), reduce);
     for (Index row = 0; row < std::ssize(batch.outputs); ++row) {
       std::ranges::copy(part(std::span(sums), row, count), batch.outputs[row].begin() + first);
     }
   });
-}
-
-/// Replaces each value by code · scale. Ports reach x / s by different routes, so a value within
-/// a few ulps of a tie may round either way.
-void quantize_blocks(const Arithmetic& a, std::span<Uncertain> x) {
-  for (Index first = 0; first < std::ssize(x); first += fp8_block) {
-    const auto block = x.subspan(first, std::min(fp8_block, std::ssize(x) - first));
-    Uncertain largest = std::ranges::max(block, {}, [](Uncertain v) { return std::abs(v.value); });
-    largest.value = std::max(std::abs(largest.value), 1e-10);
-    const float scale = activation_scale(static_cast<float>(largest.value));
-    const Uncertain drift(1, largest.variance / square(largest.value),
-                          largest.reach / largest.value);
-    for (Uncertain& value : block) {
-      Uncertain scaled = value * drift * (1.0F / scale);
-      scaled.value = static_cast<float>(scaled.value);
-      const Uncertain code = a.round(scaled.off_by(fp32_error * std::abs(scaled.value)), e4m3);
-      value = code.variance == 0 && drift.variance == 0 ? code.value * scale : code * drift * scale;
-    }
-  }
 }
 
 /// A slot whose expert is in doubt may hold an unrelated output of the same size.
@@ -83,10 +72,11 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
   Estimates y(x.positions(), w.rows);
   Batch batch;
   for (Index row = 0; row < x.size(); ++row) {
-    a.quantized(batch.inputs.emplace_back(x[row].begin(), x[row].end()));
+    a.encode(op.input, batch.inputs.emplace_back(x[row].begin(), x[row].end()));
     batch.outputs.push_back(y[row]);
   }
-  project(batch, w, {}, 0);
+  project(batch, w, op.reading.scales_of(op.weight, 0, a.recipe.actual(op.weights)), op.input,
+          op.reduce);
   if (op.scale) {
     for (Uncertain& value : y.values()) value = a.round(value, bf16) * *op.scale;
   }
@@ -95,7 +85,7 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
 
 Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids) {
   const ExpertStack& stack = op.stack;
-  const bool fp8_inputs = op.has_fp8_inputs(a.recipe);
+  const Coding coding = op.input_coding(a.recipe);
   const std::vector<ExpertBatch> batches = batches_by_expert(ids);
   Estimates y(x.positions(), ids.width() * stack.outputs());
 
@@ -104,11 +94,10 @@ Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, cons
     Batch batch;
     for (const Assignment use : uses) {
       const auto input = input_of(x, use, stack.inputs());
-      auto& copy = batch.inputs.emplace_back(input.begin(), input.end());
-      fp8_inputs ? quantize_blocks(a, copy) : a.quantized(copy);
+      a.encode(coding, batch.inputs.emplace_back(input.begin(), input.end()));
       batch.outputs.push_back(part(y[use.row], use.slot, stack.outputs()));
     }
-    project(batch, stack.values_of(expert), op.scales_of(expert), fp8_inputs ? fp8_block : 0);
+    project(batch, stack.values_of(expert), op.scales_of(expert), coding, op.reduce);
 
     // Only the last projection carries the doubt, so that it is counted once.
     if (x.width() == stack.inputs() && ids.width() > 1) return;

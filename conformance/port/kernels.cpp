@@ -60,6 +60,35 @@ float thirteen_bit_dot(Floats a, Floats b) {
   return acc;
 }
 
+float largest_magnitude(Floats x) {
+  return std::max(std::abs(std::ranges::max(x, {}, fabsf)), oracle::least_magnitude);
+}
+
+/// Code · scale for each value. Integer codes round their ties away from zero, as C's roundf does.
+void encode(const oracle::Coding& coding, std::span<float> x) {
+  const auto top = static_cast<float>(coding.codes.saturation);
+  const float global = coding.global_scale.value_or(largest_magnitude(x) / top /
+                                                    static_cast<float>(coding.scale.saturation));
+  const Index length = coding.block == 0 ? std::ssize(x) : coding.block;
+  for (Index first = 0; first < std::ssize(x); first += length) {
+    const auto block = x.subspan(first, std::min(length, std::ssize(x) - first));
+    const float fitted = coding.block == 0 ? global : largest_magnitude(block) / top;
+    const float scale = static_cast<float>(coding.scale.round(fitted / global)) * global;
+    for (float& value : block) {
+      const float ratio = scale == 0 ? 0 : value / (coding.codes_follow_rounding ? scale : fitted);
+      const double tie_free = coding.codes == oracle::int8 ? std::round(ratio) : ratio;
+      value = static_cast<float>(coding.codes.round(tie_free)) * scale;
+    }
+  }
+}
+
+Rows encoded(const oracle::Coding& coding, Rows x, Index width) {
+  for (Index i = 0; !coding.is_none() && i < std::ssize(x.values()) / width; ++i) {
+    encode(coding, part(x.values(), i, width));
+  }
+  return x;
+}
+
 }  // namespace
 
 float Kernels::round(float x, oracle::Format format) const {
@@ -78,19 +107,34 @@ float Kernels::dot(Floats a, Floats b) const {
   return sum;
 }
 
+float Kernels::reduced_dot(Floats a, Floats b, oracle::AllReduce reduce) const {
+  if (reduce.format == oracle::f32) return dot(a, b);
+  const Index length = ceil_div(std::ssize(a), reduce.ranks);
+  double sum = 0;
+  for (Index first = 0; first < std::ssize(a); first += length) {
+    sum = reduce.format.round(
+        sum + reduce.format.round(dot(piece(a, first, length), piece(b, first, length))));
+  }
+  return static_cast<float>(sum);
+}
+
 float Kernels::fp8_dot(Floats a, Floats b) const {
   return style.fp8_accumulator ? thirteen_bit_dot(a, b) : dot(a, b);
 }
 
 Rows Kernels::operator()(const oracle::Product& op, const Inputs& in) const {
-  const Rows& x = *in[0];
   const Matrix w = op.weight.read();
+  const Rows x = encoded(op.input, *in[0], w.columns);
+  const oracle::ScaleGrid grid = op.reading.scales_of(op.weight, 0, oracle::f32);
   Rows y(x.positions(), w.rows);
   parallel_for(ceil_div(w.rows, 64), [&](Index task) {
     for (Index n = 64 * task; n < std::min(64 * task + 64, w.rows); ++n) {
-      const std::vector<float> weights = w.row(n);
+      std::vector<float> weights = grid.stored_row(w, n);
+      if (op.weights != oracle::f32) {
+        for (float& weight : weights) weight = round(weight, op.weights);
+      }
       for (Index row = 0; row < x.size(); ++row) {
-        const float sum = dot(x[row], weights);
+        const float sum = reduced_dot(x[row], weights, op.reduce) * grid(n, 0);
         y[row][n] = op.scale ? round(sum, oracle::bf16) * static_cast<float>(*op.scale) : sum;
       }
     }
@@ -102,16 +146,23 @@ Rows Kernels::operator()(const oracle::Experts& op, const Inputs& in) const {
   const ExpertStack& stack = op.stack;
   const Index width = stack.inputs();
   const bool quantizes = op.has_fp8_inputs(recipe);
+  const Rows inputs =
+      encoded(quantizes ? oracle::Coding{} : op.input_coding(recipe), *in[0], width);
   const std::vector<ExpertBatch> batches = batches_by_expert(*in[1]);
   Rows y(in[0]->positions(), in[1]->width() * stack.outputs());
 
   parallel_for(std::ssize(batches), [&](Index task) {
-    const std::vector<float> weights = stack.values_of(batches[task].expert).floats();
     const oracle::ScaleGrid weight_scales = op.scales_of(batches[task].expert);
+    const Matrix stored = stack.values_of(batches[task].expert);
+    std::vector<float> weights;
+    for (Index n = 0; n < stored.rows; ++n) {
+      const std::vector<float> row = weight_scales.stored_row(stored, n);
+      weights.insert(weights.end(), row.begin(), row.end());
+    }
     for (const Assignment use : batches[task].uses) {
       const auto output = part(y[use.row], use.slot, stack.outputs());
       for (Index first = 0; first < width; first += fp8_block) {
-        const Floats block = piece(input_of(*in[0], use, width), first, fp8_block);
+        const Floats block = piece(input_of(inputs, use, width), first, fp8_block);
         std::vector<float> codes(block.begin(), block.end());
         float scale = 1;
         if (quantizes) {
@@ -176,7 +227,9 @@ void Kernels::attend(Floats query, float scale, const std::vector<Floats>& keys,
 }
 
 Rows Kernels::operator()(const oracle::Attention& op, const Inputs& in) const {
-  const Rows& q = *in[0];
+  const Rows q = encoded(op.queries, *in[0], op.heads.dim);
+  const Rows cached_keys = encoded(op.keys, *in[1], op.heads.dim);
+  const Rows cached_values = encoded(op.values, *in[2], op.heads.dim);
   const std::vector<float> scales = op.scales();
   Rows y(q.positions(), q.width());
   parallel_for(q.size(), [&](Index row) {
@@ -189,8 +242,8 @@ Rows Kernels::operator()(const oracle::Attention& op, const Inputs& in) const {
         if (op.region &&
             part((*in[3])[row], group, in[3]->width() / op.heads.groups)[key / *op.region] == 0)
           continue;
-        keys.push_back(part(in[1]->at(key), group, op.heads.dim));
-        values.push_back(part(in[2]->at(key), group, op.heads.dim));
+        keys.push_back(part(cached_keys.at(key), group, op.heads.dim));
+        values.push_back(part(cached_values.at(key), group, op.heads.dim));
       }
       attend(part(q[row], head, op.heads.dim), scales[head], keys, values,
              part(y[row], head, op.heads.dim));

@@ -20,6 +20,8 @@ struct Kernels {
  private:
   float round(float x, oracle::Format format) const;
   float dot(std::span<const float> a, std::span<const float> b) const;
+  float reduced_dot(std::span<const float> a, std::span<const float> b,
+                    oracle::AllReduce reduce) const;
   float fp8_dot(std::span<const float> a, std::span<const float> b) const;
   void attend(std::span<const float> query, float scale,
               const std::vector<std::span<const float>>& keys,

@@ -1,5 +1,7 @@
 #include "conformance/replay/causes.hpp"
 
+#include "ref_cpu/checkpoint/overlay.hpp"
+
 namespace step5 {
 namespace {
 
@@ -46,7 +48,7 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
   const bool across_gap = witnesses.across_gap;
   const Positions few = sample(witnesses.rows, screening_rows);
   const Positions failing = united(few, sample(witnesses.rows, confirming_rows));
-  const Positions others = across_gap ? evidence.known(node) : evidence.rows_with_inputs(node);
+  const Positions others = across_gap ? evidence.checkable(node) : evidence.rows_with_inputs(node);
   const Positions rows = united(failing, sample(others, confirming_rows / 2));
   const Demand gaps = evidence.gaps_before(node, failing);
 
@@ -55,22 +57,27 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
         among, [&](Index p) { return !mends(failure.rows.at(p), after.rows.at(p), across_gap); });
   };
 
-  std::vector<Suspect> confirmed;
-  for (Suspect suspect : suspects) {
-    if (!replay_.is_touched(node, gaps, *suspect.variant)) continue;
+  const auto fits = [&](Suspect& suspect) {
     const Scenario scenario{suspect.variant, tolerance};
-    if (2 * rows_left(compare(replay_, node, few, scenario), few) > std::ssize(few)) continue;
+    if (2 * rows_left(compare(replay_, node, few, scenario), few) > std::ssize(few)) return false;
 
     // Across a gap, some failing rows may be flips that the search gave up on.
     const Judgement after = judge(replay_, node, rows, scenario);
     const Index unmended = rows_left(after, failing);
     suspect.rows_left = std::ssize(after.failing);
-    if (across_gap ? 4 * std::max(unmended, suspect.rows_left) > std::ssize(failing)
-                   : unmended > 0) {
-      continue;
-    }
     suspect.error = across_gap ? after.total().squared_error : 0;
-    confirmed.push_back(suspect);
+    return across_gap ? 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing)
+                      : unmended == 0;
+  };
+
+  std::vector<Suspect> confirmed;
+  for (Suspect suspect : suspects) {
+    try {
+      if (replay_.is_touched(node, gaps, *suspect.variant) && fits(suspect))
+        confirmed.push_back(suspect);
+    } catch (const MissingWeight&) {
+      continue;  // the fault reads a weight that the model does not, and that was not given
+    }
   }
   return confirmed;
 }

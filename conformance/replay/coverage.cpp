@@ -1,5 +1,7 @@
 #include "conformance/replay/coverage.hpp"
 
+#include "ref_cpu/checkpoint/overlay.hpp"
+
 namespace step5 {
 namespace {
 
@@ -24,7 +26,7 @@ std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
 void Coverage::add(NodeId node) {
   const Evidence& evidence = replay_.evidence();
   const Positions rows = evidence.rows_with_inputs(node);
-  const Demand gaps = evidence.gaps_before(node, without(evidence.known(node), rows));
+  const Demand gaps = evidence.gaps_before(node, without(evidence.checkable(node), rows));
 
   for (const Fault& fault : catalogue()) {
     Progress& progress = progress_[&fault];
@@ -42,8 +44,12 @@ void Coverage::add(NodeId node) {
     const auto shows_in = [&](Index count) {
       return !compare(replay_, node, sample(rows, count), {&variant}).failing.empty();
     };
-    progress.ruled_out =
-        shows_in(first_rows) || (std::ssize(rows) > first_rows && shows_in(more_rows));
+    try {
+      progress.ruled_out =
+          shows_in(first_rows) || (std::ssize(rows) > first_rows && shows_in(more_rows));
+    } catch (const MissingWeight&) {
+      progress.lacks_weight = true;
+    }
   }
 }
 
@@ -57,7 +63,9 @@ std::vector<BlindSpot> Coverage::blind_spots() const {
     while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
     if (progress.ruled_out || site == graph.size()) continue;
 
-    if (progress.tries > 0) {
+    if (progress.lacks_weight) {
+      spots.push_back({&fault, "it reads a weight that was not given", {}});
+    } else if (progress.tries > 0) {
       spots.push_back({&fault, "it changes nothing in the rows tried; add later or more rows", {}});
     } else {
       spots.push_back({&fault,

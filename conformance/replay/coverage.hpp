@@ -22,6 +22,7 @@ class Coverage {
     bool ruled_out = false;
     Index tries = 0;
     bool behind_gap = false;
+    bool lacks_weight = false;
   };
 
   Replay& replay_;

@@ -45,7 +45,7 @@ std::vector<LayerDrift> measure_drift(const Evidence& evidence, const Demand& ta
         evidence, outputs, [](NodeId /*node*/) { return false; }, keep);
     rerun(evidence, outputs, is_output, measure);
   } catch (const InputError&) {
-    // A value that is not finite ends the table. It is a finding already.
+    // A value that is not finite ends the table, and so does a missing weight. Both are reported.
   }
   return drift;
 }

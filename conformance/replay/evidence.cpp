@@ -16,6 +16,11 @@ const Positions& Evidence::known(NodeId node) const {
   return taps_[node] != nullptr ? taps_[node]->positions() : none;
 }
 
+Positions Evidence::checkable(NodeId node) const {
+  const auto found = unchecked_.find(node);
+  return found == unchecked_.end() ? known(node) : without(known(node), found->second);
+}
+
 Estimates Evidence::usable_rows(NodeId node, const Positions& positions) const {
   const Positions present = shared(positions, known(node));
   if (present.empty()) return {};
@@ -44,7 +49,9 @@ Estimates Evidence::usable_rows(NodeId node, const Positions& positions) const {
     }
     const oracle::Format storage = oracle::format_of(taps_[node]->storage(position));
     std::ranges::transform(stored.at(position), result.begin(), [&](double x) {
-      return storage.step(x) > recipe.output.step(x) ? Uncertain(x).off_by(storage.step(x) / 2) : x;
+      return storage.step(x) > recipe.actual_output().step(x)
+                 ? Uncertain(x).off_by(storage.step(x) / 2)
+                 : x;
     });
   });
 }
@@ -74,8 +81,8 @@ bool Evidence::outruns_storage(NodeId node, const Variant& fault) const {
   if (node == tokens_node || taps_[node] == nullptr) return false;
   const std::optional<oracle::Recipe> recipe = fault.recipe_for(graph_, node);
   const int stored = oracle::format_of(taps_[node]->storage(known(node).front())).digits;
-  return recipe && recipe->actual(recipe->output).digits >
-                       std::max(stored, graph_[node].recipe.output.digits);
+  return recipe && recipe->actual_output().digits >
+                       std::max(stored, graph_[node].recipe.actual_output().digits);
 }
 
 bool Evidence::reveals_choice(NodeId choice, Index position) const {

@@ -17,6 +17,9 @@ class Evidence {
   /// Null when the trace has no row of the node.
   const TraceTap* tap(NodeId node) const { return taps_[node]; }
   const Positions& known(NodeId node) const;
+  /// The known rows that can be replayed with the weights at hand.
+  Positions checkable(NodeId node) const;
+  void set_unchecked(Demand rows) { unchecked_ = std::move(rows); }
 
   /// The port's rows as inputs of the oracle. Rows that are not finite, or not a valid choice, are
   /// left out. A value stored in a narrower type than the tap's stands for an interval.
@@ -35,7 +38,7 @@ class Evidence {
   /// Those of the node's rows whose every input is in the trace. The embedding counts as such,
   /// since it follows exactly from the tokens.
   Positions rows_with_inputs(NodeId node, Positions rows) const;
-  Positions rows_with_inputs(NodeId node) const { return rows_with_inputs(node, known(node)); }
+  Positions rows_with_inputs(NodeId node) const { return rows_with_inputs(node, checkable(node)); }
 
   /// Whether the fault keeps more of the node's precision than the trace stored. The port's rows
   /// are then not what its later ops read.
@@ -49,6 +52,7 @@ class Evidence {
   const Graph& graph_;
   const Trace& trace_;
   std::vector<const TraceTap*> taps_;
+  Demand unchecked_;
 };
 
 }  // namespace step5

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "ref_cpu/checkpoint/overlay.hpp"
+
 namespace step5 {
 namespace {
 
@@ -119,8 +121,16 @@ class Follower {
   }
 
   void try_guesses(std::map<Index, Search>& searches, const Positions& open) {
-    for (const auto& [position, score] :
-         compare(replay_, node_, open, with_guesses(searches, open)).rows) {
+    Judgement tried;
+    try {
+      tried = compare(replay_, node_, open, with_guesses(searches, open));
+    } catch (const MissingWeight&) {
+      // A guess that needs an expert which the port did not give is not the port's.
+      if (open.size() == 1) searches.at(open.front()).error = HUGE_VAL;
+      for (std::size_t i = 0; open.size() > 1 && i < open.size(); ++i)
+        try_guesses(searches, {open[i]});
+    }
+    for (const auto& [position, score] : tried.rows) {
       Search& search = searches.at(position);
       search.error = score.tally.squared_error;
       if (score.fails()) continue;

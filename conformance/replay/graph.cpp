@@ -22,13 +22,16 @@ struct Tracer {
 
 }  // namespace
 
-Graph::Graph(const Model& model, Index tokens) : model_(model), tokens_(tokens) {
+Graph::Graph(const Model& model, Index tokens, const Adaptation& adapt)
+    : model_(model), tokens_(tokens) {
   Tracer run{nodes_, tokens};
   NodeId r = run_embed(run, model, tokens_node);
   for (run.layer = 0; run.layer < std::ssize(model.layers); ++run.layer) {
     r = run_layer(run, model, run.layer, r);
   }
   run_logits(run, model, run_final_norm(run, model, r));
+  if (!adapt) return;
+  for (Node& node : nodes_) adapt(node.recipe, node.id);
 }
 
 NodeId Graph::find(TapId id) const {

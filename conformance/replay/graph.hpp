@@ -26,8 +26,11 @@ using Demand = std::map<NodeId, Positions>;
 
 class Graph {
  public:
+  /// Turns the specification's recipe into the one that a port declares.
+  using Adaptation = std::function<void(oracle::Recipe&, TapId)>;
+
   /// The model must outlive the graph.
-  Graph(const Model& model, Index tokens);
+  Graph(const Model& model, Index tokens, const Adaptation& adapt = {});
 
   const Model& model() const { return model_; }
   Index tokens() const { return tokens_; }

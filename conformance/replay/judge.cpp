@@ -13,6 +13,18 @@ bool follows_residual(Tap tap) {
   return tap == attn_norm || tap == attn_residual || tap == ffn_norm || tap >= out;
 }
 
+/// A port may dump keys and values as its cache holds them.
+RowScore score_as_cached(const oracle::Arithmetic& a, std::span<const oracle::Uncertain> expected,
+                         std::span<const float> found, oracle::Format storage, bool across_gap) {
+  std::vector<oracle::Uncertain> coded;
+  for (const oracle::Uncertain& x : expected) coded.push_back(a.round(x, a.recipe.output));
+  for (Index head = 0; head < std::ssize(coded) / a.recipe.cached_width; ++head) {
+    a.encode(a.recipe.cached, part(std::span(coded), head, a.recipe.cached_width));
+  }
+  for (oracle::Uncertain& x : coded) x = x * 1.0;  // the product of a code and its scale
+  return score_values({{}, a.tolerance}, coded, found, storage, across_gap);
+}
+
 std::vector<RowScore> score_block(Replay& replay, NodeId node, const Positions& positions,
                                   const Scenario& scenario) {
   const TraceTap& tap = *replay.evidence().tap(node);
@@ -28,9 +40,15 @@ std::vector<RowScore> score_block(Replay& replay, NodeId node, const Positions& 
     const oracle::Estimates expected = replay.predict(node, positions, scenario);
     const Positions direct = replay.evidence().rows_with_inputs(node, positions);
     parallel_for(found.size(), [&](Index row) {
-      scores[row] = score_values({recipe, scenario.tolerance}, expected[row], found[row],
-                                 oracle::format_of(tap.storage(positions[row])),
-                                 !std::ranges::binary_search(direct, positions[row]));
+      const oracle::Arithmetic a{recipe, scenario.tolerance};
+      const oracle::Format storage = oracle::format_of(tap.storage(positions[row]));
+      const bool across_gap = !std::ranges::binary_search(direct, positions[row]);
+      scores[row] = score_values(a, expected[row], found[row], storage, across_gap);
+      if (!recipe.cached.is_none() && scores[row].tally.squared_error > 0) {
+        RowScore cached = score_as_cached(a, expected[row], found[row], storage, across_gap);
+        if (cached.tally.squared_error < scores[row].tally.squared_error)
+          scores[row] = std::move(cached);
+      }
       if (follows_residual(replay.evidence().graph()[node].id.tap) &&
           scores[row].tally.relative_error() >= 1) {
         scores[row].flaw = RowScore::Flaw::too_far;

@@ -166,7 +166,7 @@ class Describer {
     const Tally tally = failure_.total(failure_.failing);
     if (first.flaw == Flaw::too_wide) {
       note("the values are not {} numbers: a rounding was dropped, or another format was used",
-           name_of(type_of(node_.id.tap)));
+           name_of(type_of(node_.recipe.actual_output())));
     } else if (first.flaw == Flaw::too_narrow) {
       note("every value is a BF16 number, though the tap is FP32: a rounding was added");
     }
@@ -190,7 +190,9 @@ class Describer {
   /// The shape alone cannot show this when its axes divide one another.
   bool fits_transposed() {
     const Positions& all = evidence_.known(id_);
-    if (all.size() < 2 || std::ssize(all) > replay_.block_rows(id_)) return false;
+    if (all.size() < 2 || all != evidence_.checkable(id_) ||
+        std::ssize(all) > replay_.block_rows(id_))
+      return false;
     const oracle::Estimates expected = replay_.predict(id_, all, {});
     const Rows found = evidence_.tap(id_)->read(all);
     double error = 0;

@@ -88,6 +88,8 @@ std::string details_of(const Report& report) {
     text += fmt::format("  {} rows{}; relative error {:.1e}; {:.2f}% of elements differ; {} flips",
                         tap.rows, tap.across_gap ? ", across a gap" : "", tap.relative_error,
                         100 * tap.share_differing, tap.flips);
+    if (tap.weight_error)
+      text += fmt::format("; its weights change it by {:.1e}", *tap.weight_error);
     html += fmt::format(
         R"(<div class="detail {}" id="{}"><a href="#close">close</a><pre>{}</pre></div>)",
         name_of(tap.verdict), tap.id.name(), escaped(text));
@@ -134,6 +136,9 @@ std::string html_report(const Report& report, Verdict required) {
   std::string summary;
   for (const std::string& warning : report.warnings) {
     summary += fmt::format("<p><b>Warning:</b> {}</p>\n", escaped(warning));
+  }
+  if (const std::string terms = terms_text(report, false); !terms.empty()) {
+    summary += fmt::format("<pre>{}</pre>\n", escaped(terms));
   }
   if (const Finding* first = report.first()) {
     summary += fmt::format(R"(<div class="first {}"><pre>{}</pre></div>)", name_of(first->verdict),

@@ -57,15 +57,30 @@ std::vector<Verdict> possible_verdicts(const Report& report) {
 std::string json_report(const Report& report, Verdict required) {
   const auto finding = [&](const Finding& each) { return finding_json(each, report); };
   const auto tap = [&](const TapResult& each) {
+    return OrderedJson{
+        {"tap", each.tap},
+        {"layer", layer_of(each.id, report)},
+        {"verdict", name_of(each.verdict)},
+        {"rows", each.rows},
+        {"across_gap", each.across_gap},
+        {"relative_error", each.relative_error},
+        {"share_differing", each.share_differing},
+        {"flips", each.flips},
+        {"weight_error", each.weight_error ? OrderedJson(*each.weight_error) : nullptr}};
+  };
+  const auto skipped = [&](const SkippedTap& each) {
     return OrderedJson{{"tap", each.tap},
                        {"layer", layer_of(each.id, report)},
-                       {"verdict", name_of(each.verdict)},
                        {"rows", each.rows},
-                       {"across_gap", each.across_gap},
-                       {"relative_error", each.relative_error},
-                       {"share_differing", each.share_differing},
-                       {"flips", each.flips}};
+                       {"lacks", each.lacks}};
   };
+  const auto weight = [](const WeightError& each) {
+    return OrderedJson{{"tensor", each.tensor}, {"relative_error", each.relative_error}};
+  };
+  const OrderedJson profile{{"name", report.profile}, {"declares", report.declared}};
+  const OrderedJson weights{{"path", report.weights},
+                            {"errors", list_of(report.weight_errors, weight)},
+                            {"missing", report.missing_weights}};
   const auto drift = [](const LayerDrift& each) {
     return OrderedJson{{"layer", each.layer},
                        {"own", each.own},
@@ -88,6 +103,9 @@ std::string json_report(const Report& report, Verdict required) {
        {"model", report.model},
        {"trace", report.trace},
        {"tokens", report.tokens},
+       {"profile", report.profile.empty() && report.declared.empty() ? nullptr : profile},
+       {"weights", report.weights.empty() ? nullptr : weights},
+       {"skipped", list_of(report.skipped, skipped)},
        {"warnings", report.warnings},
        {"findings", list_of(report.findings, finding)},
        {"coverage", report.blind_spots

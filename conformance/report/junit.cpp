@@ -24,17 +24,25 @@ std::string junit_report(const Report& report, Verdict required) {
                          name_of(tap.verdict), text.substr(0, text.find('\n')), text);
   }
 
+  for (const SkippedTap& tap : report.skipped) {
+    cases += fmt::format(
+        "  <testcase classname=\"step5.check\" name=\"{} ({} rows)\"><skipped message=\"lacks "
+        "{}\"/></testcase>\n",
+        escaped(tap.tap), tap.rows, escaped(tap.lacks));
+  }
+
   std::string warnings;
   for (const std::string& warning : report.warnings) warnings += warning + "\n";
   return fmt::format(R"(<?xml version="1.0" encoding="UTF-8"?>
 <testsuites>
- <testsuite name="{}" tests="{}" failures="{}" errors="0" skipped="0">
+ <testsuite name="{}" tests="{}" failures="{}" errors="0" skipped="{}">
 {}  <system-out>{}</system-out>
   <system-err>{}</system-err>
  </testsuite>
 </testsuites>
 )",
-                     escaped(report.trace), report.taps.size(), failures, cases,
+                     escaped(report.trace), report.taps.size() + report.skipped.size(), failures,
+                     report.skipped.size(), cases,
                      escaped(terminal_report(report, required, false)), escaped(warnings));
 }
 

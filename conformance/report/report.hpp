@@ -40,6 +40,22 @@ struct TapResult {
   double share_differing = 0;  ///< elements that are not the correctly rounded value
   Index flips = 0;             ///< close choices that went the other way, and were accepted
   Index region_flips = 0;      ///< those among them that are of regions, not of experts
+  /// What the port's own weights change in this tap, from the same inputs; relative to its size.
+  std::optional<double> weight_error;
+};
+
+/// Rows that were not judged, for lack of a weight.
+struct SkippedTap {
+  TapId id;
+  std::string tap;
+  Index rows = 0;
+  std::string lacks;
+};
+
+/// How far a tensor of the port is from the model's, relative to its size.
+struct WeightError {
+  std::string tensor;
+  double relative_error = 0;
 };
 
 /// Errors in a layer's output, each relative to its size.
@@ -69,6 +85,13 @@ struct Report {
   std::optional<std::vector<BlindSpot>> blind_spots;  ///< worked out unless the verdict is `wrong`
   std::vector<std::string> warnings;
 
+  std::string profile;  ///< its name; empty for none
+  std::vector<std::string> declared;
+  std::string weights;  ///< the overlay's path; empty for none
+  std::vector<WeightError> weight_errors;
+  std::vector<SkippedTap> skipped;
+  std::vector<std::string> missing_weights;
+
   /// The earliest finding of the verdict's class; null for `exact` and `conformant`.
   const Finding* first() const {
     const auto found = std::ranges::find(findings, verdict, &Finding::verdict);
@@ -86,6 +109,9 @@ std::string html_report(const Report& report, Verdict required);
 std::string ranges_text(const Positions& positions);
 
 std::vector<std::string_view> names_of(const std::vector<Tap>& taps);
+
+/// The profile, the port's weights and what was skipped, in labelled lines. Empty if there is none.
+std::string terms_text(const Report& report, bool verbose);
 
 /// A finding in a few labelled lines: where, what, cause, fix.
 std::string finding_text(const Finding& finding);

@@ -73,12 +73,15 @@ std::string coverage_text(const std::vector<BlindSpot>& spots, bool verbose) {
 }
 
 std::string tables_text(const Report& report) {
-  std::string text = fmt::format("\n{:<28}{:<13}{:>6}{:>11}{:>11}{:>7}\n", "tap", "verdict", "rows",
-                                 "error", "differing", "flips");
+  const bool has_weights = !report.weight_errors.empty();
+  std::string text =
+      fmt::format("\n{:<28}{:<13}{:>6}{:>11}{:>11}{:>7}{}\n", "tap", "verdict", "rows", "error",
+                  "differing", "flips", has_weights ? "    weights" : "");
   for (const TapResult& tap : report.taps) {
     text +=
-        fmt::format("{:<28}{:<13}{:>6}{:>11.1e}{:>10.2f}%{:>7}{}\n", tap.tap, name_of(tap.verdict),
-                    tap.rows, tap.relative_error, 100 * tap.share_differing, tap.flips,
+        fmt::format("{:<28}{:<13}{:>6}{:>11.1e}{:>10.2f}%{:>7}{}{}\n", tap.tap,
+                    name_of(tap.verdict), tap.rows, tap.relative_error, 100 * tap.share_differing,
+                    tap.flips, tap.weight_error ? fmt::format("{:>11.1e}", *tap.weight_error) : "",
                     tap.across_gap ? "  across a gap" : "");
   }
   if (!report.drift.empty()) text += "\nlayer        own  inherited      total\n";
@@ -88,7 +91,44 @@ std::string tables_text(const Report& report) {
   return text;
 }
 
+std::string weights_text(const Report& report) {
+  std::string text = line("weights", printable(report.weights));
+  if (report.weight_errors.empty()) return text;
+  const WeightError tensor =
+      std::ranges::max(report.weight_errors, {}, &WeightError::relative_error);
+  text += line("", fmt::format("{} tensors differ from the model's by at most {:.1e} ({})",
+                               report.weight_errors.size(), tensor.relative_error, tensor.tensor));
+  const TapResult by_weights = std::ranges::max(report.taps, {}, &TapResult::weight_error);
+  if (!by_weights.weight_error) return text;
+  return text +
+         line("",
+              fmt::format(
+                  "they change a tap by at most {:.1e} ({}), where the arithmetic is off by {:.1e}",
+                  *by_weights.weight_error, by_weights.tap, by_weights.relative_error));
+}
+
+std::string skipped_text(const Report& report, bool verbose) {
+  const std::size_t shown =
+      verbose ? report.skipped.size() : std::min(report.skipped.size(), findings_shown);
+  std::string text;
+  for (const SkippedTap& tap : std::span(report.skipped).first(shown)) {
+    text += line(text.empty() ? "skipped" : "",
+                 fmt::format("{} rows of {}, for lack of {}", tap.rows, tap.tap, tap.lacks));
+  }
+  if (shown == report.skipped.size()) return text;
+  return text + line("", fmt::format("and {} more taps; --list-weights names every weight needed",
+                                     report.skipped.size() - shown));
+}
+
 }  // namespace
+
+std::string terms_text(const Report& report, bool verbose) {
+  std::string text;
+  if (!report.profile.empty() || !report.declared.empty()) text += line("profile", report.profile);
+  for (const std::string& declaration : report.declared) text += line("", declaration);
+  if (!report.weights.empty()) text += weights_text(report);
+  return text + skipped_text(report, verbose);
+}
 
 std::string ranges_text(const Positions& positions) {
   constexpr int ranges_shown = 6;
@@ -132,7 +172,9 @@ std::string terminal_report(const Report& report, Verdict required, bool verbose
   std::string text = fmt::format(
       "{}: {} ({} required); {} taps over {} tokens", report.verdict <= required ? "PASS" : "FAIL",
       name_of(report.verdict), name_of(required), report.taps.size(), report.tokens);
+  if (!report.skipped.empty()) text += fmt::format("; {} taps skipped", report.skipped.size());
   text += flips > 0 ? fmt::format("; {} close choices went the other way\n", flips) : "\n";
+  text += terms_text(report, verbose);
   if (report.verdict == Verdict::conformant && required == Verdict::exact) {
     text +=
         fmt::format("The bits first differ from the reference's at {}.\n",

@@ -4,6 +4,7 @@
 
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
 #include "tools/cli/lists.hpp"
 #include "tools/commands/commands.hpp"
 
@@ -15,9 +16,13 @@ struct CheckArguments {
   std::string trace;
   std::string require = "conformant";
   std::string layers;
+  std::string profile;
+  std::string weights;
+  std::string draft;
   std::string json;
   std::string junit;
   std::string html;
+  bool list_weights = false;
   bool no_gaps = false;
   bool fail_fast = false;
   bool drift = false;
@@ -40,9 +45,50 @@ struct Output {
   std::string (*render)(const Report&, Verdict);
 };
 
+Model model_to_check(const CheckArguments& options) {
+  if (!is_bare_config(options.model)) {
+    const Model model = open_model(options.model);
+    return options.weights.empty() ? model : with_overlay(model, options.weights);
+  }
+  if (!options.weights.empty() || options.list_weights)
+    return overlay_on_config(options.model, options.weights);
+  if (std::filesystem::is_directory(options.model)) return open_model(options.model);
+  throw InputError(
+      "{}: is a file, expected a checkpoint folder, synth:FIXTURE[:SEED], or a config.json with "
+      "--weights",
+      options.model);
+}
+
+ExitStatus list_weights(const std::vector<NeededWeight>& weights) {
+  bool has_open_stack = false;
+  for (const NeededWeight& weight : weights) {
+    fmt::print("{}\n", weight.name());
+    has_open_stack |= !weight.expert && weight.tensor.find("moe.") != std::string::npos &&
+                      weight.tensor.ends_with("_proj.weight");
+  }
+  if (has_open_stack) {
+    warn(
+        "a stack is listed whole: to learn its experts, add router_ids to the trace, or give the "
+        "other weights and ask again");
+  }
+  return exit_passed;
+}
+
+/// The draft is for a person to review, so it has no say in this run's verdict.
+void write_draft(const Model& model, const Trace& trace, CheckOptions settings, AtomicFile& file,
+                 const std::string& path) {
+  settings.profile = draft_profile(model, trace, settings);
+  file.commit(profile_text(settings.profile));
+  settings.coverage = settings.drift = false;
+  const Report report = step5::check(model, trace, settings);
+  fmt::print(stderr, "Drafted {}, with {} declarations. With it the verdict would be {}{}.\n", path,
+             declarations(settings.profile).size(), name_of(report.verdict),
+             report.first() != nullptr ? ", at " + report.first()->tap : "");
+}
+
 ExitStatus run(const CheckArguments& options) {
   const Verdict required = required_verdict(options.require);
-  const Model model = open_model(options.model);
+  const Model model = model_to_check(options);
   const Trace trace(options.trace, model.config);
   CheckOptions settings{.fills_gaps = !options.no_gaps,
                         .fail_fast = options.fail_fast,
@@ -51,12 +97,23 @@ ExitStatus run(const CheckArguments& options) {
     settings.layers = parse_list(options.layers, std::ssize(model.layers), "--layers");
   }
 
+  if (!options.profile.empty()) settings.profile = read_profile(options.profile);
+  if (options.list_weights) return list_weights(weights_needed(model, trace, settings));
+
+  for (const std::string& output : {options.json, options.junit, options.html, options.draft}) {
+    for (const std::string& input :
+         {options.trace, options.profile, options.weights, options.model}) {
+      if (!output.empty() && !input.empty()) refuse_to_overwrite(output, input);
+    }
+  }
+  std::optional<AtomicFile> draft;
+  if (!options.draft.empty()) draft.emplace(options.draft);
   std::list<Output> outputs;
   for (const auto& [path, format] :
        {std::pair(options.json, &json_report), std::pair(options.junit, &junit_report),
         std::pair(options.html, &html_report)}) {
     if (path.empty() || path == "-") continue;
-    refuse_to_overwrite(path, options.trace);
+
     outputs.emplace_back(path, format);
   }
 
@@ -65,6 +122,8 @@ ExitStatus run(const CheckArguments& options) {
   for (const std::string& warning : report.warnings) warn(warning);
   fmt::print("{}", options.json == "-" ? json_report(report, required)
                                        : terminal_report(report, required, options.verbose));
+  std::fflush(stdout);
+  if (draft) write_draft(model, trace, settings, *draft, options.draft);
   return report.verdict <= required ? exit_passed : exit_failed;
 }
 
@@ -81,6 +140,15 @@ Action check(Command& command) {
   command.add("--require", o->require, "exact, conformant (default) or approximate")
       .value("VERDICT");
   command.add("--layers", o->layers, "Judge only these layers, such as 0,3-5").value("LIST");
+  command.add("--profile", o->profile, "The port's declared choices of precision").value("FILE");
+  command.add("--draft-profile", o->draft, "Write the profile that the trace suggests")
+      .value("FILE");
+  command
+      .add("--weights", o->weights,
+           "The port's dequantised weights; MODEL may then be a config.json")
+      .value("DIR");
+  command.flag("--list-weights", o->list_weights,
+               "Print the tensors that the check needs, and stop");
   command.add("--json", o->json, "Write every finding as JSON; - for standard output")
       .value("FILE");
   command.add("--junit", o->junit, "Write JUnit XML, a test case for each tap").value("FILE");

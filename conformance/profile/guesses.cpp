@@ -1,0 +1,116 @@
+#include "conformance/profile/guesses.hpp"
+
+namespace step5 {
+namespace {
+
+using namespace oracle;
+
+std::vector<Coding> block_codings() {
+  std::vector<Coding> codings;
+  for (const Index block : {Index{32}, Index{64}, Index{128}, Index{256}, whole_row}) {
+    codings.push_back({int8, block});
+  }
+  codings.push_back({int8, 32, f16});
+  codings.push_back({int8, 32, f16, true});
+  codings.push_back(fp8_blocks);
+  codings.push_back({e4m3, whole_row});
+  codings.push_back({e2m1, 16, e4m3, true});
+  codings.push_back(nvfp4_blocks);
+  return codings;
+}
+
+class Guesser {
+ public:
+  Guesser(const Profile& profile, const std::set<Tap>& suspects, const std::set<Tap>& settled)
+      : profile_(profile), suspects_(suspects), settled_(settled) {}
+
+  std::vector<Profile> guess() {
+    for (const Format format : {f32, f16}) {
+      if (profile_.activations == bf16) another().activations = format;
+    }
+    for (const Format format : {f32, bf16, f16}) {
+      if (involves({Tap::summaries, Tap::region_scores})) another().indexer = format;
+    }
+    guess_accepted();
+    guess_product_inputs();
+    if (involves({Tap::attn_heads, Tap::k_rope, Tap::v_proj})) guess_cache();
+    for (const Format format : {f32, bf16, f16}) {
+      // The last suspect is the tap itself.
+      const Tap tap = *suspects_.rbegin();
+      if (is_float(type_of(tap))) another().tap_types[tap] = format;
+    }
+    return std::move(guesses_);
+  }
+
+ private:
+  Profile& another() { return guesses_.emplace_back(profile_); }
+
+  bool involves(const std::vector<Tap>& taps) const {
+    return std::ranges::any_of(taps, [&](Tap tap) { return suspects_.contains(tap); });
+  }
+
+  void guess_accepted() {
+    for (const Fault& fault : catalogue()) {
+      const bool has_own_key =
+          fault.id.starts_with("activations-") || fault.id.starts_with("cache-");
+      if (fault.verdict == Verdict::wrong || has_own_key ||
+          std::ranges::count(profile_.accepted, &fault, &Accepted::fault) > 0) {
+        continue;
+      }
+      for (const Variant& form : fault.variants) {
+        if (involves(form.taps)) another().accepted.push_back({&fault, &form});
+      }
+    }
+  }
+
+  /// What one product does, those not yet seen probably do too.
+  void guess_product_inputs() {
+    std::vector<std::vector<Tap>> scopes;
+    for (const ProductGroup& group : product_groups()) {
+      std::vector<Tap> open = group.taps;
+      std::erase_if(open, [&](Tap tap) { return settled_.contains(tap); });
+      if (involves(open)) scopes.push_back(open);
+    }
+    // Past the first discovery, a product that differs is an exception, not a new rule.
+    if (!profile_.product_inputs.empty() && scopes.size() > 1) scopes.erase(scopes.begin());
+
+    std::vector<Coding> codings{{}, {f16}, {bf16}};
+    std::ranges::copy(block_codings(), std::back_inserter(codings));
+    for (const std::vector<Tap>& scope : scopes) {
+      Profile& specified = another();
+      for (const Tap tap : scope) specified.product_inputs.erase(tap);
+      for (const Coding& coding : codings) {
+        Profile& coded = another();
+        for (const Tap tap : scope) coded.product_inputs[tap] = coding;
+      }
+    }
+  }
+
+  void guess_cache() {
+    std::vector<Coding> codings{{f16}, {bf16}, {e4m3}, {e5m2}};
+    std::ranges::copy(block_codings(), std::back_inserter(codings));
+    for (const Coding& coding : codings) {
+      another().keys = coding;
+      guesses_.back().values = coding;
+    }
+    for (const Coding& coding : codings) {
+      for (Coding Profile::*operand : {&Profile::keys, &Profile::values, &Profile::queries}) {
+        another().*operand = coding;
+      }
+    }
+  }
+
+  const Profile& profile_;
+  const std::set<Tap>& suspects_;
+  const std::set<Tap>& settled_;
+  std::vector<Profile> guesses_;
+};
+
+}  // namespace
+
+std::vector<Profile> profile_guesses(const Profile& profile, const std::set<Tap>& suspects,
+                                     const std::set<Tap>& settled) {
+  return Guesser(profile, suspects, settled).guess();
+}
+
+}  // namespace step5

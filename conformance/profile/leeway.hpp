@@ -1,0 +1,18 @@
+// What a port may do or leave, as it likes. Replay supposes one way, and tries the others when a
+// tap fails.
+#pragma once
+
+#include "conformance/profile/profile.hpp"
+
+namespace step5 {
+
+struct Leeway {
+  Variant variant;
+  std::string remark;  ///< for the report, if the port turns out to go this way; may be empty
+};
+
+/// A fault that the profile accepts may be absent, or take another form. A port that gives
+/// dequantised FP8 experts may still quantise their inputs. The graph must outlive the result.
+std::vector<Leeway> leeway_of(const Graph& graph, const Profile& profile);
+
+}  // namespace step5

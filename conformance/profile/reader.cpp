@@ -1,0 +1,185 @@
+#include <fmt/format.h>
+
+#include "conformance/profile/profile.hpp"
+#include "conformance/profile/vocabulary.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/spelling.hpp"
+
+namespace step5 {
+namespace {
+
+using Words = std::vector<std::string>;
+
+class ProfileReader {
+ public:
+  explicit ProfileReader(std::string origin) : origin_(std::move(origin)) {}
+
+  Profile read(const JsonField& top) {
+    allow_keys(top, "",
+               {"format", "version", "name", "notes", "activations", "indexer", "taps", "cache",
+                "queries", "product_inputs", "all_reduce", "accept"});
+    if (top.has("format")) one_of(top["format"], {std::string(profile_file::format_name)});
+    if (top.has("version")) top["version"].integer(1, profile_file::version);
+    if (top.has("name")) profile_.name = printable(top["name"].string());
+    if (top.has("activations")) profile_.activations = format(top["activations"], wide_types);
+    if (top.has("indexer"))
+      profile_.indexer = format(top["indexer"], {"e4m3", "bf16", "f16", "f32"});
+    if (top.has("taps")) read_tap_types(top["taps"]);
+    if (top.has("cache")) read_cache(top["cache"]);
+    if (top.has("queries")) profile_.queries = coding(top["queries"], "queries.");
+    if (top.has("product_inputs")) read_product_inputs(top["product_inputs"]);
+    if (top.has("all_reduce")) read_all_reduce(top["all_reduce"]);
+    if (top.has("accept")) read_accepted(top["accept"]);
+    return profile_;
+  }
+
+ private:
+  inline static const Words wide_types{"bf16", "f16", "f32"};
+
+  void allow_keys(const JsonField& field, std::string_view path, const Words& keys) const {
+    for (const auto& [key, ignored] : field.object().items()) {
+      if (std::ranges::count(keys, key) > 0) continue;
+      throw InputError("{}: the key {}{} is unknown; the nearest valid one is {}{}", origin_, path,
+                       printable(key), path, nearest_spelling(key, keys));
+    }
+  }
+
+  static std::string one_of(const JsonField& field, const Words& words) {
+    if (field.value().is_string() && std::ranges::count(words, field.string()) > 0)
+      return field.string();
+    field.fail(fmt::format("{}{}", words.size() > 1 ? "one of " : "", fmt::join(words, ", ")));
+  }
+
+  static oracle::Format format(const JsonField& field, const Words& allowed) {
+    return std::ranges::find(profile_file::formats, one_of(field, allowed),
+                             &profile_file::NamedFormat::name)
+        ->format;
+  }
+
+  static oracle::Coding named_coding(const JsonField& field) {
+    Words names;
+    for (const auto& [name, coding] : profile_file::codings) names.emplace_back(name);
+    return std::ranges::find(profile_file::codings, one_of(field, names),
+                             &profile_file::NamedCoding::name)
+        ->coding;
+  }
+
+  oracle::Coding coding(const JsonField& field, const std::string& path) const {
+    if (!field.value().is_object()) return named_coding(field);
+    allow_keys(field, path, {"type", "block", "scale", "scale_rounded_first", "global_scale"});
+    oracle::Coding result = named_coding(field["type"]);
+    for (const std::string key : {"block", "scale", "scale_rounded_first"}) {
+      if (field.has(key) && result.block == 0)
+        field["type"].fail("int8, fp8 or nvfp4, to go with " + key);
+    }
+    if (field.has("block")) {
+      result.block =
+          field["block"].value() == "row" ? oracle::whole_row : field["block"].integer(1, 1 << 18);
+    }
+    if (field.has("scale")) result.scale = format(field["scale"], {"f32", "f16", "bf16", "e4m3"});
+    if (field.has("scale_rounded_first")) {
+      const JsonField first = field["scale_rounded_first"];
+      if (!first.value().is_boolean()) first.fail("true or false");
+      result.codes_follow_rounding = first.value().get<bool>();
+    }
+    if (field.has("global_scale")) {
+      if (result.is_none()) field["type"].fail("a narrow type, to go with global_scale");
+      result.global_scale = global_scale(field["global_scale"]);
+    }
+    if (!result.global_scale && result.scale != oracle::e4m3) {
+      field.fail("e4m3 block scales, or a number as global_scale");
+    }
+    return result;
+  }
+
+  static std::optional<float> global_scale(const JsonField& field) {
+    if (field.value() == "row") return std::nullopt;
+    const auto scale = static_cast<float>(field.value().is_number() ? field.number() : 0);
+    if (!std::isnormal(scale) || scale < 0) field.fail("a positive number, or \"row\"");
+    return scale;
+  }
+
+  void read_tap_types(const JsonField& field) {
+    std::map<std::string, Tap> taps;
+    Words names;
+    for (int i = 0; i <= static_cast<int>(Tap::logits); ++i) {
+      const auto tap = static_cast<Tap>(i);
+      if (is_float(type_of(tap))) taps[names.emplace_back(name_of(tap))] = tap;
+    }
+    allow_keys(field, "taps.", names);
+    for (const auto& [name, tap] : taps) {
+      if (field.has(name)) profile_.tap_types[tap] = format(field[name], wide_types);
+    }
+  }
+
+  void read_cache(const JsonField& field) {
+    if (!field.value().is_object() || field.has("type")) {
+      profile_.keys = profile_.values = coding(field, "cache.");
+      return;
+    }
+    allow_keys(field, "cache.", {"type", "keys", "values"});
+    if (field.has("keys")) profile_.keys = coding(field["keys"], "cache.keys.");
+    if (field.has("values")) profile_.values = coding(field["values"], "cache.values.");
+  }
+
+  /// A group overrides "all", and a single tap its group.
+  void read_product_inputs(const JsonField& field) {
+    std::vector<ProductGroup> scopes = product_groups();
+    if (!field.value().is_object() || field.has("type")) {
+      return set_inputs(scopes.front().taps, field, "product_inputs.");
+    }
+    for (const Tap tap : product_taps()) scopes.push_back({name_of(tap), {tap}});
+    Words names;
+    for (const ProductGroup& scope : scopes) names.emplace_back(scope.name);
+    allow_keys(field, "product_inputs.", names);
+    for (const ProductGroup& scope : scopes) {
+      const std::string key(scope.name);
+      if (field.has(key)) set_inputs(scope.taps, field[key], "product_inputs." + key + ".");
+    }
+  }
+
+  void set_inputs(const std::vector<Tap>& taps, const JsonField& field, const std::string& path) {
+    for (const Tap tap : taps) {
+      profile_.product_inputs.erase(tap);
+      if (field.value() != "default") profile_.product_inputs[tap] = coding(field, path);
+    }
+  }
+
+  void read_all_reduce(const JsonField& field) {
+    allow_keys(field, "all_reduce.", {"type", "ranks"});
+    profile_.all_reduce = {format(field["type"], wide_types), field["ranks"].integer(2, 64)};
+  }
+
+  void read_accepted(const JsonField& list) {
+    Words ids;
+    for (const Fault& fault : catalogue()) ids.emplace_back(fault.id);
+    for (Index i = 0; i < list.list_size(); ++i) {
+      const std::string id = list[i].string();
+      if (std::ranges::count(ids, id) == 0) {
+        list[i].fail("a fault's id, such as " + nearest_spelling(id, ids));
+      }
+      const Fault& fault = fault_named(id);
+      if (std::ranges::count(profile_.accepted, &fault, &Accepted::fault) > 0) continue;
+      profile_.accepted.push_back({&fault, &fault.variants.front()});
+    }
+  }
+
+  std::string origin_;
+  Profile profile_;
+};
+
+}  // namespace
+
+Profile parse_profile(std::string_view text, const std::string& origin) {
+  const Json json = parse_json_object(text, origin);
+  return ProfileReader(origin).read(JsonField(json, origin));
+}
+
+Profile read_profile(const Path& path) {
+  Profile profile = parse_profile(read_file(path), path.string());
+  if (profile.name.empty()) profile.name = printable(path.filename().string());
+  return profile;
+}
+
+}  // namespace step5
