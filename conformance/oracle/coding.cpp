@@ -11,6 +11,9 @@ Uncertain scale_for(std::span<const Uncertain> x, double top) {
           largest.reach / top};
 }
 
+/// A port may divide where scale_for() multiplies by a reciprocal: three roundings between them.
+Uncertain regrouped(Uncertain scale) { return scale.off_by(1.5 * fp32_error * scale.value); }
+
 /// 1, with the relative error of x.
 Uncertain drift_of(Uncertain x) { return {1, x.variance / square(x.value), x.reach / x.value}; }
 
@@ -31,9 +34,10 @@ void code_block(const Arithmetic& a, Format codes, Uncertain divisor, Uncertain 
 void Arithmetic::encode(const Coding& coding, std::span<Uncertain> x) const {
   if (coding.is_none()) return quantized(x);
   const Format codes = pinned(coding.codes);
-  const Uncertain global = coding.global_scale
-                               ? Uncertain(*coding.global_scale)
-                               : scale_for(x, codes.saturation * coding.scale.saturation);
+  Uncertain global = coding.global_scale.value_or(0);
+  if (!coding.global_scale) {
+    global = regrouped(scale_for(x, codes.saturation * coding.scale.saturation));
+  }
   if (coding.block == 0) {
     if (global.value != 1) return code_block(*this, codes, global, global, x);
     if (codes.digits > e4m3.digits) quantized(x);
@@ -46,7 +50,7 @@ void Arithmetic::encode(const Coding& coding, std::span<Uncertain> x) const {
     const Uncertain fitted = scale_for(block, codes.saturation);
     Uncertain scale = fitted;
     if (coding.scale != f32) {
-      const Uncertain relative = fitted * drift_of(global) * (1 / global.value);
+      const Uncertain relative = regrouped(fitted) * drift_of(global) * (1 / global.value);
       scale = rounded(relative, coding.scale) * global;
     }
     if (scale.value > 0) {

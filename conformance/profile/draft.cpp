@@ -16,13 +16,12 @@ constexpr double progress = 0.1;
 struct Fit {
   bool passes = false;
   double error = HUGE_VAL;
-  bool across_gap = false;
+  bool is_loose = false;  ///< the bounds are wide: across a gap, or in attention
 
-  /// Where the inputs are known, any two passes are equal. Across a gap the bounds are wide, and
-  /// a pass with less than half the error is the better one.
+  /// Under tight bounds any two passes are equal. Under wide ones, half the error is better.
   bool beats(const Fit& other) const {
     if (passes != other.passes) return passes;
-    return passes ? across_gap && 2 * error < other.error : error < (1 - progress) * other.error;
+    return passes ? is_loose && 2 * error < other.error : error < (1 - progress) * other.error;
   }
 };
 
@@ -70,8 +69,9 @@ class Drafter {
     replay.advance_to(node);
     try {
       const Judgement judgement = judge(replay, node, rows, {});
-      return {judgement.failing.empty(), judgement.total().squared_error,
-              evidence.rows_with_inputs(node, rows) != rows};
+      return {
+          judgement.failing.empty(), judgement.total().squared_error,
+          graph[node].id.tap == Tap::attn_heads || evidence.rows_with_inputs(node, rows) != rows};
     } catch (const MissingWeight&) {
       return {};  // the guess led to an expert that the port never used
     }
@@ -88,7 +88,7 @@ class Drafter {
     std::vector<std::pair<Profile, Fit>> tried;
     for (const Profile& guess : guesses) {
       const Fit fit = fit_of(guess, node, rows);
-      if (fit.passes && !fit.across_gap && keeps_what_passed(guess)) return {{guess, fit}};
+      if (fit.passes && !fit.is_loose && keeps_what_passed(guess)) return {{guess, fit}};
       if (fit.beats(so_far)) tried.emplace_back(guess, fit);
     }
     while (!tried.empty()) {

@@ -66,8 +66,13 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
     const Index unmended = rows_left(after, failing);
     suspect.rows_left = std::ssize(after.failing);
     suspect.error = across_gap ? after.total().squared_error : 0;
-    return across_gap ? 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing)
-                      : unmended == 0;
+    if (across_gap) return 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing);
+
+    // Ties in a coarse quantiser widen its bounds, so a few values can pass it by chance.
+    const double gain = suspect.rows_left > 0 ? 4 : 1;
+    const bool is_closer =
+        gain * after.total(failing).squared_error <= failure.total(failing).squared_error;
+    return unmended == 0 && (is_closer || tolerance != oracle::Tolerance::conformant);
   };
 
   std::vector<Suspect> confirmed;

@@ -45,7 +45,8 @@ TEST_CASE("with all taps, every catalogued and local fault is pinpointed") {
     rows.push_back(matrix.seed(fault, false));
   for (const Detection& row : rows) {
     INFO(row.name << ": " << told(row.with_all_taps));
-    CHECK(row.is_pinpointed());
+    // This model has no NVFP4 weights; tools/tests seeds those faults into a converted one.
+    CHECK((row.name.starts_with("nvfp4-") ? !row.tap : row.is_pinpointed()));
   }
 }
 

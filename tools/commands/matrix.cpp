@@ -10,11 +10,16 @@ namespace {
 
 struct MatrixArguments {
   std::string fixture = "mini";
+  std::string model;
   std::optional<Index> tokens;
   std::optional<Index> seed;
   std::optional<Index> correct_runs;
   std::vector<std::string> faults;
 };
+
+Model model_for(const MatrixArguments& options, Seed seed) {
+  return options.model.empty() ? fixture_model(options.fixture, seed) : open_model(options.model);
+}
 
 std::string cell(const Sighting& sighting, bool is_right) {
   if (!sighting.first) return "**missed**";
@@ -26,7 +31,7 @@ std::string cell(const Sighting& sighting, bool is_right) {
 }
 
 ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) {
-  const Model model = fixture_model(options.fixture, seed);
+  const Model model = model_for(options, seed);
   const port::Style style = port::random_style(seed);
   const Trial trial(model, tokens, style, seed);
   std::vector<const Fault*> faults;
@@ -71,7 +76,7 @@ ExitStatus try_correct_ports(const MatrixArguments& options, Seed first_seed, In
   Index region_flips = 0;
   for (Seed seed = first_seed; seed - first_seed < static_cast<Seed>(*options.correct_runs);
        ++seed) {
-    const CorrectRun run = try_correct_port(fixture_model(options.fixture, seed), tokens, seed);
+    const CorrectRun run = try_correct_port(model_for(options, seed), tokens, seed);
     fmt::print("{}: {}\n{}", run.description, name_of(run.worst), run.alarm);
     std::fflush(stdout);
     alarms += run.alarm.empty() ? 0 : 1;
@@ -92,6 +97,8 @@ Action matrix(Command& command) {
   command.describe("Measure the checker: seed each known fault into a simulated port",
                    "step5 matrix --fault router-scale-twice");
   command.add("--fixture", o->fixture, "The model (default: mini)").value("FIXTURE");
+  command.add("--model", o->model, "A fixed model, in place of a fixture drawn from the seed")
+      .value("MODEL");
   command.add("--tokens", o->tokens, 16, 1 << 20, "The sequence's length (default: 100)");
   command.add("--seed", o->seed, 0, INT64_MAX, "Draws the weights, tokens and port (default: 1)");
   command.add("--fault", o->faults, "Seed only these faults").value("ID");

@@ -40,7 +40,9 @@ class Port:
             r = self.tap("out", r + self.feed_forward(r))
         self.prefix = ""
         x = self.round("final_norm", self.norm(self.bf(r), self.w("norm.weight") + 1))
-        self.round("logits", x[-1:] @ self.weights["lm_head.weight"].astype(F32).T)
+        self.round(
+            "logits", self.product("logits", x[-1:], self.weights["lm_head.weight"].astype(F32))
+        )
         return self.taps
 
     def w(self, name):
@@ -56,8 +58,14 @@ class Port:
     def round(self, name, value):
         return self.tap(name, self.maybe_round(name, value))
 
+    def product(self, name, x, matrix):
+        return x @ matrix.T
+
+    def cached(self, heads):
+        return heads
+
     def linear(self, name, x, weight):
-        return self.round(name, x @ self.w(weight + ".weight").T)
+        return self.round(name, self.product(name, x, self.w(weight + ".weight")))
 
     def norm(self, x, scale):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + F32(1e-5)) * scale
@@ -90,7 +98,7 @@ class Port:
         seen = age < self.config["sliding_window"]
         if self.config["layer_types"][self.layer] == "full_attention":
             seen = self.indexer(x, k.shape[1]).repeat(per_group, 0)
-        k, v = (each.repeat(per_group, 1).swapaxes(0, 1) for each in (k, v))
+        k, v = (self.cached(each).repeat(per_group, 1).swapaxes(0, 1) for each in (k, v))
         scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * F32(dim**-0.5)
         scores = np.where(seen & (age >= 0), scores, -np.inf)
         e = np.exp(scores - scores.max(-1, keepdims=True))
@@ -110,7 +118,8 @@ class Port:
         k = self.linear("index_k_proj", x, "self_attn.sparse_indexer_k")[:, None]
         z = self.linear("index_z", x, "self_attn.sparse_indexer_z")
         head_scale = F32((q.shape[1] // groups) ** -0.5)
-        shares = self.tap("index_weights", self.bf(x @ weight("w.weight").T) * head_scale)
+        shares = self.bf(self.product("index_weights", x, weight("w.weight"))) * head_scale
+        self.tap("index_weights", shares)
         q = self.round("index_q", self.rope(self.norm(q, weight("q_norm.weight") + 1), 32))
         k = self.norm(k - k.mean(-1, keepdims=True), weight("k_norm.weight")) + weight(
             "k_norm.bias"
@@ -153,14 +162,15 @@ class Port:
             x = (self.fp8(blocks / s) * s).reshape(x.shape)
         y = np.empty((*ids.shape, stack.shape[1]), F32)
         for expert in np.unique(ids):
-            y[ids == expert] = x[ids == expert] @ stack[expert].T
+            y[ids == expert] = self.product(name, x[ids == expert], stack[expert])
         return self.round(name, y)
 
     def feed_forward(self, r):
         x = self.round("ffn_norm", self.norm(r, self.w("post_attention_layernorm.weight") + 1))
         if self.layer not in self.config["moe_layer_list"]:
             return self.mlp("mlp", x, "mlp")
-        p = sigmoid(self.tap("router_logits", x @ self.w("moe.gate.weight").T))
+        logits = self.product("router_logits", x, self.w("moe.gate.weight"))
+        p = sigmoid(self.tap("router_logits", logits))
         ids = self.tap("router_ids", np.argsort(p + self.w("moe.router_bias"))[:, -8:])
         p = np.take_along_axis(p, ids, 1)
         shares = self.tap("router_weights", 3 * p / p.sum(1, keepdims=True))
