@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import tensor_files
+from numpy_port import Port
 from safetensors.numpy import load_file
 
 from step5_port.gguf_overlay import main
@@ -78,6 +79,23 @@ def test_the_gguf_packages_own_names_map_back(weights, convert):
         "model.layers.0",
         "model.norm.wei",
     }
+
+
+def test_a_port_on_gguf_weights_passes_only_with_the_overlay(
+    step5, mini_folder, convert, save, tmp_path
+):
+    port, layer = Port(mini_folder), "model.layers.6."
+    tensors = {"blk.6.attn_norm.weight": port.weights[layer + "input_layernorm.weight"] + 1}
+    for stored, name in ("attn_q", "self_attn.q_proj"), ("ffn_up_exps", "moe.up_proj"):
+        codes = gguf.quantize(port.weights[f"{layer}{name}.weight"].astype(np.float32), Q8_0)
+        tensors[f"blk.6.{stored}.weight"] = codes
+        port.weights[f"{layer}{name}.weight"] = gguf.dequantize(codes, Q8_0)
+    convert(tensors)
+    trace = save(port.run(np.arange(100, 108)))
+    report = step5.check(trace, "--layers", 6, "--weights", tmp_path / "out")
+    assert (report["verdict"], report["warnings"]) == ("conformant", [])
+    findings = step5.check(trace, "--layers", 6, status=1)["findings"]
+    assert [finding["tap"] for finding in findings] == ["layers.6.q_proj", "layers.6.expert_up"]
 
 
 def test_fused_and_interleaved_tensors_are_taken_apart(weights, convert):

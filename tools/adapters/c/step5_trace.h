@@ -19,6 +19,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* NOLINTBEGIN(modernize-*): this is C too */
+
 /* clang-format off */
 typedef enum {
   STEP5_F64, STEP5_F32, STEP5_F16, STEP5_BF16, STEP5_E4M3, STEP5_E5M2,
@@ -327,5 +329,7 @@ static inline void step5_discard(step5_writer* writer) {
   writer->pieces = NULL;
   writer->count = writer->capacity = 0;
 }
+
+/* NOLINTEND(modernize-*) */
 
 #endif /* STEP5_TRACE_H */
