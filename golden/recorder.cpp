@@ -32,10 +32,12 @@ std::set<TapId> matching_taps(const Config& config, const std::vector<std::strin
   return chosen;
 }
 
-std::optional<Positions> rows_to_keep(Tap tap, const Selection& selection, Index tokens) {
+std::optional<Positions> rows_to_keep(TapId id, const Selection& selection, Index tokens) {
+  const Tap tap = id.tap;
+  if (tap == Tap::logits && selection.last_logits_only) return Positions{tokens - 1};
   if (tap == Tap::logits) return selection.rows.value_or(Positions{tokens - 1});
   if (tap == Tap::summaries || (selection.history && is_history(tap))) return std::nullopt;
-  return selection.rows;
+  return selection.whole.contains(id) ? std::nullopt : selection.rows;
 }
 
 std::vector<std::int32_t> stored_ids(const Config& config, Tap tap, const Rows& rows) {
@@ -62,7 +64,7 @@ Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Se
   for (const TapId id : matching_taps(config, selection.globs)) {
     const bool is_empty = row_count(config, id.tap, token_count_) == 0 ||
                           row_width(config, id.tap, token_count_) == 0;
-    if (!is_empty) taps_[id].rows = rows_to_keep(id.tap, selection, token_count_);
+    if (!is_empty) taps_[id].rows = rows_to_keep(id, selection, token_count_);
   }
   if (!trace_path.empty()) open_trace(trace_path, tokens);
 }

@@ -18,6 +18,10 @@ struct Selection {
   std::optional<Positions> rows;
   /// With `rows`: keep every row of the taps that later positions look back on.
   bool history = false;
+  /// With `rows`: keep every row of these taps too.
+  std::set<TapId> whole;
+  /// Keep the last row of `logits`, whatever `rows` says.
+  bool last_logits_only = false;
 };
 
 class Recorder : public TapSink {

@@ -8,4 +8,9 @@ namespace step5 {
 /// Text for XML or HTML, in an element or an attribute. Bytes that neither allows become '?'.
 std::string escaped(std::string_view text);
 
+/// Text for a terminal, which it cannot steer: control characters are spelt out.
+std::string one_line(std::string_view text);
+/// The same for each line, which gets the prefix and a line end.
+std::string plain_lines(std::string_view text, std::string_view prefix = "");
+
 }  // namespace step5

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "conformance/text/answers.hpp"
 #include "conformance/text/judge.hpp"
 #include "conformance/text/traps.hpp"
 #include "ref_cpu/text/reply_parser.hpp"
@@ -86,15 +87,6 @@ Outcome check_own_tokenizer(const Lines& cases, const std::string& name) {
   return outcome;
 }
 
-Value answer_frame(const Field& item) {
-  std::vector<std::string> warnings;  // some cases are about what is left out
-  return Value::object().add("prompt", Value::string(frame(read_conversation(item, warnings))));
-}
-
-Value answer_parse_whole(const Field& item) {
-  return to_value(parse_reply(item["output"].string(), read_tools(item)));
-}
-
 Value answer_parse_streamed(const Field& item) {
   ReplyParser parser(read_tools(item));
   const Field output = item["output"];
@@ -117,7 +109,7 @@ std::vector<Outcome> run_suites(const std::string& tokenizer) {
           check_own_tokenizer(texts, tokenizer),
           check_traps(texts),
           check(Suite::frame, "reference", answer_frame),
-          check(Suite::parse, "whole", answer_parse_whole),
+          check(Suite::parse, "whole", answer_parse),
           check(Suite::parse, "streamed", answer_parse_streamed)};
 }
 

@@ -24,13 +24,18 @@ ExitStatus parse_and_run(int argc, char** argv, const std::vector<Subcommand>& s
   app.require_subcommand(0, 1);
   app.footer("Exit status: 0 passed, 1 did not pass, 2 unusable input, 3 the environment failed.");
   std::map<const CLI::App*, Action> actions;
+  std::vector<std::string>* words = nullptr;
   for (const auto& [name, declare] : subcommands) {
     CLI::App* parser = app.add_subcommand(name);
     Command command(*parser);
     actions[parser] = declare(command);
+    if (argc > 1 && std::string_view(argv[1]) == name) words = command.words();
   }
+  // CLI11 would read another program's words as its own: it splits "[a,b]", for one.
+  char** const end = argv + argc;
+  char** const dashes = words != nullptr ? std::find(argv, end, std::string_view("--")) : end;
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::Success& request) {
     app.exit(request);
     return exit_passed;
@@ -38,6 +43,12 @@ ExitStatus parse_and_run(int argc, char** argv, const std::vector<Subcommand>& s
     throw InputError("{} (see --help)", error.what());
   }
   if (app.get_subcommands().empty()) throw InputError("expected a subcommand (see --help)");
+  if (dashes != end) {
+    if (!words->empty()) {
+      throw InputError("\"{}\" is before --, expected an option (see --help)", words->front());
+    }
+    words->assign(dashes + 1, end);
+  }
   return actions.at(app.get_subcommands().front())();
 }
 
@@ -78,6 +89,12 @@ Command::Argument Command::add(const std::string& name, std::optional<Index>& co
     count = parse_count(text, least, most, name);
   };
   return {app_.add_option_function<std::string>(name, store, help)->type_name("N")};
+}
+
+Command::Argument Command::add_words(const std::string& name, std::vector<std::string>& words,
+                                     const std::string& help) {
+  words_ = &words;
+  return {app_.add_option(name, words, help)};
 }
 
 Command::Argument Command::flag(const std::string& name, bool& set, const std::string& help) {

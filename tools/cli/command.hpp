@@ -35,14 +35,21 @@ class Command {
   Argument add(const std::string& name, std::vector<std::string>& texts, const std::string& help);
   Argument add(const std::string& name, std::optional<Index>& count, Index least, Index most,
                const std::string& help);
+  /// A positional that takes all that follows "--", each word as it stands.
+  Argument add_words(const std::string& name, std::vector<std::string>& words,
+                     const std::string& help);
   Argument flag(const std::string& name, bool& set, const std::string& help);
 
   // Options that several subcommands share.
   void add_model(std::string& model);
   void add_threads();
 
+  /// Where add_words() stores; null without one.
+  std::vector<std::string>* words() const { return words_; }
+
  private:
   CLI::App& app_;
+  std::vector<std::string>* words_ = nullptr;
 };
 
 /// Prints one line to standard error.

@@ -1,9 +1,107 @@
+#include "conformance/certify/suite/certify.hpp"
+
+#include "ref_cpu/base/error.hpp"
+#include "tools/cli/port_options.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
+namespace {
 
-Action certify(Command& /*command*/) {
-  return [] { return exit_bad_input; };
+struct CertifyArguments {
+  PortOptions port;
+  std::string tier;
+  std::vector<std::string> areas;
+  std::vector<std::string> skipped;
+  std::string widths = "narrow";
+  std::optional<Index> seed;
+  std::string tokenizer;
+  std::string checkpoints;
+  std::string json;
+  std::string junit;
+  std::string html;
+  bool fail_fast = false;
+};
+
+certify::CertifyOptions options_of(const CertifyArguments& arguments) {
+  if (arguments.widths != "narrow" && arguments.widths != "real") {
+    throw InputError("--widths is \"{}\", expected narrow or real", arguments.widths);
+  }
+  certify::CertifyOptions options{.required = arguments.port.required(),
+                                  .areas = {arguments.areas.begin(), arguments.areas.end()},
+                                  .skipped = {arguments.skipped.begin(), arguments.skipped.end()},
+                                  .real_widths = arguments.widths == "real",
+                                  .fail_fast = arguments.fail_fast,
+                                  .seed = arguments.seed ? Seed(*arguments.seed) : default_seed,
+                                  .profile = arguments.port.profile,
+                                  .tokenizer = arguments.tokenizer,
+                                  .checkpoints = arguments.checkpoints};
+  if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
+  options.on_job = show_activity;
+  options.on_area = [is_quiet = arguments.json == "-"](const certify::AreaResult& result) {
+    show_activity("");
+    if (!is_quiet) fmt::print("{}", area_line(result));
+    std::fflush(stdout);
+  };
+  validate(options);
+  return options;
+}
+
+/// A second copy of the certificate, opened before the work starts so that a bad path costs no run.
+std::unique_ptr<AtomicFile> open_copy(const std::string& path, const CertifyArguments& arguments) {
+  if (path.empty() || path == "-") return nullptr;
+  refuse_to_overwrite(path, arguments.port.profile);
+  refuse_to_overwrite(path, arguments.tokenizer);
+  return std::make_unique<AtomicFile>(path);
+}
+
+ExitStatus run(const CertifyArguments& arguments) {
+  const certify::CertifyOptions options = options_of(arguments);
+  const auto json = open_copy(arguments.json, arguments);
+  const auto junit = open_copy(arguments.junit, arguments);
+  const auto html = open_copy(arguments.html, arguments);
+  const Path folder = arguments.port.out;
+  certify::Driver driver(arguments.port.words, folder, arguments.port.time_limit());
+
+  const certify::Certificate certificate = certify_port(driver, options);
+  write_file(folder / "certificate.json", certificate_json(certificate));
+  write_file(folder / "certificate.xml", certificate_junit(certificate));
+  write_file(folder / "certificate.html", certificate_html(certificate, ""));
+  if (json) json->commit(certificate_json(certificate));
+  if (junit) junit->commit(certificate_junit(certificate));
+  if (html) {
+    const Path page_folder = std::filesystem::absolute(arguments.html).parent_path();
+    html->commit(certificate_html(certificate, std::filesystem::relative(folder, page_folder)));
+  }
+  for (const std::string& warning : certificate.warnings) warn(warning);
+  fmt::print("{}", arguments.json == "-" ? certificate_json(certificate)
+                                         : closing_text(certificate, folder));
+  return certificate.passed() ? exit_passed : exit_failed;
+}
+
+}  // namespace
+
+Action certify(Command& command) {
+  const auto o = std::make_shared<CertifyArguments>();
+  command.describe("Take a port through the whole suite, and write a certificate",
+                   "step5 certify --tier dense -- python my_port.py");
+  std::string names;
+  for (const auto& area : step5::certify::areas()) names += fmt::format(" {}", area.name);
+  command.add("--tier", o->tier, "Require short, dense or sparse, and run nothing above it")
+      .value("TIER");
+  command.add("--areas", o->areas, "Run only these, and require each:" + names).value("LIST");
+  command.add("--skip", o->skipped, "Leave these areas out").value("LIST");
+  command.add("--widths", o->widths, "Of the fixtures: narrow (default) or real").value("WIDTHS");
+  command.add("--seed", o->seed, 0, INT64_MAX, "Draws the weights and tokens (default: 1)");
+  command.add("--tokenizer", o->tokenizer, "A tokenizer.json, in place of the synthetic one")
+      .value("FILE");
+  command.add("--checkpoints", o->checkpoints, "Write the fixtures here, and keep them")
+      .value("DIR");
+  command.add("--json", o->json, "Also write the JSON here; - for standard output").value("FILE");
+  command.add("--junit", o->junit, "Also write the JUnit XML here").value("FILE");
+  command.add("--html", o->html, "Also write the page here").value("FILE");
+  command.flag("--fail-fast", o->fail_fast, "Stop at the first case that fails");
+  o->port.declare(command, "step5-certificate");
+  return [o] { return run(*o); };
 }
 
 }  // namespace step5::commands

@@ -1,0 +1,33 @@
+#include "conformance/certify/protocol/interrupts.hpp"
+
+#include <atomic>
+
+namespace step5::certify {
+namespace {
+
+constexpr std::array<int, 3> interrupting_signals{SIGINT, SIGTERM, SIGHUP};
+std::atomic<bool> was_interrupted = false;
+
+}  // namespace
+
+Interrupts::Interrupts() {
+  was_interrupted = false;
+  struct sigaction noting {};
+  noting.sa_handler = [](int /*signal*/) { was_interrupted = true; };
+  noting.sa_flags = SA_RESETHAND | SA_RESTART;
+  for (std::size_t i = 0; i < earlier_.size(); ++i) {
+    ::sigaction(interrupting_signals[i], nullptr, &earlier_[i]);
+    const bool is_under_nohup = earlier_[i].sa_handler == SIG_IGN;
+    if (!is_under_nohup) ::sigaction(interrupting_signals[i], &noting, nullptr);
+  }
+}
+
+Interrupts::~Interrupts() {
+  for (std::size_t i = 0; i < earlier_.size(); ++i) {
+    ::sigaction(interrupting_signals[i], &earlier_[i], nullptr);
+  }
+}
+
+bool Interrupts::arrived() const { return was_interrupted; }
+
+}  // namespace step5::certify

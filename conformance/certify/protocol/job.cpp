@@ -1,0 +1,153 @@
+#include "conformance/certify/protocol/job.hpp"
+
+#include <array>
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json.hpp"
+
+namespace step5::certify {
+namespace {
+
+constexpr std::array<std::string_view, 3> reply_statuses{"done", "unsupported", "failed"};
+
+OrderedJson sequence_json(const Sequence& sequence) {
+  return {{"out", sequence.out},
+          {"prefill", sequence.prefill},
+          {"last_layer", sequence.last_layer ? OrderedJson(*sequence.last_layer) : nullptr},
+          {"rows", sequence.rows ? OrderedJson(*sequence.rows) : nullptr},
+          {"taps", tap_names(sequence.taps)},
+          {"whole", tap_names(sequence.whole)},
+          {"tokens", sequence.tokens}};
+}
+
+/// Without the config, the taps after the last layer are numbered `after_any_layer`.
+std::set<TapId> read_taps(const JsonField& list) {
+  std::set<TapId> taps;
+  for (Index i = 0; i < list.list_size(); ++i) {
+    const std::optional<TapId> id = parse_tap(list[i].string());
+    if (!id) list[i].fail("the name of a tap");
+    taps.insert(*id);
+  }
+  return taps;
+}
+
+Sequence read_sequence(const JsonField& field) {
+  Sequence sequence{.taps = read_taps(field["taps"]), .out = field["out"].string()};
+  if (sequence.taps.empty()) field["taps"].fail("at least one tap");
+  if (field.has("whole")) sequence.whole = read_taps(field["whole"]);
+  const JsonField tokens = field["tokens"];
+  if (tokens.list_size() == 0) tokens.fail("at least one token");
+  for (Index i = 0; i < tokens.list_size(); ++i) {
+    sequence.tokens.push_back(static_cast<Token>(tokens[i].integer(0, INT32_MAX)));
+  }
+  sequence.prefill = field["prefill"].integer(0, sequence.length());
+  if (field.has("last_layer")) sequence.last_layer = field["last_layer"].integer(0, INT32_MAX);
+  if (!field.has("rows")) return sequence;
+  Positions& rows = sequence.rows.emplace();
+  for (Index i = 0; i < field["rows"].list_size(); ++i) {
+    rows.push_back(field["rows"][i].integer(i > 0 ? rows.back() + 1 : 0, sequence.length() - 1));
+  }
+  return sequence;
+}
+
+std::string optional_text(const JsonField& object, const std::string& key) {
+  return object.has(key) ? object[key].string() : "";
+}
+
+}  // namespace
+
+Positions Sequence::rows_of(const Config& config, TapId id) const {
+  if (id.tap == Tap::logits) return {length() - 1};
+  if (rows && id.tap != Tap::summaries && !whole.contains(id)) return *rows;
+  return position_range(0, row_count(config, id.tap, length()));
+}
+
+Index Job::tokens() const {
+  Index total = 0;
+  for (const Sequence& sequence : sequences) total += sequence.length();
+  return total;
+}
+
+std::vector<std::string> tap_names(const std::set<TapId>& taps) {
+  std::vector<std::string> names(taps.size());
+  std::ranges::transform(taps, names.begin(), &TapId::name);
+  return names;
+}
+
+std::string job_text(const Job& job) {
+  OrderedJson json{{"format", "step5-job"}, {"version", protocol_version}};
+  const std::pair<const char*, std::string> texts[] = {
+      {"id", job.id},       {"kind", job.kind},           {"reply", job.reply},
+      {"model", job.model}, {"experts", job.experts},     {"op", job.op},
+      {"cases", job.cases}, {"tokenizer", job.tokenizer}, {"vectors", job.vectors},
+      {"out", job.out}};
+  for (const auto& [key, text] : texts) {
+    if (!text.empty()) json[key] = text;
+  }
+  for (const Sequence& sequence : job.sequences) {
+    if (job.kind == "batch") {
+      json["sequences"].push_back(sequence_json(sequence));
+    } else {
+      json.update(sequence_json(sequence));
+    }
+  }
+  return to_text(json);
+}
+
+Job read_job(const Path& path) {
+  const Json json = parse_json_object(read_file(path), path.string());
+  const JsonField top(json, path.string());
+  if (top["format"].string() != "step5-job") top["format"].fail("\"step5-job\"");
+  top["version"].integer(protocol_version, protocol_version);
+
+  Job job{.id = top["id"].string(), .kind = top["kind"].string(), .reply = top["reply"].string()};
+  if (job.kind == "model" || job.kind == "batch") {
+    job.model = top["model"].string();
+    job.experts = optional_text(top, "experts");
+    if (job.kind == "model") job.sequences.push_back(read_sequence(top));
+    for (Index i = 0; job.kind == "batch" && i < top["sequences"].list_size(); ++i) {
+      job.sequences.push_back(read_sequence(top["sequences"][i]));
+    }
+  } else if (job.kind == "op") {
+    job.op = top["op"].string();
+    job.vectors = top["vectors"].string();
+    job.out = top["out"].string();
+  } else if (job.kind == "tokenize" || job.kind == "frame" || job.kind == "parse") {
+    job.cases = top["cases"].string();
+    job.out = top["out"].string();
+    if (job.kind == "tokenize") job.tokenizer = top["tokenizer"].string();
+  }
+  return job;
+}
+
+std::string reply_text(const Reply& reply) {
+  OrderedJson json{{"id", reply.id}, {"status", reply_statuses.at(static_cast<int>(reply.status))}};
+  if (!reply.reason.empty()) json["reason"] = reply.reason;
+  if (!reply.versions.empty()) json["versions"] = reply.versions;
+  if (!reply.weights.empty()) json["weights"] = reply.weights;
+  if (reply.more) json["more"] = true;
+  return to_text(json);
+}
+
+Reply parse_reply(std::string_view text, const Path& path) {
+  const Json json = parse_json_object(text, path.string());
+  const JsonField top(json, path.string());
+  const auto* status = std::ranges::find(reply_statuses, top["status"].string());
+  if (status == reply_statuses.end()) top["status"].fail("done, unsupported or failed");
+
+  Reply reply{.id = top["id"].string(),
+              .status = static_cast<Reply::Status>(status - reply_statuses.begin()),
+              .reason = optional_text(top, "reason")};
+  if (top.has("versions")) {
+    for (const auto& [name, version] : top["versions"].object().items()) {
+      reply.versions[name] = version.is_string() ? version.get<std::string>() : version.dump();
+    }
+  }
+  const std::string weights = optional_text(top, "weights");
+  if (!weights.empty()) reply.weights = path.parent_path() / weights;
+  if (top.has("more") && !top["more"].value().is_boolean()) top["more"].fail("true or false");
+  reply.more = top.has("more") && top["more"].value().get<bool>();
+  return reply;
+}
+
+}  // namespace step5::certify

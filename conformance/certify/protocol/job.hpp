@@ -1,0 +1,69 @@
+// Jobs and replies, as docs/protocol.md defines them. Both sides of the protocol are here.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "ref_cpu/model/engine.hpp"
+
+namespace step5::certify {
+
+constexpr int protocol_version = 1;
+
+/// One run of the model, and what is wanted of it.
+struct Sequence {
+  std::vector<Token> tokens;
+  Index prefill = 0;
+  std::set<TapId> taps;
+  std::optional<Positions> rows;  ///< empty for all
+  std::set<TapId> whole;          ///< taps to which `rows` does not apply
+  std::optional<Index> last_layer;
+  Path out;
+
+  Index length() const { return std::ssize(tokens); }
+  /// The wanted rows of one of `taps`.
+  Positions rows_of(const Config& config, TapId id) const;
+};
+
+struct Job {
+  std::string id;
+  std::string kind;
+  Path reply;
+
+  Path model;
+  std::string experts;
+  std::vector<Sequence> sequences;  ///< one for `model`, several for `batch`
+
+  std::string op;
+  Path vectors;
+  Path cases;
+  Path tokenizer;
+  Path out;  ///< for the kinds without sequences
+
+  Path folder() const { return reply.parent_path(); }
+  Index tokens() const;
+};
+
+struct Reply {
+  enum class Status { done, unsupported, failed };
+
+  std::string id;
+  Status status = Status::done;
+  std::string reason;
+  std::map<std::string, std::string> versions;
+  Path weights;
+  bool more = false;
+};
+
+std::string job_text(const Job& job);
+std::string reply_text(const Reply& reply);
+
+// What does not follow the protocol is an InputError. Unknown fields and kinds are let through.
+Job read_job(const Path& path);
+Reply parse_reply(std::string_view text, const Path& path);
+
+/// The names, in the model's order.
+std::vector<std::string> tap_names(const std::set<TapId>& taps);
+
+}  // namespace step5::certify

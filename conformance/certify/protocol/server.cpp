@@ -1,0 +1,125 @@
+#include "conformance/certify/protocol/server.hpp"
+
+#include <deque>
+
+#include "conformance/port/port.hpp"
+#include "conformance/text/answers.hpp"
+#include "golden/recorder.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/checkpoint/shards.hpp"
+
+namespace step5::certify {
+namespace {
+
+/// The job's checkpoint, without the layers that no sequence needs.
+Model model_for(const Job& job) {
+  const Model whole = open_checkpoint(job.model);
+  Config config = whole.config;
+  Index layers = 1;
+  for (const Sequence& sequence : job.sequences) {
+    layers = std::max(layers, sequence.last_layer.value_or(INT32_MAX) + 1);
+  }
+  config.layers.resize(std::min(layers, std::ssize(config.layers)));
+  return {whole.name, config, whole.source};
+}
+
+/// One sequence, on its way through an engine of its own.
+class Request {
+ public:
+  Request(const Model& model, const Sequence& sequence, Backend backend)
+      : engine_(make_engine(backend, model)),
+        sequence_(sequence),
+        recorder_(model.config, sequence.tokens,
+                  {.globs = tap_names(sequence.taps),
+                   .rows = sequence.rows,
+                   .whole = sequence.whole,
+                   .last_logits_only = true},
+                  sequence.out) {}
+
+  /// Runs the next pass. False if there was none.
+  bool step() {
+    const Index done = engine_->position();
+    if (done == sequence_.length()) return false;
+    const Index count = std::max<Index>(sequence_.prefill - done, 1);
+    const std::vector<float> logits =
+        engine_->feed(std::span(sequence_.tokens).subspan(done, count), &recorder_);
+    if (done + count == sequence_.length()) recorder_.finish(logits);
+    return true;
+  }
+
+ private:
+  std::unique_ptr<Engine> engine_;
+  const Sequence& sequence_;
+  Recorder recorder_;
+};
+
+/// The sequences of a batch take turns, pass by pass.
+void run_on_backend(const Model& model, const Job& job, Backend backend) {
+  std::deque<Request> requests;
+  for (const Sequence& sequence : job.sequences) requests.emplace_back(model, sequence, backend);
+  for (bool is_busy = true; is_busy;) {
+    is_busy = false;
+    for (Request& request : requests) is_busy |= request.step();
+  }
+}
+
+void run_simulated(const Model& model, const Sequence& sequence, const Fault* fault) {
+  const Graph graph(model, sequence.length());
+  const port::Run values = port::run(graph, sequence.tokens, port::random_style(default_seed),
+                                     {fault != nullptr ? &fault->variants.front() : nullptr});
+  const auto is_wanted = [&](TapId id) { return sequence.taps.contains(*parse_tap(id.name())); };
+  port::write_trace(graph, sequence.tokens, values, is_wanted, sequence.out);
+}
+
+void run_sequences(const Job& job, const ServerOptions& options) {
+  const Model model = model_for(job);
+  for (const Sequence& sequence : job.sequences) {
+    checked_tokens(model.config, std::vector<Index>(sequence.tokens.begin(), sequence.tokens.end()),
+                   job.id);
+    if (sequence.length() <= options.max_tokens.value_or(INT64_MAX)) continue;
+    throw InputError("{} tokens, expected at most {}", sequence.length(), *options.max_tokens);
+  }
+  if (!options.simulates) return run_on_backend(model, job, options.backend);
+  for (const Sequence& sequence : job.sequences) run_simulated(model, sequence, options.fault);
+}
+
+void answer_text(const Job& job) {
+  const text::Suite suite = text::suite_named(job.kind);
+  std::optional<text::Tokenizer> tokenizer;
+  if (suite == text::Suite::tokenize) tokenizer.emplace(text::open_tokenizer(job.tokenizer).spec());
+  std::string answers;
+  for (const text::JsonLine& line : text::read_json_lines(read_file(job.cases), job.cases)) {
+    const text::Field item = line.field();
+    answers += to_json(tokenizer                     ? text::answer_tokenize(*tokenizer, item)
+                       : suite == text::Suite::frame ? text::answer_frame(item)
+                                                     : text::answer_parse(item)) +
+               "\n";
+  }
+  write_file(job.out, answers);
+}
+
+}  // namespace
+
+Reply serve_job(const Job& job, const ServerOptions& options) {
+  Reply reply{.id = job.id, .versions = {{"step5", STEP5_VERSION}}};
+  reply.versions["backend"] = options.simulates ? "simulated" : name_of(options.backend);
+  if (options.fault != nullptr) reply.versions["fault"] = options.fault->id;
+  try {
+    if (!job.sequences.empty()) {
+      run_sequences(job, options);
+    } else if (!job.cases.empty()) {
+      answer_text(job);
+    } else {
+      throw InputError("jobs of the kind \"{}\" are unknown", job.kind);
+    }
+  } catch (const InputError& error) {
+    reply.status = Reply::Status::unsupported;
+    reply.reason = error.what();
+  } catch (const EnvironmentError& error) {
+    reply.status = Reply::Status::failed;
+    reply.reason = error.what();
+  }
+  return reply;
+}
+
+}  // namespace step5::certify

@@ -1,0 +1,164 @@
+#include "conformance/certify/protocol/wanted.hpp"
+
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/scratch.hpp"
+
+namespace step5::certify {
+namespace {
+
+constexpr Index spread_rows = 12;
+constexpr Index last_rows = 4;
+
+/// Of the wanted rows, those without which an answer is partial. An engine may take the final norm
+/// of the last row alone, and skip the selection while every region is kept.
+Positions required_rows(const Config& config, const Sequence& sequence, TapId id) {
+  if (id.tap == Tap::final_norm) return {sequence.length() - 1};
+  Positions rows = sequence.rows_of(config, id);
+  if (is_indexer_tap(id.tap) && !is_history(id.tap)) {
+    std::erase_if(rows, [&](Index row) { return row < dense_limit(config); });
+  }
+  return rows;
+}
+
+void append_report(Report& whole, const Report& part) {
+  if (whole.taps.empty()) {
+    whole = part;
+    return;
+  }
+  whole.verdict = std::max(whole.verdict, part.verdict);
+  whole.findings.insert(whole.findings.end(), part.findings.begin(), part.findings.end());
+  whole.taps.insert(whole.taps.end(), part.taps.begin(), part.taps.end());
+  if (!whole.blind_spots || !part.blind_spots) return whole.blind_spots.reset();
+  std::erase_if(*whole.blind_spots, [&](const BlindSpot& spot) {
+    return std::ranges::count(*part.blind_spots, spot.fault, &BlindSpot::fault) == 0;
+  });
+}
+
+}  // namespace
+
+Index dense_limit(const Config& config) {
+  const IndexerConfig& indexer = config.indexer;
+  return indexer.region > 0 ? (indexer.topk + 1) * indexer.region : config.max_positions;
+}
+
+bool is_indexer_tap(Tap tap) { return tap >= Tap::index_q_proj && tap <= Tap::regions; }
+
+std::string_view experts_of(const Model& model) {
+  std::string_view narrowest = "bf16";
+  for (const LayerWeights& layer : model.layers) {
+    if (layer.experts.gate.is_fp8()) narrowest = "fp8";
+  }
+  return narrowest;
+}
+
+void sample_rows(Sequence& sequence, const Config& config, const Positions& also) {
+  const Index length = sequence.length();
+  const Index limit = dense_limit(config);
+  const Index region = config.indexer.region;
+  Positions rows = united(also, sample(position_range(0, length), spread_rows));
+  rows = united(rows, position_range(std::max<Index>(length - last_rows, 0), length));
+  for (const Index boundary :
+       {region, config.window, limit - region, limit, limit + region, sequence.prefill}) {
+    rows = united(rows, {boundary - 1, boundary});
+  }
+  std::erase_if(rows, [&](Index row) { return row < 0 || row >= length; });
+  sequence.rows = rows;
+
+  const Index last_layer = sequence.last_layer.value_or(std::ssize(config.layers) - 1);
+  sequence.whole.clear();
+  for (const TapId id : sequence.taps) {
+    if (is_history(id.tap) || (id.tap == Tap::out && id.layer < last_layer)) {
+      sequence.whole.insert(id);
+    }
+  }
+}
+
+std::unique_ptr<Trace> accept_trace(Driver& driver, Answer& answer, const Config& config,
+                                    const Sequence& sequence) {
+  try {
+    const std::vector<Index> tokens = TraceFiles(sequence.out).tokens();
+    const Index same = std::ranges::mismatch(tokens, sequence.tokens).in1 - tokens.begin();
+    if (same < std::max(std::ssize(tokens), sequence.length())) {
+      driver.reject(answer, Failure::stale,
+                    fmt::format("{}: its {} tokens differ from the job's {}, from position {}",
+                                sequence.out.string(), tokens.size(), sequence.length(), same));
+      return nullptr;
+    }
+    auto trace = std::make_unique<Trace>(sequence.out, config);
+    for (const TapId id : sequence.taps) {
+      const TraceTap* tap = trace->find(id);
+      if (tap == nullptr) continue;
+      const Positions missing = without(required_rows(config, sequence, id), tap->positions());
+      if (missing.empty()) continue;
+      throw InputError("{}: tensor {} lacks the rows {}, expected every wanted row",
+                       sequence.out.string(), tap->name(), ranges_text(missing));
+    }
+    return trace;
+  } catch (const InputError& error) {
+    driver.reject(answer, Failure::garbage, error.what());
+    return nullptr;
+  }
+}
+
+Model accept_weights(Driver& driver, Answer& answer, const Model& model) {
+  if (!answer.is_done() || answer.reply.weights.empty()) return model;
+  driver.reject(answer, Failure::garbage, "weights of the port's own cannot be read yet");
+  return model;
+}
+
+RowsByTap rows_given(const Trace& trace, const Config& config, const Sequence& sequence) {
+  RowsByTap given;
+  for (const TapId id : sequence.taps) {
+    const TraceTap* tap = trace.find(id);
+    Positions rows =
+        tap != nullptr ? shared(sequence.rows_of(config, id), tap->positions()) : Positions();
+    if (!rows.empty()) given[id] = std::move(rows);
+  }
+  return given;
+}
+
+// A layer's `out` is whole only for the sake of the next layer's history. So the check is cut
+// there: the part before judges its sampled rows, and the part after starts from all of them.
+Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequence,
+                    const CheckOptions& options) {
+  const RowsByTap given = rows_given(trace, model.config, sequence);
+  Report report;
+  RowsByTap part;
+  Positions layers;
+  for (const auto& [id, rows] : given) {
+    const bool is_cut = id.tap == Tap::out && sequence.whole.contains(id);
+    part[id] = is_cut ? shared(rows, *sequence.rows) : rows;
+    layers = united(layers, {id.layer});
+    if (!is_cut && id != given.rbegin()->first) continue;
+
+    CheckOptions for_part = options;
+    for_part.layers = options.layers ? shared(layers, *options.layers) : layers;
+    if (!for_part.layers->empty()) {
+      const ScratchFolder folder;
+      write_excerpt(trace, model.config, part, folder.path());
+      append_report(report, check(model, Trace(folder.path(), model.config), for_part));
+    }
+    if (options.fail_fast && report.verdict == Verdict::wrong) break;
+    part = {{id, rows}};
+    layers.clear();
+  }
+  report.trace = trace.path();
+  report.warnings.insert(report.warnings.end(), trace.warnings().begin(), trace.warnings().end());
+  return report;
+}
+
+std::optional<TapId> first_change(const Trace& a, const Trace& b, const std::set<TapId>& taps) {
+  for (const TapId id : taps) {
+    if (a.find(id) == nullptr || b.find(id) == nullptr) continue;
+    for (const Index row : shared(a.find(id)->positions(), b.find(id)->positions())) {
+      const Rows before = a.find(id)->read({row});
+      const Rows after = b.find(id)->read({row});
+      if (!std::ranges::equal(std::as_bytes(before.values()), std::as_bytes(after.values()))) {
+        return id;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace step5::certify

@@ -1,0 +1,105 @@
+#include "conformance/certify/suite/certificate.hpp"
+#include "golden/recorder.hpp"
+#include "ref_cpu/base/json.hpp"
+
+namespace step5::certify {
+namespace {
+
+constexpr int certificate_version = 1;
+
+template <class Named>
+OrderedJson name_or_null(const std::optional<Named>& value) {
+  return value ? OrderedJson(name_of(*value)) : nullptr;
+}
+
+OrderedJson text_or_null(const std::string& text) {
+  return text.empty() ? nullptr : OrderedJson(text);
+}
+
+OrderedJson case_json(const CaseResult& result) {
+  OrderedJson first;
+  if (result.first) {
+    const std::vector<const Fault*>& causes = result.first->causes;
+    first = {{"tap", result.first->tap},
+             {"position", result.first->positions.front()},
+             {"cause", causes.empty() ? nullptr : OrderedJson(causes.front()->id)}};
+  }
+  return {{"name", result.name},
+          {"status", name_of(result.status)},
+          {"verdict", name_or_null(result.verdict)},
+          {"failure", name_or_null(result.failure)},
+          {"detail", result.detail},
+          {"first", first},
+          {"evidence", text_or_null(result.evidence)},
+          {"fixture", text_or_null(result.fixture)},
+          {"missing_taps", names_of({result.missing_taps.begin(), result.missing_taps.end()})},
+          {"port_seconds", std::round(result.port_seconds * 1000) / 1000},
+          {"log", text_or_null(result.log)},
+          {"log_tail", text_or_null(result.log_tail)},
+          {"job", text_or_null(result.job)}};
+}
+
+OrderedJson area_json(const AreaResult& result) {
+  OrderedJson cases = OrderedJson::array();
+  for (const CaseResult& each : result.cases) cases.push_back(case_json(each));
+  const bool is_settled = result.status() != AreaResult::Status::not_certified;
+  return {{"name", result.area->name},
+          {"status", name_of(result.status())},
+          {"verdict", is_settled ? name_or_null(result.verdict()) : nullptr},
+          {"summary", result.summary()},
+          {"cases", cases}};
+}
+
+OrderedJson records_json(const std::vector<FixtureRecord>& records) {
+  OrderedJson list = OrderedJson::array();
+  for (const auto& [name, experts, hashes] : records) {
+    list.push_back({{"name", name}, {"experts", experts}, {"xxh3", hashes}});
+  }
+  return list;
+}
+
+}  // namespace
+
+std::string certificate_json(const Certificate& certificate) {
+  OrderedJson results = OrderedJson::array();
+  for (const AreaResult& result : certificate.areas) results.push_back(area_json(result));
+  OrderedJson faults = OrderedJson::array();
+  for (const auto& [fault, reason] : certificate.not_ruled_out) {
+    faults.push_back({{"fault", fault}, {"reason", reason}});
+  }
+  return to_text(
+      {{"format", "step5-certificate"},
+       {"version", certificate_version},
+       {"passed", certificate.passed()},
+       {"verdict", name_or_null(certificate.verdict())},
+       {"tier", name_of(certificate.tier())},
+       {"long_contexts", name_of(certificate.long_contexts())},
+       {"summary", headline(certificate)},
+       {"interrupted", certificate.interrupted},
+       {"required",
+        {{"verdict", name_of(certificate.required)},
+         {"tier", name_of(certificate.required_tier)},
+         {"areas", certificate.required_areas}}},
+       {"date", certificate.date},
+       {"command", certificate.command},
+       {"versions",
+        {{"step5", STEP5_VERSION},
+         {"arithmetic", arithmetic_version},
+         {"trace", trace_version},
+         {"protocol", protocol_version},
+         {"port", certificate.port_versions}}},
+       {"seed", certificate.seed},
+       {"widths", certificate.real_widths ? "real" : "narrow"},
+       {"tokenizer", certificate.tokenizer},
+       {"profile", OrderedJson::parse(certificate.profile.empty() ? "null" : certificate.profile)},
+       {"fixtures", records_json(certificate.fixtures)},
+       {"own_weights", records_json(certificate.own_weights)},
+       {"coverage",
+        {{"faults", catalogue().size()},
+         {"not_ruled_out", faults},
+         {"missing_taps", names_of(certificate.missing_taps())}}},
+       {"warnings", certificate.warnings},
+       {"areas", results}});
+}
+
+}  // namespace step5::certify

@@ -1,0 +1,126 @@
+// The certificate on a terminal, and as JUnit.
+#include <fmt/format.h>
+
+#include "conformance/certify/suite/certificate.hpp"
+#include "conformance/report/markup.hpp"
+
+namespace step5::certify {
+namespace {
+
+constexpr std::size_t failures_shown = 3;
+
+std::string failure_text(const AreaResult& result, const CaseResult& failed, const Path& folder) {
+  std::string text = fmt::format("\n{}, {}: ", result.area->name, failed.name);
+  text += failed.evidence.empty() ? fmt::format("{}: {}\n", failed.label(), one_line(failed.detail))
+                                  : plain_lines(failed.evidence);
+  if (failed.failure) text += plain_lines(failed.log_tail, "  | ");
+  return text + fmt::format("  job      {}\n  log      {}\n",
+                            one_line((folder / failed.job).string()),
+                            one_line((folder / failed.log).string()));
+}
+
+/// One fault fails most areas in the same way, so each way is shown once.
+std::string failures_text(const Certificate& certificate, const Path& folder) {
+  std::string text;
+  std::set<std::string> shown;
+  for (const AreaResult& result : certificate.areas) {
+    if (result.status() != AreaResult::Status::failed || shown.size() == failures_shown) continue;
+    const CaseResult& failed = *result.obstacle();
+    const std::string_view way = failed.first     ? name_of(failed.first->id.tap)
+                                 : failed.failure ? failed.label()
+                                                  : result.area->name;
+    if (shown.emplace(way).second) text += failure_text(result, failed, folder);
+  }
+  return text;
+}
+
+std::string junit_case(std::string_view area, std::string_view name, double seconds,
+                       std::string_view body) {
+  return fmt::format(
+      "  <testcase classname=\"step5.certify.{}\" name=\"{}\" time=\"{:.3f}\">{}</testcase>\n",
+      area, escaped(name), seconds, body);
+}
+
+std::string junit_outcome(const CaseResult& result) {
+  if (result.status == CaseResult::Status::passed) return "";
+  const std::string message = escaped(one_line(result.detail));
+  if (result.status != CaseResult::Status::failed) {
+    return fmt::format(R"(<skipped message="{}: {}"/>)", result.label(), message);
+  }
+  return fmt::format(R"(<{0} type="{1}" message="{2}">{3}</{0}><system-out>{4}</system-out>)",
+                     result.failure ? "error" : "failure", result.label(), message,
+                     escaped(result.evidence), escaped(result.log_tail));
+}
+
+std::string junit_suite(const AreaResult& result) {
+  std::string cases;
+  Index failures = 0;
+  Index errors = 0;
+  Index skipped = 0;
+  for (const CaseResult& each : result.cases) {
+    cases += junit_case(result.area->name, each.name, each.port_seconds, junit_outcome(each));
+    if (each.status == CaseResult::Status::passed) continue;
+    ++(each.status != CaseResult::Status::failed ? skipped : each.failure ? errors : failures);
+  }
+  return fmt::format(
+      " <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"{}\" skipped=\"{}\">\n{} "
+      "</testsuite>\n",
+      result.area->name, result.cases.size(), failures, errors, skipped, cases);
+}
+
+}  // namespace
+
+std::string headline(const Certificate& certificate) {
+  const Tier tier = certificate.tier();
+  const std::string reach =
+      tier == Tier::none ? "no tier" : fmt::format("tier {}, {}", name_of(tier), reach_of(tier));
+  if (!certificate.passed()) return fmt::format("FAIL: {}; {}", certificate.shortfall(), reach);
+  return fmt::format(
+      "PASS: {} in {} of {} areas; {}", name_of(certificate.verdict().value()),
+      std::ranges::count(certificate.areas, AreaResult::Status::certified, &AreaResult::status),
+      certificate.areas.size(), reach);
+}
+
+std::string area_line(const AreaResult& result) {
+  const bool is_certified = result.status() == AreaResult::Status::certified;
+  const bool has_failed = result.status() == AreaResult::Status::failed;
+  return fmt::format("{:<15}{:<15}{}\n", result.area->name,
+                     is_certified ? name_of(result.verdict().value())
+                     : has_failed ? "FAILED"
+                                  : name_of(result.status()),
+                     one_line(result.summary()));
+}
+
+std::string closing_text(const Certificate& certificate, const Path& folder) {
+  std::string text = failures_text(certificate, folder);
+  text += fmt::format("\nLong contexts: {}. {}\n", name_of(certificate.long_contexts()),
+                      describe(certificate.long_contexts()));
+  text += fmt::format("Coverage: {} of the {} catalogued faults are ruled out.\n",
+                      catalogue().size() - certificate.not_ruled_out.size(), catalogue().size());
+  if (const std::vector<Tap> taps = certificate.missing_taps(); !taps.empty()) {
+    text += fmt::format("Taps left out: {}\n", fmt::join(names_of(taps), ", "));
+  }
+  if (!certificate.profile.empty()) text += "Judged with the port's profile.\n";
+  if (!certificate.own_weights.empty()) text += "Judged with the port's own weights.\n";
+  return text + fmt::format("Certificate: {}\n\n{}\n",
+                            one_line((folder / "certificate.html").string()),
+                            headline(certificate));
+}
+
+// A suite for each area, and one for the whole, which fails when skipped areas were required.
+std::string certificate_junit(const Certificate& certificate) {
+  std::string suites;
+  for (const AreaResult& result : certificate.areas) suites += junit_suite(result);
+  const std::string failure =
+      fmt::format(R"(<failure type="certificate" message="{}"/>)", escaped(headline(certificate)));
+  return fmt::format(R"(<?xml version="1.0" encoding="UTF-8"?>
+<testsuites name="step5 certify">
+{} <testsuite name="certificate" tests="1" failures="{}" errors="0" skipped="0">
+{} </testsuite>
+</testsuites>
+)",
+                     suites, certificate.passed() ? 0 : 1,
+                     junit_case("certificate", "required", 0, certificate.passed() ? "" : failure));
+}
+
+}  // namespace step5::certify

@@ -1,0 +1,34 @@
+// Takes a port through the whole suite. docs/certify.md describes it.
+#pragma once
+
+#include "conformance/certify/suite/certificate.hpp"
+#include "conformance/check.hpp"
+
+namespace step5::certify {
+
+struct CertifyOptions {
+  Verdict required = Verdict::conformant;
+  /// Must be reached, and no area above it is run. Without it, all are run and `short` passes.
+  std::optional<Tier> tier;
+  /// Unless empty, only these are run, and each must be certified.
+  std::set<std::string> areas;
+  std::set<std::string> skipped;
+  bool real_widths = false;
+  bool fail_fast = false;
+  Seed seed = default_seed;
+  Path profile;
+  std::string tokenizer;  ///< a tokenizer.json; empty for the synthetic one
+  Path checkpoints;       ///< where to keep them; empty for nowhere
+  Converter to_nvfp4;
+
+  /// Called with the id of each job as it starts, and with each area as it ends.
+  std::function<void(std::string_view)> on_job = [](std::string_view /*id*/) {};
+  std::function<void(const AreaResult&)> on_area = [](const AreaResult& /*result*/) {};
+};
+
+/// An InputError for options that cannot be used, found without running anything.
+void validate(const CertifyOptions& options);
+
+Certificate certify_port(Driver& driver, const CertifyOptions& options);
+
+}  // namespace step5::certify

@@ -1,0 +1,44 @@
+// The checkpoints that a port is given, written when they are first needed.
+#pragma once
+
+#include "fixtures/fixtures.hpp"
+#include "ref_cpu/base/scratch.hpp"
+
+namespace step5::certify {
+
+/// Writes a checkpoint with NVFP4 experts to the second folder, from that in the first.
+using Converter = std::function<void(const Path&, const Path&)>;
+
+struct FixtureRecord {
+  std::string name;  ///< such as "mini-bf16"
+  std::string experts;
+  std::map<std::string, std::string> hashes;  ///< XXH3-64 of each file
+};
+
+struct Checkpoint {
+  FixtureRecord record;
+  Path folder;
+  Model model;
+};
+
+class Checkpoints {
+ public:
+  /// With an empty `folder` they are temporary.
+  Checkpoints(const Path& folder, Seed seed, Converter to_nvfp4);
+
+  /// `fixture` is one with FP8 experts, and `experts` the format that they are to have.
+  const Checkpoint& get(const std::string& fixture, const std::string& experts);
+  std::vector<FixtureRecord> records() const;
+
+ private:
+  std::optional<ScratchFolder> scratch_;
+  Path folder_;
+  Seed seed_;
+  Converter to_nvfp4_;
+  std::map<std::string, Checkpoint> written_;
+};
+
+/// What `xxhsum -H3` gives for the file, or for each file of the folder.
+std::map<std::string, std::string> file_hashes(const Path& path);
+
+}  // namespace step5::certify

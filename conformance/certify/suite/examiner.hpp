@@ -1,0 +1,55 @@
+// Runs and judges single cases, and gathers what they share.
+#pragma once
+
+#include "conformance/certify/suite/certify.hpp"
+#include "conformance/text/judge.hpp"
+
+namespace step5::certify {
+
+class Examiner {
+ public:
+  Examiner(Driver& driver, const CertifyOptions& options);
+
+  CaseResult run_model(const Area& area, const ModelCase& plan, const std::string& experts);
+  CaseResult run_text(text::Suite suite);
+
+  /// Whether the port has ever answered or refused a job in good order.
+  bool has_heard_port() const { return has_heard_port_; }
+  /// Adds the fixtures, the coverage and the warnings, and removes the jobs that did not fail.
+  void finish(Certificate& certificate);
+
+ private:
+  /// A job of the kind `model` or `batch`, and its outcome.
+  struct Attempt {
+    Job job;
+    Answer answer;
+    std::optional<Model> model;  ///< with the port's own weights
+    std::vector<std::unique_ptr<Trace>> traces;
+  };
+
+  Answer ask(const Job& job);
+  /// Fills in the log and, unless the answer is done, the outcome. Returns whether it is.
+  bool settle(CaseResult& result, const Job& job, const Answer& answer);
+  void fail(CaseResult& result, const Job& job, const Answer& answer);
+
+  Attempt attempt(const std::string& name, const Checkpoint& checkpoint,
+                  std::vector<Sequence> sequences);
+  void judge(CaseResult& result, const Attempt& attempt);
+  void compare_with_twins(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint,
+                          ModelCase::Twin twin);
+  void compare_with_repeats(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint);
+  void add_coverage(const Model& model, const Report& report);
+
+  Driver& driver_;
+  const CertifyOptions& options_;
+  CheckOptions check_;
+  Checkpoints checkpoints_;
+  bool has_heard_port_ = false;
+  std::set<Path> passed_jobs_;
+  std::vector<Path> spent_traces_;
+  std::map<Path, FixtureRecord> own_weights_;
+  std::map<std::string, std::string> not_ruled_out_;
+  std::set<std::string> warnings_;
+};
+
+}  // namespace step5::certify

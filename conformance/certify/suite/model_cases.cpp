@@ -1,0 +1,221 @@
+// The cases that run the model.
+#include <fmt/format.h>
+
+#include "conformance/certify/protocol/wanted.hpp"
+#include "conformance/certify/suite/examiner.hpp"
+#include "ref_cpu/base/error.hpp"
+
+namespace step5::certify {
+namespace {
+
+/// Of longer sequences only a sample of rows is judged.
+constexpr Index most_whole_rows = 128;
+
+Sequence sequence_for(const ModelCase& plan, Length length, const Config& config, Seed seed) {
+  // Each length has its own tokens, so that a cache left over from another job shows.
+  Sequence sequence{
+      .tokens = random_tokens(config, seed + (Seed(length.tokens) << 32), length.tokens),
+      .prefill = length.tokens - length.decoded,
+      .last_layer = plan.last_layer};
+  for (const TapId id : taps_of(config)) {
+    if (is_indexer_tap(id.tap) && !plan.taps_indexer) continue;
+    if (id.layer <= plan.last_layer.value_or(id.layer)) sequence.taps.insert(id);
+  }
+  if (length.tokens > most_whole_rows) sample_rows(sequence, config);
+  return sequence;
+}
+
+std::set<TapId> results_among(std::set<TapId> taps) {
+  std::erase_if(taps, [](TapId id) { return id.tap < Tap::out; });
+  return taps;
+}
+
+/// Across more than a layer only gross faults show, so a pass needs each layer's output, and the
+/// logits. Only equal bits at the very end make up for them.
+std::optional<TapId> indispensable_gap(const Trace& trace, const Sequence& sequence,
+                                       Verdict verdict) {
+  if (verdict == Verdict::exact && trace.find(*sequence.taps.rbegin()) != nullptr) {
+    return std::nullopt;
+  }
+  for (const TapId id : results_among(sequence.taps)) {
+    const bool has_stand_in = id.tap == Tap::final_norm ||
+                              (id.tap == Tap::out && trace.find({id.layer + 1, Tap::final_norm}));
+    if (trace.find(id) == nullptr && !has_stand_in) return id;
+  }
+  return std::nullopt;
+}
+
+std::string brief_finding(const Report& report) {
+  const Finding* first = report.first();
+  if (first == nullptr) {
+    const auto inexact = std::ranges::find(report.taps, report.verdict, &TapResult::verdict);
+    return fmt::format("{}, from {}", name_of(report.verdict), inexact->tap);
+  }
+  const std::string text = finding_text(*first);
+  return fmt::format("{}{}{}", text.substr(0, text.find('\n')), first->causes.empty() ? "" : ": ",
+                     first->causes.empty() ? "" : first->causes.front()->id);
+}
+
+}  // namespace
+
+Examiner::Attempt Examiner::attempt(const std::string& name, const Checkpoint& checkpoint,
+                                    std::vector<Sequence> sequences) {
+  Attempt attempt{
+      driver_.new_job(name, checkpoint.folder, checkpoint.record.experts, std::move(sequences))};
+  attempt.answer = ask(attempt.job);
+  for (const Sequence& sequence : attempt.job.sequences) {
+    spent_traces_.push_back(sequence.out);
+    if (!attempt.answer.is_done()) continue;
+    attempt.traces.push_back(
+        accept_trace(driver_, attempt.answer, checkpoint.model.config, sequence));
+  }
+  attempt.model = accept_weights(driver_, attempt.answer, checkpoint.model);
+  const Path& weights = attempt.answer.reply.weights;
+  if (attempt.answer.is_done() && !weights.empty() && !own_weights_.contains(checkpoint.folder)) {
+    own_weights_[checkpoint.folder] = {checkpoint.record.name, checkpoint.record.experts,
+                                       file_hashes(weights)};
+  }
+  return attempt;
+}
+
+void Examiner::add_coverage(const Model& model, const Report& report) {
+  if (!report.blind_spots) return;
+  const Graph graph(model, report.tokens);
+  for (const Fault& fault : catalogue()) {
+    const auto open = not_ruled_out_.find(std::string(fault.id));
+    NodeId site = 0;
+    while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
+    if (open == not_ruled_out_.end() || site == graph.size()) continue;
+    const auto spot = std::ranges::find(*report.blind_spots, &fault, &BlindSpot::fault);
+    if (spot == report.blind_spots->end()) {
+      not_ruled_out_.erase(open);
+    } else {
+      open->second = spot->reason;
+    }
+  }
+}
+
+void Examiner::judge(CaseResult& result, const Attempt& attempt) {
+  result.status = CaseResult::Status::passed;
+  Index taps = 0;
+  for (std::size_t i = 0; i < attempt.traces.size(); ++i) {
+    const Sequence& sequence = attempt.job.sequences[i];
+    const Trace& trace = *attempt.traces[i];
+    const Report report = check_wanted(*attempt.model, trace, sequence, check_);
+    taps += std::ssize(report.taps);
+    result.verdict = std::max(result.verdict.value_or(Verdict::exact), report.verdict);
+    for (const TapId id : sequence.taps) {
+      if (trace.find(id) == nullptr) result.missing_taps.insert(id.tap);
+    }
+    for (const std::string& warning : report.warnings) {
+      warnings_.insert(warning.starts_with(sequence.out.string() + ": ")
+                           ? warning.substr(sequence.out.string().size() + 2)
+                           : warning);
+    }
+
+    if (report.verdict > options_.required) {
+      fail(result, attempt.job, attempt.answer);
+      result.detail = brief_finding(report);
+      if (attempt.traces.size() > 1) result.detail += fmt::format(", in sequence {}", i);
+      if (report.first() != nullptr) {
+        result.first = *report.first();
+        result.evidence = finding_text(*result.first);
+      }
+      write_file(attempt.job.folder() / "check.json", json_report(report, options_.required));
+      write_file(attempt.job.folder() / "check.html", html_report(report, options_.required));
+      return;
+    }
+    add_coverage(*attempt.model, report);
+    if (const std::optional<TapId> gap = indispensable_gap(trace, sequence, report.verdict)) {
+      result.status = CaseResult::Status::incomplete;
+      result.detail = "the trace lacks " + gap->name();
+    }
+  }
+  if (result.status == CaseResult::Status::passed) result.detail = fmt::format("{} taps", taps);
+}
+
+// A correct port may take other kernels for a twin, so other bits are no failure: replay has judged
+// the run already. The twins say whether the bits are the same, or whose fault a failure is.
+void Examiner::compare_with_twins(CaseResult& result, const Attempt& main,
+                                  const Checkpoint& checkpoint, ModelCase::Twin twin) {
+  const bool is_prefilled = twin == ModelCase::Twin::prefilled;
+  const std::string_view others = is_prefilled ? "prefill" : "single requests";
+  const bool has_failed = result.status == CaseResult::Status::failed;
+  std::optional<TapId> change;
+  for (std::size_t i = 0; i < main.traces.size(); ++i) {
+    Sequence sequence = main.job.sequences[i];
+    if (is_prefilled) sequence.prefill = sequence.length();
+    const Attempt other =
+        attempt(result.name + (is_prefilled ? "-prefilled" : "-single"), checkpoint, {sequence});
+    if (has_failed) {
+      if (!other.answer.is_done()) return;
+      const Report report = check_wanted(*other.model, *other.traces[0], sequence, check_);
+      if (report.verdict > options_.required) return;
+    } else if (!settle(result, other.job, other.answer)) {
+      return;
+    } else if (!change) {
+      change = first_change(*main.traces[i], *other.traces[0], results_among(sequence.taps));
+    }
+  }
+  result.detail += has_failed ? fmt::format("; the same tokens pass as {}", others)
+                   : change   ? fmt::format("; other bits than {} from {}", others, change->name())
+                              : fmt::format("; the same bits as {}", others);
+}
+
+void Examiner::compare_with_repeats(CaseResult& result, const Attempt& main,
+                                    const Checkpoint& checkpoint) {
+  const Sequence& sequence = main.job.sequences[0];
+  Sequence between = sequence;
+  std::ranges::reverse(between.tokens);
+  const Attempt other = attempt(result.name + "-between", checkpoint, {between});
+  if (!settle(result, other.job, other.answer)) return;
+
+  const bool stays = other.answer.reply.more;
+  for (int round = 0; round < (stays ? 2 : 1); ++round) {
+    const bool is_new_process = !stays || round == 1;
+    if (is_new_process) driver_.dismiss();
+    const Attempt again = attempt(result.name + "-again", checkpoint, {sequence});
+    if (!settle(result, again.job, again.answer)) return;
+    const std::optional<TapId> change =
+        first_change(*main.traces[0], *again.traces[0], results_among(sequence.taps));
+    if (!change) continue;
+    passed_jobs_.erase(main.job.folder());
+    fail(result, again.job, again.answer);
+    result.verdict.reset();
+    result.detail = fmt::format("{} has other bits {}", change->name(),
+                                is_new_process ? "in a new process" : "after another request");
+    return;
+  }
+  result.detail += "; the same bits each time";
+}
+
+CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
+                               const std::string& experts) {
+  const Checkpoint& checkpoint = checkpoints_.get(plan.fixture, experts);
+  std::vector<Sequence> sequences;
+  for (const Length length : plan.lengths) {
+    sequences.push_back(sequence_for(plan, length, checkpoint.model.config, options_.seed));
+  }
+  check_.coverage = area.kind == Area::Kind::format || plan.taps_indexer;
+
+  CaseResult result{.name = plan.name(), .fixture = checkpoint.record.name};
+  const Attempt main =
+      attempt(fmt::format("{}-{}", area.name, result.name), checkpoint, std::move(sequences));
+  if (settle(result, main.job, main.answer)) {
+    judge(result, main);
+    if (plan.twin == ModelCase::Twin::repeats) {
+      if (result.status == CaseResult::Status::passed)
+        compare_with_repeats(result, main, checkpoint);
+    } else if (plan.twin != ModelCase::Twin::none) {
+      compare_with_twins(result, main, checkpoint, plan.twin);
+    }
+  }
+
+  std::error_code ignored;
+  for (const Path& trace : std::exchange(spent_traces_, {})) {
+    if (passed_jobs_.contains(trace.parent_path())) std::filesystem::remove_all(trace, ignored);
+  }
+  return result;
+}
+
+}  // namespace step5::certify

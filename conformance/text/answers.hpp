@@ -1,0 +1,13 @@
+// The reference's answer to one case of each suite.
+#pragma once
+
+#include "ref_cpu/text/tokenizer.hpp"
+#include "ref_cpu/text/value.hpp"
+
+namespace step5::text {
+
+Value answer_tokenize(const Tokenizer& tokenizer, const Field& item);
+Value answer_frame(const Field& item);
+Value answer_parse(const Field& item);
+
+}  // namespace step5::text

@@ -1,0 +1,28 @@
+// The options of the subcommands that drive a port.
+#pragma once
+
+#include "conformance/certify/protocol/driver.hpp"
+#include "conformance/verdict.hpp"
+#include "tools/cli/command.hpp"
+
+namespace step5 {
+
+struct PortOptions {
+  /// `default_out` is the folder that the subcommand writes to.
+  void declare(Command& command, const std::string& default_out);
+
+  Verdict required() const;
+  certify::TimeLimit time_limit() const;
+
+  std::vector<std::string> words;
+  std::string out;
+  std::string require = "conformant";
+  std::string profile;
+  std::optional<Index> timeout;
+  std::optional<Index> timeout_per_token;
+};
+
+/// A line on standard error that the next replaces, if that is a terminal. Empty text clears it.
+void show_activity(std::string_view text);
+
+}  // namespace step5
