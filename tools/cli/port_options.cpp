@@ -11,6 +11,8 @@ void PortOptions::declare(Command& command, const std::string& default_out) {
   command.add_words("command", words, "The port, after --. It gets a job's path as one more word")
       .value("COMMAND");
   command.add("--out", out, "The folder for results and logs (default: " + out + ")").value("DIR");
+  command.add("--checkpoints", checkpoints, "Write synthetic checkpoints here, and keep them")
+      .value("DIR");
   command.add("--require", require, "exact, conformant (default) or approximate").value("VERDICT");
   command.add("--profile", profile, "The port's deliberate choices").value("FILE");
   command.add("--timeout", timeout, 0, INT32_MAX,

@@ -18,6 +18,7 @@ struct PortOptions {
   std::string out;
   std::string require = "conformant";
   std::string profile;
+  std::string checkpoints;
   std::optional<Index> timeout;
   std::optional<Index> timeout_per_token;
 };

@@ -1,9 +1,120 @@
+#include "conformance/certify/bisect/bisect.hpp"
+
+#include "fixtures/fixtures.hpp"
+#include "golden/token_file.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/scratch.hpp"
+#include "tools/cli/port_options.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
+namespace {
 
-Action bisect(Command& /*command*/) {
-  return [] { return exit_bad_input; };
+constexpr Index bisected_tokens = 100;
+
+struct BisectArguments {
+  PortOptions port;
+  std::string model;
+  std::string tokens;
+  std::optional<Index> random_tokens;
+  std::optional<Index> prefill;
+  std::optional<Index> budget;
+  std::string weights;
+  std::string json;
+  bool offline = false;
+};
+
+std::vector<Token> prompt_of(const BisectArguments& arguments, const Model& model) {
+  if (arguments.tokens.empty()) {
+    const Index count = arguments.random_tokens.value_or(bisected_tokens);
+    check_length(model.config, count, model.name);
+    return random_tokens(model.config, seed_of(model), count);
+  }
+  if (arguments.random_tokens)
+    throw InputError("expected at most one of --tokens and --random-tokens");
+  return checked_tokens(model.config, read_token_file(arguments.tokens), arguments.tokens);
+}
+
+/// A port needs a folder, so a model that is generated on demand is written out.
+Path checkpoint_of(const Model& model, const Path& parent) {
+  if (!model.name.starts_with("synth:")) return model.name;
+  const std::size_t start = model.name.find(':') + 1;
+  const std::string fixture = model.name.substr(start, model.name.rfind(':') - start);
+  Path folder = parent / fmt::format("{}-seed{}", fixture, seed_of(model));
+  write_synthetic(fixture_config(fixture), seed_of(model), folder);
+  return folder;
+}
+
+certify::Bisection run_port(const BisectArguments& arguments, const Model& model,
+                            certify::BisectOptions options) {
+  options.tokens = prompt_of(arguments, model);
+  options.prefill = arguments.prefill;
+  if (arguments.prefill > std::ssize(options.tokens)) {
+    throw InputError("--prefill is {}, expected at most the {} tokens", *arguments.prefill,
+                     options.tokens.size());
+  }
+  options.budget = arguments.budget.value_or(options.budget);
+  options.on_job = show_activity;
+
+  certify::Driver driver(arguments.port.words, arguments.port.out, arguments.port.time_limit());
+  const ScratchFolder scratch;
+  const std::string& kept = arguments.port.checkpoints;
+  options.checkpoint = checkpoint_of(model, kept.empty() ? scratch.path() : Path(kept));
+  certify::Bisection result = bisect_port(driver, model, options);
+  show_activity("");
+  write_file(driver.folder() / "bisect.json", bisection_json(result));
+  return result;
+}
+
+ExitStatus run(const BisectArguments& arguments) {
+  const Model model = open_model(arguments.model);
+  certify::BisectOptions options{.required = arguments.port.required(),
+                                 .check = {.fail_fast = true, .coverage = false},
+                                 .check_command = {"step5", "check", "--model", arguments.model}};
+  if (options.required != Verdict::conformant) {
+    options.check_command.insert(options.check_command.end(),
+                                 {"--require", arguments.port.require});
+  }
+  const std::vector<std::string>& words = arguments.port.words;
+  std::optional<AtomicFile> json;  // opened now, so that a bad path costs no run
+  if (!arguments.json.empty() && arguments.json != "-") {
+    for (const std::string& input : {arguments.tokens, arguments.port.profile, arguments.weights}) {
+      refuse_to_overwrite(arguments.json, input);
+    }
+    for (const std::string& word : words) refuse_to_overwrite(arguments.json, word);
+    json.emplace(arguments.json);
+  }
+
+  const certify::Bisection result =
+      arguments.offline ? bisect_offline(model, {words.begin(), words.end()}, options)
+                        : run_port(arguments, model, options);
+  if (json) json->commit(bisection_json(result));
+  fmt::print("{}", arguments.json == "-" ? bisection_json(result) : bisection_text(result));
+  const bool only_advised = arguments.offline && words.empty();
+  return result.outcome == certify::Bisection::Outcome::passed || only_advised ? exit_passed
+                                                                               : exit_failed;
+}
+
+}  // namespace
+
+Action bisect(Command& command) {
+  const auto o = std::make_shared<BisectArguments>();
+  command.describe("Rerun a port with finer taps and shorter prompts, until one op is left",
+                   "step5 bisect --model synth:mini -- python my_port.py");
+  command.add_model(o->model);
+  command.add("--tokens", o->tokens, "Token ids: JSON, text, .npy, or a trace").value("FILE");
+  command.add("--random-tokens", o->random_tokens, 1, INT64_MAX,
+              "Draw so many ids from the model's seed (default: 100)");
+  command.add("--prefill", o->prefill, 0, INT64_MAX,
+              "Tokens to prefill (default: all but a quarter, or the last 16)");
+  command.add("--budget", o->budget, 1, INT32_MAX, "The most runs of the port (default: 16)");
+  command.add("--weights", o->weights, "The port's own weights, as an overlay").value("DIR");
+  command.add("--json", o->json, "Also write the result here; - for standard output").value("FILE");
+  command.flag(
+      "--offline", o->offline,
+      "Run nothing: name the traces so far in place of COMMAND, and learn what to dump next");
+  o->port.declare(command, "step5-bisect");
+  return [o] { return run(*o); };
 }
 
 }  // namespace step5::commands

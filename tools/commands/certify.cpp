@@ -15,7 +15,6 @@ struct CertifyArguments {
   std::string widths = "narrow";
   std::optional<Index> seed;
   std::string tokenizer;
-  std::string checkpoints;
   std::string json;
   std::string junit;
   std::string html;
@@ -34,7 +33,7 @@ certify::CertifyOptions options_of(const CertifyArguments& arguments) {
                                   .seed = arguments.seed ? Seed(*arguments.seed) : default_seed,
                                   .profile = arguments.port.profile,
                                   .tokenizer = arguments.tokenizer,
-                                  .checkpoints = arguments.checkpoints};
+                                  .checkpoints = arguments.port.checkpoints};
   if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
   options.on_job = show_activity;
   options.on_area = [is_quiet = arguments.json == "-"](const certify::AreaResult& result) {
@@ -94,8 +93,6 @@ Action certify(Command& command) {
   command.add("--seed", o->seed, 0, INT64_MAX, "Draws the weights and tokens (default: 1)");
   command.add("--tokenizer", o->tokenizer, "A tokenizer.json, in place of the synthetic one")
       .value("FILE");
-  command.add("--checkpoints", o->checkpoints, "Write the fixtures here, and keep them")
-      .value("DIR");
   command.add("--json", o->json, "Also write the JSON here; - for standard output").value("FILE");
   command.add("--junit", o->junit, "Also write the JUnit XML here").value("FILE");
   command.add("--html", o->html, "Also write the page here").value("FILE");

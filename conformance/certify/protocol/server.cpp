@@ -4,6 +4,7 @@
 
 #include "conformance/port/port.hpp"
 #include "conformance/text/answers.hpp"
+#include "conformance/text/judge.hpp"
 #include "golden/recorder.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"

@@ -46,6 +46,7 @@ bool is_indexer_tap(Tap tap) { return tap >= Tap::index_q_proj && tap <= Tap::re
 std::string_view experts_of(const Model& model) {
   std::string_view narrowest = "bf16";
   for (const LayerWeights& layer : model.layers) {
+    if (layer.experts.gate.is_nvfp4()) return "nvfp4";
     if (layer.experts.gate.is_fp8()) narrowest = "fp8";
   }
   return narrowest;
@@ -145,6 +146,30 @@ Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequ
   report.trace = trace.path();
   report.warnings.insert(report.warnings.end(), trace.warnings().begin(), trace.warnings().end());
   return report;
+}
+
+std::set<TapId> results_among(std::set<TapId> taps) {
+  std::erase_if(taps, [](TapId id) { return id.tap < Tap::out; });
+  return taps;
+}
+
+std::optional<TapId> indispensable_gap(const Trace& trace, const Sequence& sequence,
+                                       Verdict verdict) {
+  if (verdict == Verdict::exact && trace.find(*sequence.taps.rbegin()) != nullptr) {
+    return std::nullopt;
+  }
+  for (const TapId id : results_among(sequence.taps)) {
+    const bool has_stand_in = id.tap == Tap::final_norm ||
+                              (id.tap == Tap::out && trace.find({id.layer + 1, Tap::final_norm}));
+    if (trace.find(id) == nullptr && !has_stand_in) return id;
+  }
+  return std::nullopt;
+}
+
+std::string brief_finding(const Finding& finding) {
+  const std::string text = finding_text(finding);
+  const std::string place = text.substr(0, text.find('\n'));
+  return finding.causes.empty() ? place : fmt::format("{}: {}", place, finding.causes.front()->id);
 }
 
 std::optional<TapId> first_change(const Trace& a, const Trace& b, const std::set<TapId>& taps) {

@@ -34,6 +34,17 @@ RowsByTap rows_given(const Trace& trace, const Config& config, const Sequence& s
 Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequence,
                     const CheckOptions& options);
 
+/// Each layer's `out`, `final_norm` and `logits`.
+std::set<TapId> results_among(std::set<TapId> taps);
+
+/// Across more than a layer only gross faults show, so a pass needs each layer's output, and the
+/// logits. Only equal bits at the very end make up for them. Returns the first that is lacking.
+std::optional<TapId> indispensable_gap(const Trace& trace, const Sequence& sequence,
+                                       Verdict verdict);
+
+/// Such as "wrong at layers.0.attn_heads, position 24: window-off-by-one".
+std::string brief_finding(const Finding& finding);
+
 /// The first of `taps` whose bits differ in a row that both traces have.
 std::optional<TapId> first_change(const Trace& a, const Trace& b, const std::set<TapId>& taps);
 

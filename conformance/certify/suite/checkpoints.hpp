@@ -1,6 +1,8 @@
 // The checkpoints that a port is given, written when they are first needed.
 #pragma once
 
+#include <functional>
+
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/scratch.hpp"
 

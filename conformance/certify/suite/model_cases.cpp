@@ -25,35 +25,10 @@ Sequence sequence_for(const ModelCase& plan, Length length, const Config& config
   return sequence;
 }
 
-std::set<TapId> results_among(std::set<TapId> taps) {
-  std::erase_if(taps, [](TapId id) { return id.tap < Tap::out; });
-  return taps;
-}
-
-/// Across more than a layer only gross faults show, so a pass needs each layer's output, and the
-/// logits. Only equal bits at the very end make up for them.
-std::optional<TapId> indispensable_gap(const Trace& trace, const Sequence& sequence,
-                                       Verdict verdict) {
-  if (verdict == Verdict::exact && trace.find(*sequence.taps.rbegin()) != nullptr) {
-    return std::nullopt;
-  }
-  for (const TapId id : results_among(sequence.taps)) {
-    const bool has_stand_in = id.tap == Tap::final_norm ||
-                              (id.tap == Tap::out && trace.find({id.layer + 1, Tap::final_norm}));
-    if (trace.find(id) == nullptr && !has_stand_in) return id;
-  }
-  return std::nullopt;
-}
-
-std::string brief_finding(const Report& report) {
-  const Finding* first = report.first();
-  if (first == nullptr) {
-    const auto inexact = std::ranges::find(report.taps, report.verdict, &TapResult::verdict);
-    return fmt::format("{}, from {}", name_of(report.verdict), inexact->tap);
-  }
-  const std::string text = finding_text(*first);
-  return fmt::format("{}{}{}", text.substr(0, text.find('\n')), first->causes.empty() ? "" : ": ",
-                     first->causes.empty() ? "" : first->causes.front()->id);
+std::string brief_failure(const Report& report) {
+  if (report.first() != nullptr) return brief_finding(*report.first());
+  const auto inexact = std::ranges::find(report.taps, report.verdict, &TapResult::verdict);
+  return fmt::format("{}, from {}", name_of(report.verdict), inexact->tap);
 }
 
 }  // namespace
@@ -115,7 +90,7 @@ void Examiner::judge(CaseResult& result, const Attempt& attempt) {
 
     if (report.verdict > options_.required) {
       fail(result, attempt.job, attempt.answer);
-      result.detail = brief_finding(report);
+      result.detail = brief_failure(report);
       if (attempt.traces.size() > 1) result.detail += fmt::format(", in sequence {}", i);
       if (report.first() != nullptr) {
         result.first = *report.first();
