@@ -4,6 +4,7 @@
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
 #include "tools/cli/port_options.hpp"
 #include "tools/commands/commands.hpp"
 
@@ -75,6 +76,13 @@ ExitStatus run(const BisectArguments& arguments) {
     options.check_command.insert(options.check_command.end(),
                                  {"--require", arguments.port.require});
   }
+  if (!arguments.port.profile.empty()) {
+    options.check.profile = read_profile(arguments.port.profile);
+    options.check_command.insert(options.check_command.end(),
+                                 {"--profile", arguments.port.profile});
+  }
+  options.weights = arguments.weights;
+  const Model own = options.weights.empty() ? model : with_overlay(model, options.weights);
   const std::vector<std::string>& words = arguments.port.words;
   std::optional<AtomicFile> json;  // opened now, so that a bad path costs no run
   if (!arguments.json.empty() && arguments.json != "-") {
@@ -85,9 +93,9 @@ ExitStatus run(const BisectArguments& arguments) {
     json.emplace(arguments.json);
   }
 
-  const certify::Bisection result =
-      arguments.offline ? bisect_offline(model, {words.begin(), words.end()}, options)
-                        : run_port(arguments, model, options);
+  const certify::Bisection result = arguments.offline
+                                        ? bisect_offline(own, {words.begin(), words.end()}, options)
+                                        : run_port(arguments, model, options);
   if (json) json->commit(bisection_json(result));
   fmt::print("{}", arguments.json == "-" ? bisection_json(result) : bisection_text(result));
   const bool only_advised = arguments.offline && words.empty();

@@ -3,6 +3,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "tools/cli/port_options.hpp"
 #include "tools/commands/commands.hpp"
+#include "tools/converter/convert.hpp"
 
 namespace step5::commands {
 namespace {
@@ -31,10 +32,11 @@ certify::CertifyOptions options_of(const CertifyArguments& arguments) {
                                   .real_widths = arguments.widths == "real",
                                   .fail_fast = arguments.fail_fast,
                                   .seed = arguments.seed ? Seed(*arguments.seed) : default_seed,
-                                  .profile = arguments.port.profile,
                                   .tokenizer = arguments.tokenizer,
                                   .checkpoints = arguments.port.checkpoints};
   if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
+  if (!arguments.port.profile.empty()) options.profile = read_profile(arguments.port.profile);
+  options.to_nvfp4 = [](const Path& from, const Path& to) { converter::convert(from, to); };
   options.on_job = show_activity;
   options.on_area = [is_quiet = arguments.json == "-"](const certify::AreaResult& result) {
     show_activity("");

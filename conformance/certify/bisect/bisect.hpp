@@ -9,6 +9,7 @@ namespace step5::certify {
 struct BisectOptions {
   Verdict required = Verdict::conformant;
   CheckOptions check;
+  Path weights;       ///< the port's own, unless its reply names others
   Index budget = 16;  ///< of runs
 
   Path checkpoint;  ///< the model, as the port is given it
@@ -16,7 +17,7 @@ struct BisectOptions {
   /// Without it the last few tokens are decoded, unless the port refuses that.
   std::optional<Index> prefill;
 
-  /// The command that judges a trace of this model, up to the trace.
+  /// The command that judges a trace of this model, but for the weights and the trace.
   CommandLine check_command;
   std::function<void(std::string_view)> on_job = [](std::string_view /*id*/) {};
 };

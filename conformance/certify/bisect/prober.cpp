@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "ref_cpu/checkpoint/overlay.hpp"
+
 namespace step5::certify {
 namespace {
 
@@ -34,10 +36,18 @@ std::optional<Observation> Prober::observe(std::string_view purpose, std::string
   result_.runs.push_back({job.id, sequence.length(), std::move(asked)});
 
   Answer answer = driver_.run(job);
-  Observation seen{.model = accept_weights(driver_, answer, model_),
-                   .asked = job.sequences.front(),
-                   .weights = answer.reply.weights};
+  Observation seen{
+      .model = accept_weights(driver_, answer, model_),
+      .asked = job.sequences.front(),
+      .weights = answer.reply.weights.empty() ? options_.weights : answer.reply.weights};
+  if (answer.reply.weights.empty() && !seen.weights.empty())
+    seen.model = with_overlay(model_, seen.weights);
   if (answer.is_done()) seen.trace = accept_trace(driver_, answer, model_.config, seen.asked);
+  if (answer.is_done()) {
+    CheckOptions settings = options_.check;
+    settings.layers = layers;
+    seen.report = check_answer(driver_, answer, seen.model, *seen.trace, seen.asked, settings);
+  }
   was_refused_ = answer.is_unsupported();
   if (!answer.is_done()) {
     remark(fmt::format("{}: {}", answer.failure ? name_of(*answer.failure) : "unsupported",
@@ -46,10 +56,7 @@ std::optional<Observation> Prober::observe(std::string_view purpose, std::string
     return std::nullopt;
   }
 
-  CheckOptions settings = options_.check;
-  settings.layers = layers;
   seen.given = rows_given(*seen.trace, model_.config, seen.asked);
-  seen.report = check_wanted(seen.model, *seen.trace, seen.asked, settings);
   seen.finding = shortfall_of(seen.report, options_.required, seen.model, *seen.trace, seen.given);
   remark(seen.finding               ? brief_finding(*seen.finding)
          : seen.report.taps.empty() ? "not judged"

@@ -103,13 +103,13 @@ Positions fewest_failing_rows(const Observation& seen, Verdict required,
 }
 
 std::vector<std::string> write_reproducer(const Observation& seen, const Positions& rows,
-                                          const CheckOptions& /*options*/, const Path& folder) {
+                                          const CheckOptions& options, const Path& folder) {
   const TapId id = seen.finding->id;
   const Config& config = seen.model.config;
   write_excerpt(*seen.trace, config, rows_with_inputs(seen, rows), folder / "trace");
 
   const Trace trace(folder / "trace", config);
-  const Graph graph(seen.model, seen.length());
+  const Graph graph = options.profile.graph(seen.model, seen.length());
   if (const auto expected = expected_rows(Evidence(graph, trace), graph.find(id), rows)) {
     write_expected(trace, config, id, *expected, folder / "expected.safetensors");
   }

@@ -5,6 +5,7 @@
 #include "conformance/port/port.hpp"
 #include "conformance/text/answers.hpp"
 #include "conformance/text/judge.hpp"
+#include "conformance/vectors/vectors.hpp"
 #include "golden/recorder.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
@@ -108,6 +109,10 @@ Reply serve_job(const Job& job, const ServerOptions& options) {
   try {
     if (!job.sequences.empty()) {
       run_sequences(job, options);
+    } else if (!job.vectors.empty()) {
+      if (options.simulates) throw InputError("the simulated port has no single kernels");
+      vectors::Folder(job.vectors)
+          .answer(vectors::backend_kernel(std::string(name_of(options.backend))), job.out);
     } else if (!job.cases.empty()) {
       answer_text(job);
     } else {

@@ -2,6 +2,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5::certify {
 namespace {
@@ -28,10 +29,42 @@ void append_report(Report& whole, const Report& part) {
   whole.verdict = std::max(whole.verdict, part.verdict);
   whole.findings.insert(whole.findings.end(), part.findings.begin(), part.findings.end());
   whole.taps.insert(whole.taps.end(), part.taps.begin(), part.taps.end());
+  whole.weight_errors.insert(whole.weight_errors.end(), part.weight_errors.begin(),
+                             part.weight_errors.end());
   if (!whole.blind_spots || !part.blind_spots) return whole.blind_spots.reset();
   std::erase_if(*whole.blind_spots, [&](const BlindSpot& spot) {
     return std::ranges::count(*part.blind_spots, spot.fault, &BlindSpot::fault) == 0;
   });
+}
+
+// A layer's `out` is whole only for the sake of the next layer's history. So the check is cut
+// there: the part before judges its sampled rows, and the part after starts from all of them.
+Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequence,
+                    const CheckOptions& options) {
+  const RowsByTap given = rows_given(trace, model.config, sequence);
+  Report report;
+  RowsByTap part;
+  Positions layers;
+  for (const auto& [id, rows] : given) {
+    const bool is_cut = id.tap == Tap::out && sequence.whole.contains(id);
+    part[id] = is_cut ? shared(rows, *sequence.rows) : rows;
+    layers = united(layers, {id.layer});
+    if (!is_cut && id != given.rbegin()->first) continue;
+
+    CheckOptions for_part = options;
+    for_part.layers = options.layers ? shared(layers, *options.layers) : layers;
+    if (!for_part.layers->empty()) {
+      const ScratchFolder folder;
+      write_excerpt(trace, model.config, part, folder.path());
+      append_report(report, check(model, Trace(folder.path(), model.config), for_part));
+    }
+    if (options.fail_fast && report.verdict == Verdict::wrong) break;
+    part = {{id, rows}};
+    layers.clear();
+  }
+  report.trace = trace.path();
+  report.warnings.insert(report.warnings.end(), trace.warnings().begin(), trace.warnings().end());
+  return report;
 }
 
 }  // namespace
@@ -103,8 +136,12 @@ std::unique_ptr<Trace> accept_trace(Driver& driver, Answer& answer, const Config
 
 Model accept_weights(Driver& driver, Answer& answer, const Model& model) {
   if (!answer.is_done() || answer.reply.weights.empty()) return model;
-  driver.reject(answer, Failure::garbage, "weights of the port's own cannot be read yet");
-  return model;
+  try {
+    return with_overlay(model, answer.reply.weights);
+  } catch (const InputError& error) {
+    driver.reject(answer, Failure::garbage, error.what());
+    return model;
+  }
 }
 
 RowsByTap rows_given(const Trace& trace, const Config& config, const Sequence& sequence) {
@@ -118,34 +155,15 @@ RowsByTap rows_given(const Trace& trace, const Config& config, const Sequence& s
   return given;
 }
 
-// A layer's `out` is whole only for the sake of the next layer's history. So the check is cut
-// there: the part before judges its sampled rows, and the part after starts from all of them.
-Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequence,
-                    const CheckOptions& options) {
-  const RowsByTap given = rows_given(trace, model.config, sequence);
-  Report report;
-  RowsByTap part;
-  Positions layers;
-  for (const auto& [id, rows] : given) {
-    const bool is_cut = id.tap == Tap::out && sequence.whole.contains(id);
-    part[id] = is_cut ? shared(rows, *sequence.rows) : rows;
-    layers = united(layers, {id.layer});
-    if (!is_cut && id != given.rbegin()->first) continue;
-
-    CheckOptions for_part = options;
-    for_part.layers = options.layers ? shared(layers, *options.layers) : layers;
-    if (!for_part.layers->empty()) {
-      const ScratchFolder folder;
-      write_excerpt(trace, model.config, part, folder.path());
-      append_report(report, check(model, Trace(folder.path(), model.config), for_part));
-    }
-    if (options.fail_fast && report.verdict == Verdict::wrong) break;
-    part = {{id, rows}};
-    layers.clear();
+Report check_answer(Driver& driver, Answer& answer, const Model& model, const Trace& trace,
+                    const Sequence& sequence, const CheckOptions& options) {
+  try {
+    return check_wanted(model, trace, sequence, options);
+  } catch (const InputError& error) {
+    if (answer.reply.weights.empty()) throw;
+    driver.reject(answer, Failure::garbage, error.what());
+    return {};
   }
-  report.trace = trace.path();
-  report.warnings.insert(report.warnings.end(), trace.warnings().begin(), trace.warnings().end());
-  return report;
 }
 
 std::set<TapId> results_among(std::set<TapId> taps) {

@@ -30,9 +30,10 @@ Model accept_weights(Driver& driver, Answer& answer, const Model& model);
 /// The wanted rows that the trace has.
 RowsByTap rows_given(const Trace& trace, const Config& config, const Sequence& sequence);
 
-/// Checks the wanted rows and no others. The report has no taps if the trace has none of them.
-Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequence,
-                    const CheckOptions& options);
+/// Checks the wanted rows and no others. The report has no taps if the trace has none of them. The
+/// answer is rejected if its weights prove unusable as they are read.
+Report check_answer(Driver& driver, Answer& answer, const Model& model, const Trace& trace,
+                    const Sequence& sequence, const CheckOptions& options);
 
 /// Each layer's `out`, `final_norm` and `logits`.
 std::set<TapId> results_among(std::set<TapId> taps);

@@ -4,6 +4,7 @@
 #include "conformance/certify/protocol/driver.hpp"
 #include "conformance/certify/suite/areas.hpp"
 #include "conformance/certify/suite/checkpoints.hpp"
+#include "conformance/profile/profile.hpp"
 #include "conformance/report/report.hpp"
 
 namespace step5::certify {
@@ -47,6 +48,12 @@ struct AreaResult {
   std::string summary() const;
 };
 
+/// The overlay that the port named for a fixture.
+struct OwnWeights {
+  FixtureRecord files;
+  WeightError furthest;  ///< from the fixture's, among the tensors that were read
+};
+
 enum class LongContexts { not_tried, correct, refused, imprecise, silently_wrong, no_answer };
 
 struct Certificate {
@@ -55,7 +62,7 @@ struct Certificate {
   std::map<std::string, std::string> port_versions;
   Seed seed = default_seed;
   bool real_widths = false;
-  std::string profile;  ///< the text of the port's profile, if it has one
+  Profile profile;
   std::string tokenizer;
 
   Verdict required = Verdict::conformant;
@@ -64,7 +71,7 @@ struct Certificate {
 
   std::vector<AreaResult> areas;
   std::vector<FixtureRecord> fixtures;
-  std::vector<FixtureRecord> own_weights;  ///< the overlays that the port named, by fixture
+  std::vector<OwnWeights> own_weights;
   /// Each catalogued fault that might not have shown, and why.
   std::map<std::string, std::string> not_ruled_out;
   std::vector<std::string> warnings;

@@ -94,15 +94,22 @@ std::string coverage_html(const Certificate& certificate) {
   return html + "</table>\n";
 }
 
-std::string records_html(std::string_view title, const std::vector<FixtureRecord>& records) {
-  if (records.empty()) return "";
-  std::string html = fmt::format("<h2>{}, by XXH3</h2><table>\n", title);
-  for (const FixtureRecord& record : records) {
-    std::string files;
-    for (const auto& [name, hash] : record.hashes) {
-      files += fmt::format("<code>{}</code> {}<br>", hash, escaped(name));
-    }
-    html += table_row(record.name, files);
+std::string files_html(const FixtureRecord& record) {
+  std::string html;
+  for (const auto& [name, hash] : record.hashes) {
+    html += fmt::format("<code>{}</code> {}<br>", hash, escaped(name));
+  }
+  return html;
+}
+
+std::string weights_html(const Certificate& certificate) {
+  std::string html = "<h2>Fixtures, by XXH3</h2><table>\n";
+  for (const FixtureRecord& record : certificate.fixtures)
+    html += table_row(record.name, files_html(record));
+  for (const auto& [files, furthest] : certificate.own_weights) {
+    html += table_row("The port's own " + files.name,
+                      fmt::format("{}Off by at most {:.1e} {}", files_html(files),
+                                  furthest.relative_error, escaped(furthest.tensor)));
   }
   return html + "</table>\n";
 }
@@ -122,8 +129,8 @@ std::string setting_html(const Certificate& certificate) {
                                 certificate.real_widths ? "the real" : "narrow", certificate.seed));
   html += table_row("Tokenizer", escaped(certificate.tokenizer));
   html += table_row("Required", name_of(certificate.required));
-  if (!certificate.profile.empty()) {
-    html += table_row("The port's profile", "<pre>" + escaped(certificate.profile) + "</pre>");
+  for (const std::string& line : declarations(certificate.profile)) {
+    html += table_row("The profile declares", escaped(line));
   }
   for (const std::string& warning : certificate.warnings) {
     html += table_row("Warning", escaped(warning));
@@ -140,14 +147,13 @@ std::string certificate_html(const Certificate& certificate, const Path& folder)
 <title>step5 certificate: {0}</title><style>{1}</style>
 <header class={2}><p>A port of Step-5-Preview, on synthetic weights</p><h1>{0}</h1>
 <p><b>Long contexts: {3}.</b> {4}</p></header>
-{5}{6}{7}{8}{9}</html>
+{5}{6}{7}{8}</html>
 )",
                      escaped(headline(certificate)), page_style,
                      certificate.passed() ? "good" : "bad", name_of(certificate.long_contexts()),
                      describe(certificate.long_contexts()), areas_html(certificate, folder),
                      coverage_html(certificate), setting_html(certificate),
-                     records_html("Fixtures", certificate.fixtures),
-                     records_html("The port's own weights", certificate.own_weights));
+                     weights_html(certificate));
 }
 
 }  // namespace step5::certify

@@ -50,12 +50,13 @@ OrderedJson area_json(const AreaResult& result) {
           {"cases", cases}};
 }
 
-OrderedJson records_json(const std::vector<FixtureRecord>& records) {
-  OrderedJson list = OrderedJson::array();
-  for (const auto& [name, experts, hashes] : records) {
-    list.push_back({{"name", name}, {"experts", experts}, {"xxh3", hashes}});
-  }
-  return list;
+OrderedJson record_json(const FixtureRecord& record) {
+  return {{"name", record.name}, {"experts", record.experts}, {"xxh3", record.hashes}};
+}
+
+OrderedJson profile_json(const Profile& profile) {
+  if (profile.name.empty() && declarations(profile).empty()) return nullptr;
+  return {{"name", profile.name}, {"declares", declarations(profile)}};
 }
 
 }  // namespace
@@ -63,43 +64,50 @@ OrderedJson records_json(const std::vector<FixtureRecord>& records) {
 std::string certificate_json(const Certificate& certificate) {
   OrderedJson results = OrderedJson::array();
   for (const AreaResult& result : certificate.areas) results.push_back(area_json(result));
+  OrderedJson fixtures = OrderedJson::array();
+  for (const FixtureRecord& record : certificate.fixtures) fixtures.push_back(record_json(record));
+  OrderedJson own_weights = OrderedJson::array();
+  for (const auto& [files, furthest] : certificate.own_weights) {
+    own_weights.push_back(record_json(files));
+    own_weights.back()["furthest"] = {{"tensor", text_or_null(furthest.tensor)},
+                                      {"relative_error", furthest.relative_error}};
+  }
   OrderedJson faults = OrderedJson::array();
   for (const auto& [fault, reason] : certificate.not_ruled_out) {
     faults.push_back({{"fault", fault}, {"reason", reason}});
   }
-  return to_text(
-      {{"format", "step5-certificate"},
-       {"version", certificate_version},
-       {"passed", certificate.passed()},
-       {"verdict", name_or_null(certificate.verdict())},
-       {"tier", name_of(certificate.tier())},
-       {"long_contexts", name_of(certificate.long_contexts())},
-       {"summary", headline(certificate)},
-       {"interrupted", certificate.interrupted},
-       {"required",
-        {{"verdict", name_of(certificate.required)},
-         {"tier", name_of(certificate.required_tier)},
-         {"areas", certificate.required_areas}}},
-       {"date", certificate.date},
-       {"command", certificate.command},
-       {"versions",
-        {{"step5", STEP5_VERSION},
-         {"arithmetic", arithmetic_version},
-         {"trace", trace_version},
-         {"protocol", protocol_version},
-         {"port", certificate.port_versions}}},
-       {"seed", certificate.seed},
-       {"widths", certificate.real_widths ? "real" : "narrow"},
-       {"tokenizer", certificate.tokenizer},
-       {"profile", OrderedJson::parse(certificate.profile.empty() ? "null" : certificate.profile)},
-       {"fixtures", records_json(certificate.fixtures)},
-       {"own_weights", records_json(certificate.own_weights)},
-       {"coverage",
-        {{"faults", catalogue().size()},
-         {"not_ruled_out", faults},
-         {"missing_taps", names_of(certificate.missing_taps())}}},
-       {"warnings", certificate.warnings},
-       {"areas", results}});
+  return to_text({{"format", "step5-certificate"},
+                  {"version", certificate_version},
+                  {"passed", certificate.passed()},
+                  {"verdict", name_or_null(certificate.verdict())},
+                  {"tier", name_of(certificate.tier())},
+                  {"long_contexts", name_of(certificate.long_contexts())},
+                  {"summary", headline(certificate)},
+                  {"interrupted", certificate.interrupted},
+                  {"required",
+                   {{"verdict", name_of(certificate.required)},
+                    {"tier", name_of(certificate.required_tier)},
+                    {"areas", certificate.required_areas}}},
+                  {"date", certificate.date},
+                  {"command", certificate.command},
+                  {"versions",
+                   {{"step5", STEP5_VERSION},
+                    {"arithmetic", arithmetic_version},
+                    {"trace", trace_version},
+                    {"protocol", protocol_version},
+                    {"port", certificate.port_versions}}},
+                  {"seed", certificate.seed},
+                  {"widths", certificate.real_widths ? "real" : "narrow"},
+                  {"tokenizer", certificate.tokenizer},
+                  {"profile", profile_json(certificate.profile)},
+                  {"fixtures", fixtures},
+                  {"own_weights", own_weights},
+                  {"coverage",
+                   {{"faults", catalogue().size()},
+                    {"not_ruled_out", faults},
+                    {"missing_taps", names_of(certificate.missing_taps())}}},
+                  {"warnings", certificate.warnings},
+                  {"areas", results}});
 }
 
 }  // namespace step5::certify

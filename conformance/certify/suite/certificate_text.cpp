@@ -72,8 +72,12 @@ std::string junit_suite(const AreaResult& result) {
 
 std::string headline(const Certificate& certificate) {
   const Tier tier = certificate.tier();
-  const std::string reach =
+  std::string reach =
       tier == Tier::none ? "no tier" : fmt::format("tier {}, {}", name_of(tier), reach_of(tier));
+  for (const Accepted& accepted : certificate.profile.accepted) {
+    if (accepted.fault->verdict == Verdict::wrong)
+      reach += fmt::format("; but for {}", accepted.fault->id);
+  }
   if (!certificate.passed()) return fmt::format("FAIL: {}; {}", certificate.shortfall(), reach);
   return fmt::format(
       "PASS: {} in {} of {} areas; {}", name_of(certificate.verdict().value()),
@@ -100,8 +104,13 @@ std::string closing_text(const Certificate& certificate, const Path& folder) {
   if (const std::vector<Tap> taps = certificate.missing_taps(); !taps.empty()) {
     text += fmt::format("Taps left out: {}\n", fmt::join(names_of(taps), ", "));
   }
-  if (!certificate.profile.empty()) text += "Judged with the port's profile.\n";
-  if (!certificate.own_weights.empty()) text += "Judged with the port's own weights.\n";
+  for (const std::string& line : declarations(certificate.profile)) {
+    text += fmt::format("Declared: {}\n", one_line(line));
+  }
+  for (const auto& [files, furthest] : certificate.own_weights) {
+    text += fmt::format("Own weights for {}: off by at most {:.1e}\n", files.name,
+                        furthest.relative_error);
+  }
   return text + fmt::format("Certificate: {}\n\n{}\n",
                             one_line((folder / "certificate.html").string()),
                             headline(certificate));

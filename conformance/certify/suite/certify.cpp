@@ -4,6 +4,7 @@
 #include <fmt/chrono.h>
 
 #include "conformance/certify/suite/examiner.hpp"
+#include "conformance/vectors/vectors.hpp"
 #include "ref_cpu/base/error.hpp"
 
 namespace step5::certify {
@@ -32,6 +33,10 @@ class Session {
       if (area.kind == Area::Kind::text) {
         add(result, std::string(area.name),
             [&] { return examiner_.run_text(text::suite_named(area.name)); });
+      }
+      if (area.kind == Area::Kind::ops) {
+        for (const std::string& op : vectors::op_names())
+          add(result, op, [&] { return examiner_.run_op(op); });
       }
       for (const ModelCase& plan : cases_of(area, options_.real_widths)) {
         add(result, plan.name(), [&] { return run_model(area, plan); });
@@ -145,6 +150,7 @@ Certificate certify_port(Driver& driver, const CertifyOptions& options) {
       .date = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr))),
       .seed = options.seed,
       .real_widths = options.real_widths,
+      .profile = options.profile,
       .tokenizer = options.tokenizer.empty() ? "synthetic" : options.tokenizer,
       .required = options.required,
       .required_tier = options.tier.value_or(options.areas.empty() ? Tier::brief : Tier::none),

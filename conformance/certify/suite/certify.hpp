@@ -16,7 +16,7 @@ struct CertifyOptions {
   bool real_widths = false;
   bool fail_fast = false;
   Seed seed = default_seed;
-  Path profile;
+  Profile profile;
   std::string tokenizer;  ///< a tokenizer.json; empty for the synthetic one
   Path checkpoints;       ///< where to keep them; empty for nowhere
   Converter to_nvfp4;

@@ -42,6 +42,7 @@ Examiner::Examiner(Driver& driver, const CertifyOptions& options)
       options_(options),
       checkpoints_(options.checkpoints, options.seed, options.to_nvfp4) {
   check_.fail_fast = true;
+  check_.profile = options.profile;
   for (const Fault& fault : catalogue()) {
     not_ruled_out_.emplace(fault.id, "no case that could show it has passed");
   }
@@ -118,7 +119,7 @@ void Examiner::finish(Certificate& certificate) {
   driver_.dismiss();
   certificate.port_versions = driver_.versions();
   certificate.fixtures = checkpoints_.records();
-  for (const auto& [path, record] : own_weights_) certificate.own_weights.push_back(record);
+  for (const auto& [fixture, weights] : own_weights_) certificate.own_weights.push_back(weights);
   certificate.not_ruled_out = not_ruled_out_;
   certificate.warnings = driver_.warnings();
   std::copy_n(warnings_.begin(), std::min(warnings_.size(), most_warnings),

@@ -11,6 +11,7 @@ class Examiner {
   Examiner(Driver& driver, const CertifyOptions& options);
 
   CaseResult run_model(const Area& area, const ModelCase& plan, const std::string& experts);
+  CaseResult run_op(const std::string& op);
   CaseResult run_text(text::Suite suite);
 
   /// Whether the port has ever answered or refused a job in good order.
@@ -34,10 +35,11 @@ class Examiner {
 
   Attempt attempt(const std::string& name, const Checkpoint& checkpoint,
                   std::vector<Sequence> sequences);
-  void judge(CaseResult& result, const Attempt& attempt);
+  void judge(CaseResult& result, Attempt& attempt);
   void compare_with_twins(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint,
                           ModelCase::Twin twin);
   void compare_with_repeats(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint);
+  void add_remarks(const Report& report, const std::string& fixture);
   void add_coverage(const Model& model, const Report& report);
 
   Driver& driver_;
@@ -47,7 +49,7 @@ class Examiner {
   bool has_heard_port_ = false;
   std::set<Path> passed_jobs_;
   std::vector<Path> spent_traces_;
-  std::map<Path, FixtureRecord> own_weights_;
+  std::map<std::string, OwnWeights> own_weights_;  // by fixture
   std::map<std::string, std::string> not_ruled_out_;
   std::set<std::string> warnings_;
 };

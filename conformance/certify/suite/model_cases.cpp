@@ -3,7 +3,6 @@
 
 #include "conformance/certify/protocol/wanted.hpp"
 #include "conformance/certify/suite/examiner.hpp"
-#include "ref_cpu/base/error.hpp"
 
 namespace step5::certify {
 namespace {
@@ -46,16 +45,17 @@ Examiner::Attempt Examiner::attempt(const std::string& name, const Checkpoint& c
   }
   attempt.model = accept_weights(driver_, attempt.answer, checkpoint.model);
   const Path& weights = attempt.answer.reply.weights;
-  if (attempt.answer.is_done() && !weights.empty() && !own_weights_.contains(checkpoint.folder)) {
-    own_weights_[checkpoint.folder] = {checkpoint.record.name, checkpoint.record.experts,
-                                       file_hashes(weights)};
+  if (attempt.answer.is_done() && !weights.empty() &&
+      !own_weights_.contains(checkpoint.record.name)) {
+    own_weights_[checkpoint.record.name].files = {checkpoint.record.name, checkpoint.record.experts,
+                                                  file_hashes(weights)};
   }
   return attempt;
 }
 
 void Examiner::add_coverage(const Model& model, const Report& report) {
   if (!report.blind_spots) return;
-  const Graph graph(model, report.tokens);
+  const Graph graph = check_.profile.graph(model, report.tokens);
   for (const Fault& fault : catalogue()) {
     const auto open = not_ruled_out_.find(std::string(fault.id));
     NodeId site = 0;
@@ -70,23 +70,35 @@ void Examiner::add_coverage(const Model& model, const Report& report) {
   }
 }
 
-void Examiner::judge(CaseResult& result, const Attempt& attempt) {
+void Examiner::add_remarks(const Report& report, const std::string& fixture) {
+  const std::string origin = report.trace + ": ";  // without it, each job's warnings are the same
+  for (const std::string& warning : report.warnings) {
+    warnings_.insert(warning.starts_with(origin) ? warning.substr(origin.size()) : warning);
+  }
+  for (const WeightError& error : report.weight_errors) {
+    WeightError& furthest = own_weights_.at(fixture).furthest;
+    if (error.relative_error > furthest.relative_error) furthest = error;
+  }
+}
+
+void Examiner::judge(CaseResult& result, Attempt& attempt) {
   result.status = CaseResult::Status::passed;
   Index taps = 0;
   for (std::size_t i = 0; i < attempt.traces.size(); ++i) {
     const Sequence& sequence = attempt.job.sequences[i];
     const Trace& trace = *attempt.traces[i];
-    const Report report = check_wanted(*attempt.model, trace, sequence, check_);
+    const Report report =
+        check_answer(driver_, attempt.answer, *attempt.model, trace, sequence, check_);
+    if (attempt.answer.failure) {
+      settle(result, attempt.job, attempt.answer);
+      return;
+    }
     taps += std::ssize(report.taps);
     result.verdict = std::max(result.verdict.value_or(Verdict::exact), report.verdict);
     for (const TapId id : sequence.taps) {
       if (trace.find(id) == nullptr) result.missing_taps.insert(id.tap);
     }
-    for (const std::string& warning : report.warnings) {
-      warnings_.insert(warning.starts_with(sequence.out.string() + ": ")
-                           ? warning.substr(sequence.out.string().size() + 2)
-                           : warning);
-    }
+    add_remarks(report, result.fixture);
 
     if (report.verdict > options_.required) {
       fail(result, attempt.job, attempt.answer);
@@ -120,12 +132,13 @@ void Examiner::compare_with_twins(CaseResult& result, const Attempt& main,
   for (std::size_t i = 0; i < main.traces.size(); ++i) {
     Sequence sequence = main.job.sequences[i];
     if (is_prefilled) sequence.prefill = sequence.length();
-    const Attempt other =
+    Attempt other =
         attempt(result.name + (is_prefilled ? "-prefilled" : "-single"), checkpoint, {sequence});
     if (has_failed) {
       if (!other.answer.is_done()) return;
-      const Report report = check_wanted(*other.model, *other.traces[0], sequence, check_);
-      if (report.verdict > options_.required) return;
+      const Report report =
+          check_answer(driver_, other.answer, *other.model, *other.traces[0], sequence, check_);
+      if (other.answer.failure || report.verdict > options_.required) return;
     } else if (!settle(result, other.job, other.answer)) {
       return;
     } else if (!change) {
@@ -174,14 +187,14 @@ CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
   check_.coverage = area.kind == Area::Kind::format || plan.taps_indexer;
 
   CaseResult result{.name = plan.name(), .fixture = checkpoint.record.name};
-  const Attempt main =
+  Attempt main =
       attempt(fmt::format("{}-{}", area.name, result.name), checkpoint, std::move(sequences));
   if (settle(result, main.job, main.answer)) {
     judge(result, main);
     if (plan.twin == ModelCase::Twin::repeats) {
       if (result.status == CaseResult::Status::passed)
         compare_with_repeats(result, main, checkpoint);
-    } else if (plan.twin != ModelCase::Twin::none) {
+    } else if (plan.twin != ModelCase::Twin::none && !result.failure) {
       compare_with_twins(result, main, checkpoint, plan.twin);
     }
   }
