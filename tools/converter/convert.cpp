@@ -248,31 +248,31 @@ Conversion convert(const std::string& model, const Path& out, const Options& opt
   return run.complete();
 }
 
-Conversion convert_in_place(const Path& path, const Options& options) {
-  if (!std::filesystem::is_directory(path)) {
-    throw InputError("{}: is not a folder, expected one to convert in place", path.string());
+Conversion convert_in_place(const Path& folder, const Options& options) {
+  if (!std::filesystem::is_directory(folder)) {
+    throw InputError("{}: is not a folder, expected one to convert in place", folder.string());
   }
-  const OutputFolder folder(path);
-  const std::optional<Journal> earlier = Journal::read(path);
-  if (earlier) require_recipe(*earlier, path, options.recipe);
+  const OutputFolder output(folder);
+  const std::optional<Journal> earlier = Journal::read(folder);
+  if (earlier) require_recipe(*earlier, folder, options.recipe);
   if (earlier && earlier->finished) {
-    const std::set<std::string> damaged = damaged_shards(*earlier, path, options);
+    const std::set<std::string> damaged = damaged_shards(*earlier, folder, options);
     if (damaged.empty()) return summary_of(*earlier, std::ssize(earlier->shards));
     throw InputError("{}: is missing or has changed, expected the checksum in {}",
-                     (path / *damaged.begin()).string(), record_file_name);
+                     (folder / *damaged.begin()).string(), record_file_name);
   }
   if (earlier && !earlier->replaced) {
     throw InputError("{}: is the output of an unfinished conversion, expected it after --out",
-                     path.string());
+                     folder.string());
   }
 
-  const Source source =
-      earlier ? Source::open(path, *earlier->replaced) : Source::open(path, read_listing(path));
-  for (const std::string& shard : source.shards()) folder.require_own(shard);
+  const Source source = earlier ? Source::open(folder, *earlier->replaced)
+                                : Source::open(folder, read_listing(folder));
+  for (const std::string& shard : source.shards()) output.require_own(shard);
   for (const char* name : {config_file_name, index_file_name, quant_config_file_name}) {
-    folder.require_own(name);
+    output.require_own(name);
   }
-  Run run(source, folder,
+  Run run(source, output,
           earlier.value_or(Journal{options.recipe, source.identity(), {}, source.listing()}),
           options);
   if (!earlier) run.refuse_clashes();

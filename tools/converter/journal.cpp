@@ -39,6 +39,7 @@ OrderedJson shard_json(const ShardRecord& shard) {
 
 Listing parse_listing(const JsonField& field, const Path& path) {
   Listing listing{field["config"].string(), field["metadata"].object().dump(), {path, {}}};
+  parse_config(listing.config, path.string() + ": replaced.config");  // blames the right file
   const JsonField map = field["weight_map"];
   for (const auto& [name, ignored] : map.object().items()) {
     listing.index.add(name, map[name].string());

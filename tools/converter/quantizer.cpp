@@ -157,8 +157,8 @@ TensorReport Quantizer::quantize(const Target& target, const Sink& sink) {
   const std::vector<float> uncalibrated(g.size(), 1.0F);
   sink(target.results().back().name, std::as_bytes(std::span(uncalibrated)));
 
-  std::vector<std::uint8_t> codes(stored.codes.bytes() / projection.matrices());
-  std::vector<std::uint8_t> block_scales(stored.block_scales.bytes() / projection.matrices());
+  std::vector<std::uint8_t> codes(projection.outputs() * stored.codes.columns());
+  std::vector<std::uint8_t> block_scales(projection.outputs() * stored.block_scales.columns());
   QuantizationError total;
   double worst = 0;
   for (Index index = 0; index < projection.matrices(); ++index) {

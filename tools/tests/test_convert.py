@@ -285,6 +285,12 @@ def test_folders_of_format_version_1_still_open_and_resume(step5, tmp_path):
     folder = shutil.copytree(SAMPLES / "nvfp4-v1-unfinished", tmp_path / "model")
     refusal = step5.refusal("record", "--model", folder, "--random-tokens", 1, "--out", trace)
     assert "partly converted" in refusal
+    journal = (folder / JOURNAL).read_text()
+    (folder / JOURNAL).write_text(journal.replace("hidden_size", "size"))
+    assert f"{JOURNAL}: replaced.config" in step5.refusal(
+        "convert", "--model", folder, "--in-place"
+    )
+    (folder / JOURNAL).write_text(journal)
     for reused in (1, 2):
         done = step5("convert", "--model", folder, "--in-place", "--recipe", "all")
         assert f"({reused} from an earlier run)" in done.stdout
