@@ -143,6 +143,24 @@ std::vector<Variant> over(std::initializer_list<Taps> scopes, const Edit& edit) 
   return variants;
 }
 
+/// A loader may treat the fused gate and up apart from down, and may not quantise activations.
+std::vector<Variant> with_scale_power(int power) {
+  const Taps all{expert_gate, expert_up, expert_out};
+  std::vector<Variant> variants;
+  for (const bool quantizes : {true, false}) {
+    for (const Taps& scope : {all, Taps{expert_out}, Taps{expert_gate, expert_up}}) {
+      const Edit edit = [=](Recipe& recipe, const Site& site) {
+        auto& op = std::get<Experts>(recipe.op);
+        op.quantizes_input &= quantizes;
+        if (std::ranges::count(scope, site.id.tap) > 0) op.scale_power = power;
+        return true;
+      };
+      variants.push_back({quantizes ? scope : all, on_fp8_stacks(edit)});
+    }
+  }
+  return variants;
+}
+
 std::vector<Fault> make_catalogue() {
   const Taps row_norms{attn_norm, ffn_norm, final_norm};
   const Taps rms_norms{attn_norm, q_rope, k_rope, index_q, ffn_norm, final_norm};
@@ -168,8 +186,9 @@ std::vector<Fault> make_catalogue() {
      over({rms_norms, row_norms, {q_rope, k_rope, index_q}, {index_q}}, set(&Norm::weight_offset, 0))},
     {"norm-eps", wrong, "used another eps in a norm",
      "Take eps from rms_norm_eps, for every norm.", other_eps},
-    {"norm-weight-bf16", approximate, "rounded w + 1 to BF16",
-     "Keep the norm weights, and w + 1, in FP32.", over({rms_norms}, set(&Norm::scale, bf16))},
+    {"norm-weight-bf16", approximate, "rounded w + 1, or w, to BF16",
+     "Keep the norm weights, and w + 1, in FP32.", {{rms_norms, set(&Norm::scale, bf16)}, {rms_norms, set(&Norm::weights, pinned(bf16))},
+      {rms_norms, both(set(&Norm::scale, bf16), set(&Norm::weights, pinned(bf16)))}}},
     {"qk-norm-missing", wrong, "did not normalise the query and key heads",
      "Apply q_norm and k_norm to each head before RoPE.", over({qk}, set(&Norm::enabled, false))},
     {"qk-norm-unrounded", approximate, "did not round between the head norm and RoPE",
@@ -178,6 +197,8 @@ std::vector<Fault> make_catalogue() {
      "Rotate dimension j with j + span/2.", over({qk, ropes}, set(&Norm::adjacent_pairs, true))},
     {"rope-table-fp32", approximate, "kept RoPE's cosines and sines in FP32",
      "Round the cosine and the sine to BF16.", over({ropes}, set(&Norm::table, f32))},
+    {"rope-bf16", approximate, "rounded each of RoPE's products to BF16",
+     "Rotate in FP32 and round once, at the end.", over({ropes, qk}, set(&Norm::rope_products, bf16))},
     {"rope-full-span", wrong, "rotated the whole head on a full-attention layer",
      "Rotate only head_dim × partial_rotary_factors[layer] dimensions.",
      over({qk}, rope_with(head_dim, head_dim))},
@@ -283,6 +304,10 @@ std::vector<Fault> make_catalogue() {
      "weight_scale_inv is row-major: [output / 128, input / 128].",
      {{experts, on_fp8_stacks(set(&Experts::scale_order, ScaleOrder::indexed_by_column))},
       {experts, on_fp8_stacks(set(&Experts::scale_order, ScaleOrder::listed_by_column))}}},
+    {"fp8-scale-missing", wrong, "left out the FP8 experts' scales",
+     "Load weight_scale_inv for all three projections, and multiply it in.", with_scale_power(0)},
+    {"fp8-scale-inverted", wrong, "divided by the FP8 experts' scales",
+     "Despite its name, weight_scale_inv is multiplied in.", with_scale_power(-1)},
     {"experts-no-activation-fp8", approximate, "did not quantise the FP8 experts' inputs",
      "Quantise each block of 128 inputs to E4M3 with its own scale.",
      {{experts, on_fp8_stacks(set(&Experts::quantizes_input, false))},
@@ -296,6 +321,10 @@ std::vector<Fault> make_catalogue() {
     {"routed-sum-unrounded", approximate, "did not round the routed sum",
      "Round the routed sum to BF16 before adding the shared expert.",
      over({{routed_out}}, output_in(f32))},
+    {"routed-scale-late", approximate, "rounded the routed sum before scaling it",
+     "Put the routed scaling factor into the weights, and round the sum once.",
+     over({{routed_out}}, change<Mix>([](Mix& op, const Site& site) {
+         op.late_scale = site.model.config.routed_scale; }))},
     {"shared-scaled", wrong, "applied the routed scaling factor to the shared expert too",
      "The shared expert is added as it is.",
      over({{ffn_out}}, change<Addition>([](Addition& op, const Site& site) {
@@ -335,6 +364,14 @@ std::vector<Fault> make_catalogue() {
 }
 
 }  // namespace
+
+bool Variant::apply(Recipe& recipe, const Site& site) const {
+  if (std::ranges::count(taps, site.id.tap) == 0) return false;
+  Recipe edited = recipe;
+  if (!edit(edited, site)) return false;
+  recipe = std::move(edited);
+  return true;
+}
 
 std::optional<Recipe> Variant::recipe_for(const Graph& graph, NodeId node) const {
   if (std::ranges::count(taps, graph[node].id.tap) == 0) return std::nullopt;

@@ -23,6 +23,8 @@ struct Variant {
   /// Changes the recipe, or returns false where the fault cannot occur.
   std::function<bool(oracle::Recipe&, const Site&)> edit;
 
+  /// Edits the recipe if the fault can occur at the site, and says whether it did.
+  bool apply(oracle::Recipe& recipe, const Site& site) const;
   /// The node's recipe with this fault; empty if the fault leaves the node alone.
   std::optional<oracle::Recipe> recipe_for(const Graph& graph, NodeId node) const;
 };

@@ -176,16 +176,21 @@ class Checker {
   Finding diagnose(NodeId node, const Judgement& failure) {
     const bool across_gap = evidence_.rows_with_inputs(node, failure.failing) != failure.failing;
     Finding finding = describe(replay_, node, failure);
+    CauseFinder::Explanation found;
     if (failure.rows.at(failure.failing.front()).flaw != Flaw::not_finite) {
-      finding.causes = causes_.explain(node, failure, Tolerance::conformant);
+      found = causes_.explain(node, failure, Tolerance::conformant);
     }
-    if (!finding.causes.empty()) {
-      finding.verdict = finding.causes.front()->verdict;
+    if (!found.causes.empty()) {
+      finding.verdict = found.causes.front()->verdict;
+      for (const Fault* fault : found.on_top_of)
+        finding.verdict = std::max(finding.verdict, fault->verdict);
     } else if (is_imprecision(node, failure)) {
       finding.verdict = Verdict::approximate;
     } else if (!across_gap) {
-      finding.causes = causes_.explain(node, failure, Tolerance::approximate);
+      found = causes_.explain(node, failure, Tolerance::approximate);
     }
+    finding.causes = found.causes;
+    finding.on_top_of = found.on_top_of;
     finding.possible = {finding.verdict};
     if (across_gap && finding.verdict == Verdict::approximate)
       finding.possible.push_back(Verdict::wrong);

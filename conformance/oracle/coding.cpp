@@ -14,15 +14,19 @@ Uncertain scale_for(std::span<const Uncertain> x, double top) {
 /// A port may divide where scale_for() multiplies by a reciprocal: three roundings between them.
 Uncertain regrouped(Uncertain scale) { return scale.off_by(1.5 * fp32_error * scale.value); }
 
-/// 1, with the relative error of x.
-Uncertain drift_of(Uncertain x) { return {1, x.variance / square(x.value), x.reach / x.value}; }
+/// 1, with the relative error of 1 / x. A coarse scale can fall by a whole step, so first order
+/// will not do.
+Uncertain inverse_drift(Uncertain x) {
+  const double least = std::max(x.value - x.limit(), x.value / 2);
+  return {1, x.variance / square(least), x.reach / least};
+}
 
 /// Ports reach x / divisor by different routes, so a value within a few ulps of a tie may round
 /// either way.
 void code_block(const Arithmetic& a, Format codes, Uncertain divisor, Uncertain scale,
                 std::span<Uncertain> block) {
   for (Uncertain& value : block) {
-    Uncertain scaled = value * drift_of(divisor) * (1.0F / static_cast<float>(divisor.value));
+    Uncertain scaled = value * inverse_drift(divisor) * (1.0F / static_cast<float>(divisor.value));
     scaled.value = static_cast<float>(scaled.value);
     const Uncertain code = a.round(scaled.off_by(fp32_error * std::abs(scaled.value)), codes);
     value = code.variance == 0 && scale.variance == 0 ? code.value * scale.value : code * scale;
@@ -50,7 +54,7 @@ void Arithmetic::encode(const Coding& coding, std::span<Uncertain> x) const {
     const Uncertain fitted = scale_for(block, codes.saturation);
     Uncertain scale = fitted;
     if (coding.scale != f32) {
-      const Uncertain relative = regrouped(fitted) * drift_of(global) * (1 / global.value);
+      const Uncertain relative = regrouped(fitted) * inverse_drift(global) * (1 / global.value);
       scale = rounded(relative, coding.scale) * global;
     }
     if (scale.value > 0) {

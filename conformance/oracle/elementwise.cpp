@@ -105,6 +105,7 @@ Estimates apply(const Mix& op, const Arithmetic& a, const Estimates& outputs,
       }
       // The slots' outputs in the trace were themselves rounded from the ranks' parts.
       y[i] = sum.total().with_noise(2 * op.reduce.variance(partial, squares));
+      if (op.late_scale) y[i] = a.round(y[i] * (1 / *op.late_scale), bf16) * *op.late_scale;
     }
   });
 }

@@ -45,12 +45,17 @@ Turn turn(const Norm& op, const Arithmetic& a, Index position, float frequency) 
 
 void rotate(const Norm& op, const Arithmetic& a, std::span<const Turn> turns,
             std::span<Uncertain> head) {
+  const auto times = [&](Uncertain x, Uncertain y) {
+    if (op.rope_products == f32) return x * y;
+    // The product of two narrow numbers is exact in FP32, so even a tie has one answer.
+    return a.round(x.reach + y.reach == 0 ? x.value * y.value : x * y, op.rope_products);
+  };
   for (Uncertain& value : head) value = a.round(value, op.before_rope);
   for (std::size_t j = 0; j < turns.size(); ++j) {
     Uncertain& first = head[op.adjacent_pairs ? 2 * j : j];
     Uncertain& second = head[op.adjacent_pairs ? 2 * j + 1 : j + turns.size()];
-    const Uncertain turned = first * turns[j].cosine - second * turns[j].sine;
-    second = first * turns[j].sine + second * turns[j].cosine;
+    const Uncertain turned = times(first, turns[j].cosine) - times(second, turns[j].sine);
+    second = times(first, turns[j].sine) + times(second, turns[j].cosine);
     first = turned;
   }
 }

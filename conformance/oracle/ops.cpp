@@ -104,7 +104,8 @@ ScaleGrid Experts::scales_of(Index expert) const {
   if (!stack.is_fp8()) return reading.scales_of(stack.values, expert, dequantized);
   const Index rows = stack.scales.spec.shape[1];
   const Index columns = stack.scales.spec.shape[2];
-  const std::vector<float> stored = stack.scales_of(expert);
+  std::vector<float> stored = stack.scales_of(expert);
+  for (float& scale : stored) scale = static_cast<float>(std::pow(scale, scale_power));
   if (scale_order == ScaleOrder::indexed_by_column) return {stored, 1, rows, dequantized};
   ScaleGrid grid{stored, columns, 1, dequantized};
   for (Index i = 0; scale_order == ScaleOrder::listed_by_column && i < rows * columns; ++i) {

@@ -34,6 +34,7 @@ struct Norm {
   bool adjacent_pairs = false;
   Format before_rope = bf16;
   Format table = bf16;
+  Format rope_products = f32;
 };
 
 /// A sum whose parts are taken on different ranks, rounded, and then added in that format.
@@ -91,6 +92,7 @@ struct Experts {
   ExpertStack stack;
   bool quantizes_input = true;  ///< FP8 stacks only
   ScaleOrder scale_order = ScaleOrder::row_major;
+  int scale_power = 1;  ///< 0 leaves the FP8 scales out, and −1 divides by them
   Format dequantized = f32;
   std::optional<Coding> input;  ///< in place of what the stack's format calls for
   AllReduce reduce;
@@ -177,6 +179,7 @@ struct Shares {
 
 struct Mix {
   AllReduce reduce;
+  std::optional<double> late_scale;  ///< left out of the weights, and applied to the rounded sum
 };
 
 using AnyOp = std::variant<Lookup, Norm, Product, Experts, Summary, Scores, Regions, Attention,

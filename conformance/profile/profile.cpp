@@ -29,10 +29,7 @@ void Profile::adapt(oracle::Recipe& recipe, const Site& site) const {
   recipe.in_place_of_bf16 = activations;
   if (tap == Tap::summaries || tap == Tap::region_scores) recipe.in_place_of_e4m3 = indexer;
 
-  for (const auto& [fault, form] : accepted) {
-    oracle::Recipe edited = recipe;
-    if (std::ranges::count(form->taps, tap) > 0 && form->edit(edited, site)) recipe = edited;
-  }
+  for (const auto& [fault, form] : accepted) form->apply(recipe, site);
   if (tap_types.contains(tap)) recipe.output = pinned(tap_types.at(tap));
 
   if (product_inputs.contains(tap)) {

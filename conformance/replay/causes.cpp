@@ -23,6 +23,17 @@ bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
          2 * after.tally.squared_error < before.tally.squared_error;
 }
 
+Variant together(const std::vector<const Variant*>& variants) {
+  Variant all{{}, [=](oracle::Recipe& recipe, const Site& site) {
+                bool is_changed = false;
+                for (const Variant* variant : variants) is_changed |= variant->apply(recipe, site);
+                return is_changed;
+              }};
+  for (const Variant* variant : variants)
+    std::ranges::copy(variant->taps, std::back_inserter(all.taps));
+  return all;
+}
+
 }  // namespace
 
 CauseFinder::Witnesses CauseFinder::witnesses_among(NodeId node, const Positions& failing) const {
@@ -43,7 +54,8 @@ CauseFinder::Witnesses CauseFinder::witnesses_among(NodeId node, const Positions
 std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect>& suspects,
                                                        NodeId node, const Judgement& failure,
                                                        const Witnesses& witnesses,
-                                                       oracle::Tolerance tolerance) {
+                                                       oracle::Tolerance tolerance,
+                                                       const std::vector<Suspect>& background) {
   const Evidence& evidence = replay_.evidence();
   const bool across_gap = witnesses.across_gap;
   const Positions few = sample(witnesses.rows, screening_rows);
@@ -58,7 +70,12 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
   };
 
   const auto fits = [&](Suspect& suspect) {
-    const Scenario scenario{suspect.variant, tolerance};
+    std::vector<const Variant*> variants{suspect.variant};
+    for (const Suspect& other : background) {
+      if (other.fault != suspect.fault) variants.push_back(other.variant);
+    }
+    const Variant supposed = together(variants);
+    const Scenario scenario{&supposed, tolerance};
     if (2 * rows_left(compare(replay_, node, few, scenario), few) > std::ssize(few)) return false;
 
     // Across a gap, some failing rows may be flips that the search gave up on.
@@ -87,28 +104,58 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
   return confirmed;
 }
 
-std::vector<const Fault*> CauseFinder::explain(NodeId node, const Judgement& failure,
-                                               oracle::Tolerance tolerance) {
-  const auto is_unfit = [&](const Suspect& suspect) {
-    return tolerance != oracle::Tolerance::conformant && suspect.fault->verdict != Verdict::wrong;
-  };
+std::vector<CauseFinder::Suspect> CauseFinder::established_at(NodeId node,
+                                                              const Witnesses& witnesses) const {
+  const Demand gaps = replay_.evidence().gaps_before(node, witnesses.rows);
+  std::vector<Suspect> result = established_;
+  std::erase_if(
+      result, [&](const Suspect& each) { return !replay_.is_touched(node, gaps, *each.variant); });
+  return result;
+}
+
+CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& failure,
+                                              oracle::Tolerance tolerance) {
   const Witnesses witnesses = witnesses_among(node, failure.failing);
   if (witnesses.rows.empty()) return {};
-  std::vector<Suspect> suspects = named_before_;
-  std::erase_if(suspects, is_unfit);
-  std::vector<Suspect> confirmed = confirm(suspects, node, failure, witnesses, tolerance);
+  const bool is_strict = tolerance == oracle::Tolerance::conformant;
+  const std::vector<Suspect> background =
+      is_strict ? established_at(node, witnesses) : std::vector<Suspect>();
 
-  if (confirmed.empty() &&
-      (!witnesses.across_gap || ++searches_across_gaps_ <= max_searches_across_gaps)) {
-    suspects.clear();
-    for (const Fault& fault : catalogue()) {
-      for (const Variant& variant : fault.variants) suspects.push_back({&fault, &variant});
+  const auto search = [&](std::vector<Suspect> suspects) -> Explanation {
+    std::erase_if(suspects, [&](const Suspect& each) {
+      return !is_strict && each.fault->verdict != Verdict::wrong;
+    });
+    Explanation found{rank(confirm(suspects, node, failure, witnesses, tolerance))};
+    if (!found.causes.empty() || background.empty()) return found;
+
+    // An op can have several faults at once. Those already seen elsewhere are taken as given.
+    std::vector<Suspect> confirmed =
+        confirm(suspects, node, failure, witnesses, tolerance, background);
+    const auto is_new = [&](const Suspect& each) {
+      return std::ranges::count(background, each.fault, &Suspect::fault) == 0;
+    };
+    if (!std::ranges::all_of(confirmed, is_new)) std::erase_if(confirmed, is_new);
+    found.causes = rank(confirmed);
+    if (found.causes.empty()) return {};
+    if (!is_new(confirmed.front())) found.causes.resize(1);
+    for (const Suspect& other : background) {
+      if (other.fault != found.causes.front()) found.on_top_of.push_back(other.fault);
     }
-    std::erase_if(suspects, is_unfit);
-    confirmed = confirm(suspects, node, failure, witnesses, tolerance);
-  }
-  if (confirmed.empty()) return {};
+    return found;
+  };
 
+  Explanation found = search(named_before_);
+  if (!found.causes.empty()) return found;
+  if (witnesses.across_gap && ++searches_across_gaps_ > max_searches_across_gaps) return {};
+  std::vector<Suspect> everyone;
+  for (const Fault& fault : catalogue()) {
+    for (const Variant& variant : fault.variants) everyone.push_back({&fault, &variant});
+  }
+  return search(everyone);
+}
+
+std::vector<const Fault*> CauseFinder::rank(std::vector<Suspect> confirmed) {
+  if (confirmed.empty()) return {};
   const Suspect best = std::ranges::min(confirmed, {}, [](const Suspect& suspect) {
     return std::pair(suspect.rows_left, suspect.error);
   });
@@ -121,6 +168,9 @@ std::vector<const Fault*> CauseFinder::explain(NodeId node, const Judgement& fai
     return std::tuple(suspect.fault->verdict, is_unusual, suspect.error);
   });
 
+  if (std::ranges::count(established_, confirmed.front().fault, &Suspect::fault) == 0) {
+    established_.push_back(confirmed.front());
+  }
   std::vector<const Fault*> faults;
   for (const Suspect& suspect : confirmed) {
     if (std::ranges::count(faults, suspect.fault) > 0) continue;

@@ -9,10 +9,14 @@ class CauseFinder {
  public:
   explicit CauseFinder(Replay& replay) : replay_(replay) {}
 
-  /// The faults under which the failing rows pass, best first. With `approximate` tolerance this
-  /// finds a wrong function in a port that also rounds differently.
-  std::vector<const Fault*> explain(NodeId node, const Judgement& failure,
-                                    oracle::Tolerance tolerance);
+  struct Explanation {
+    std::vector<const Fault*> causes;     ///< any one of them will do; best first
+    std::vector<const Fault*> on_top_of;  ///< faults seen at earlier taps, which are needed as well
+  };
+
+  /// The faults under which the failing rows pass. With `approximate` tolerance this finds a wrong
+  /// function in a port that also rounds differently.
+  Explanation explain(NodeId node, const Judgement& failure, oracle::Tolerance tolerance);
 
  private:
   struct Suspect {
@@ -32,10 +36,14 @@ class CauseFinder {
   Witnesses witnesses_among(NodeId node, const Positions& failing) const;
   std::vector<Suspect> confirm(const std::vector<Suspect>& suspects, NodeId node,
                                const Judgement& failure, const Witnesses& witnesses,
-                               oracle::Tolerance tolerance);
+                               oracle::Tolerance tolerance,
+                               const std::vector<Suspect>& background = {});
+  std::vector<Suspect> established_at(NodeId node, const Witnesses& witnesses) const;
+  std::vector<const Fault*> rank(std::vector<Suspect> confirmed);
 
   Replay& replay_;
   std::vector<Suspect> named_before_;
+  std::vector<Suspect> established_;  // each fault that was a finding's best cause
   Index searches_across_gaps_ = 0;
 };
 

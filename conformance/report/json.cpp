@@ -29,6 +29,7 @@ OrderedJson finding_json(const Finding& finding, const Report& report) {
           {"possible", list_of(finding.possible, by_name)},
           {"layer", layer_of(finding.id, report)},
           {"causes", list_of(finding.causes, [](const Fault* fault) { return fault->id; })},
+          {"on_top_of", list_of(finding.on_top_of, [](const Fault* fault) { return fault->id; })},
           {"fix", cause != nullptr ? OrderedJson(cause->fix) : nullptr},
           {"element", finding.element},
           {"expected", finding.expected},
@@ -75,7 +76,9 @@ std::string json_report(const Report& report, Verdict required) {
                        {"lacks", each.lacks}};
   };
   const auto weight = [](const WeightError& each) {
-    return OrderedJson{{"tensor", each.tensor}, {"relative_error", each.relative_error}};
+    return OrderedJson{{"tensor", each.tensor},
+                       {"relative_error", each.relative_error},
+                       {"implausible", each.is_implausible}};
   };
   const OrderedJson profile{{"name", report.profile}, {"declares", report.declared}};
   const OrderedJson weights{{"path", report.weights},

@@ -15,6 +15,7 @@ struct Finding {
   std::vector<Verdict> possible;  ///< the verdict, and the worse ones that a gap leaves open
   Positions positions;            ///< the failing rows; for `summaries` these are regions
   std::vector<const Fault*> causes;
+  std::vector<const Fault*> on_top_of;  ///< faults of earlier taps, without which no cause fits
 
   /// The worst element of the first failing row. For a choice, `expected` is an id that was left
   /// out and `found` one that was taken.
@@ -56,6 +57,8 @@ struct SkippedTap {
 struct WeightError {
   std::string tensor;
   double relative_error = 0;
+  bool is_implausible =
+      false;  ///< it, or one of its experts, is further off than quantising explains
 };
 
 /// Errors in a layer's output, each relative to its size.

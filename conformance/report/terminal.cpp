@@ -98,6 +98,9 @@ std::string weights_text(const Report& report) {
       std::ranges::max(report.weight_errors, {}, &WeightError::relative_error);
   text += line("", fmt::format("{} tensors differ from the model's by at most {:.1e} ({})",
                                report.weight_errors.size(), tensor.relative_error, tensor.tensor));
+  if (std::ranges::any_of(report.weight_errors, &WeightError::is_implausible)) {
+    text += line("", "that is more than quantising explains: look at how the port loads them");
+  }
   const TapResult by_weights = std::ranges::max(report.taps, {}, &TapResult::weight_error);
   if (!by_weights.weight_error) return text;
   return text +
@@ -163,6 +166,8 @@ std::string finding_text(const Finding& finding) {
     return text + line("cause", "unknown: no catalogued fault gives these values");
   text += line("cause",
                fmt::format("{}: the port {}", causes_of(finding), finding.causes.front()->what));
+  for (const Fault* fault : finding.on_top_of)
+    text += line("", fmt::format("on top of {}", fault->id));
   return text + line("fix", finding.causes.front()->fix);
 }
 

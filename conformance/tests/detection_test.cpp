@@ -63,6 +63,22 @@ TEST_CASE("with layer outputs only, wrong faults are named in their layer") {
   }
 }
 
+TEST_CASE("two faults in one op are both named") {
+  const Model model = small_model(7);
+  const Trial trial(model, 32, port::random_style(7), 7);
+  const Fault& earlier = fault_named("norm-weight-bf16");
+  const Fault& later = fault_named("rope-interleaved");
+  const Variant two{earlier.variants[1].taps, [&](oracle::Recipe& recipe, const Site& site) {
+                      later.variants.front().apply(recipe, site);
+                      return earlier.variants[1].apply(recipe, site);
+                    }};
+  const Report report = trial.check(trial.run({&two}), port::any_tap);
+  REQUIRE(report.verdict == Verdict::wrong);
+  CHECK(report.findings.front().causes == std::vector{&earlier});
+  CHECK(report.first()->causes == std::vector{&later});
+  CHECK(report.first()->on_top_of == std::vector{&earlier});
+}
+
 TEST_CASE("correct ports raise no alarm, though their choices flip") {
   Index expert_flips = 0;
   Index region_flips = 0;

@@ -73,7 +73,9 @@ void compare_tensors(const Graph& graph, const Graph& original, const WeightNeed
     if (distances[i].relative() > beyond_quantising) suspects.push_back(i);
     tensor = {tensor.error + distances[i].error, tensor.size + distances[i].size};
     if (i + 1 < given.size() && given[i + 1].tensor == given[i].tensor) continue;
-    report.weight_errors.push_back({given[i].tensor, std::exchange(tensor, {}).relative()});
+    report.weight_errors.push_back(
+        {given[i].tensor, std::exchange(tensor, {}).relative(),
+         !suspects.empty() && given[suspects.back()].tensor == given[i].tensor});
   }
   if (suspects.empty()) return;
   report.warnings.push_back(

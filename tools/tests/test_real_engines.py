@@ -113,7 +113,8 @@ def test_an_accepted_fault_may_be_absent(step5, correct, save, overlay, profile)
         ({"inputs": nvfp4, "cache": E4M3}, {"cache": "e4m3", "product_inputs": {"all": "nvfp4"}}),
         (
             {"inputs": np.asarray, "cache": eight_bit, "ranks": 2},
-            {"cache": INT8, "all_reduce": {"type": "bf16", "ranks": 2}},
+            # Attention's own roundings hide whether the cache's scales are F16.
+            {"cache": "int8", "all_reduce": {"type": "bf16", "ranks": 2}},
         ),
     ],
 )
