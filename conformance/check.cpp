@@ -186,7 +186,7 @@ class Checker {
         finding.verdict = std::max(finding.verdict, fault->verdict);
     } else if (is_imprecision(node, failure)) {
       finding.verdict = Verdict::approximate;
-    } else if (!across_gap) {
+    } else {
       found = causes_.explain(node, failure, Tolerance::approximate);
     }
     finding.causes = found.causes;

@@ -14,6 +14,10 @@ constexpr Index max_searches_across_gaps = 8;
 /// Faults whose errors are within this factor of the best cannot be told from it across a gap.
 constexpr double equally_good = 1.25;
 
+/// With a gap and other roundings too, nearly anything passes: a cause must leave only a tenth of
+/// the error. This is the ratio of the squares.
+constexpr double decisive = 100;
+
 /// Across a gap the bounds are wide, so passing is not enough: the fault must also account for
 /// most of what was wrong.
 bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
@@ -83,13 +87,16 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
     const Index unmended = rows_left(after, failing);
     suspect.rows_left = std::ssize(after.failing);
     suspect.error = across_gap ? after.total().squared_error : 0;
-    if (across_gap) return 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing);
-
+    const auto reduces_error = [&](double times) {
+      return times * after.total(failing).squared_error <= failure.total(failing).squared_error;
+    };
+    const bool is_strict = tolerance == oracle::Tolerance::conformant;
+    if (across_gap) {
+      return 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing) &&
+             (is_strict || reduces_error(decisive));
+    }
     // Ties in a coarse quantiser widen its bounds, so a few values can pass it by chance.
-    const double gain = suspect.rows_left > 0 ? 4 : 1;
-    const bool is_closer =
-        gain * after.total(failing).squared_error <= failure.total(failing).squared_error;
-    return unmended == 0 && (is_closer || tolerance != oracle::Tolerance::conformant);
+    return unmended == 0 && (!is_strict || reduces_error(suspect.rows_left > 0 ? 4 : 1));
   };
 
   std::vector<Suspect> confirmed;
@@ -146,7 +153,8 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
 
   Explanation found = search(named_before_);
   if (!found.causes.empty()) return found;
-  if (witnesses.across_gap && ++searches_across_gaps_ > max_searches_across_gaps) return {};
+  if (witnesses.across_gap && is_strict) ++searches_across_gaps_;
+  if (witnesses.across_gap && searches_across_gaps_ > max_searches_across_gaps) return {};
   std::vector<Suspect> everyone;
   for (const Fault& fault : catalogue()) {
     for (const Variant& variant : fault.variants) everyone.push_back({&fault, &variant});
