@@ -120,6 +120,7 @@ def load(folder: Path, dtype: str, attention: str) -> Any:
     )
     if missing := [name for name in report["missing_keys"] if name.startswith((TEXT, "lm_head"))]:
         raise RuntimeError(f"transformers did not load {sorted(missing)}")
+    print("transformers left unused:", *sorted(report["unexpected_keys"]), sep="\n  ")
     return model
 
 
@@ -160,6 +161,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()  # else the vision tower fills the log
+    transformers.logging.disable_progress_bar()
     handler = functools.partial(run, options)
     versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
     serve({"model": handler, "batch": handler}, versions=versions, argv=[options.job])
