@@ -158,7 +158,7 @@ def run(options: argparse.Namespace, job: Job) -> None:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()  # else the vision tower fills the log
