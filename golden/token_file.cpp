@@ -4,44 +4,22 @@
 #include <charconv>
 #include <cmath>
 
+#include "golden/import/npy.hpp"
 #include "golden/trace_files.hpp"
 #include "ref_cpu/base/error.hpp"
 
 namespace step5 {
 namespace {
 
-constexpr std::string_view npy_magic = "\x93NUMPY";
-
-std::vector<Index> parse_npy(std::string_view file, const std::string& origin) {
-  const std::size_t header_end = file.find('\n', 10);  // the header is one line
-  const std::string_view header = file.substr(0, header_end);
-  const std::size_t descr = header.find("'descr': '");
-  const std::size_t shape = header.find("'shape': (");
-  const std::string_view code = descr == header.npos ? "" : header.substr(descr + 10, 3);
-  std::optional<DType> type;
-  if (code.size() == 3 && code[0] != '>' && (code[1] == 'i' || code[1] == 'u')) {
-    type = dtype_named(fmt::format("{}{}", code[1] == 'i' ? 'I' : 'U', 8 * (code[2] - '0')));
+std::vector<Index> parse_npy(std::span<const std::byte> file, const std::string& origin) {
+  const NpyArray array(file, origin);
+  const TensorSpec spec = array.tensor().spec;
+  if (is_float(spec.type))
+    throw InputError("{}: is {}, expected integers", origin, spec.describe());
+  if (std::ranges::count_if(spec.shape, [](Index axis) { return axis != 1; }) > 1) {
+    throw InputError("{}: holds a batch, expected one row", origin);
   }
-  if (!type || shape == header.npos || header_end == file.npos) {
-    throw InputError("{}: the array's type is \"{}\", expected little-endian integers", origin,
-                     printable(code));
-  }
-
-  Index count = 1;
-  for (const char* at = &header[shape + 10]; at < header.end() && *at != ')'; ++at) {
-    Index axis = 1;
-    const auto [end, error] = std::from_chars(at, header.end(), axis);
-    if (error == std::errc()) at = end - 1;
-    if (count != 1 && axis != 1) throw InputError("{}: holds a batch, expected one row", origin);
-    count *= axis;
-  }
-  const std::string_view data = file.substr(header_end + 1);
-  if (count != std::ssize(data) / size_of(*type)) {
-    throw InputError("{}: has {} bytes of data, expected {} ids", origin, data.size(), count);
-  }
-  std::vector<Index> ids(count);
-  decode_integers(*type, reinterpret_cast<const std::byte*>(data.data()), ids, INT64_MAX);
-  return ids;
+  return array.tensor().integers();
 }
 
 /// Drops a byte order mark, and narrows the UTF-16 that PowerShell's redirection writes.
@@ -97,7 +75,8 @@ std::vector<Index> read_token_file(const Path& path) {
     return TraceFiles(path).tokens();
   }
   std::string file = read_file(path);
-  if (file.starts_with(npy_magic)) return parse_npy(file, path.string());
+  if (const auto bytes = std::as_bytes(std::span(file)); is_npy(bytes))
+    return parse_npy(bytes, path.string());
   return parse_text(as_plain_text(std::move(file)), path.string());
 }
 

@@ -1,9 +1,45 @@
+#include "golden/import/import.hpp"
+
+#include <fmt/core.h>
+
+#include "fixtures/fixtures.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
 
-Action import_dump(Command& /*command*/) {
-  return [] { return exit_bad_input; };
+Action import_dump(Command& command) {
+  struct Arguments {
+    std::string dump;
+    std::string map;
+    std::string model;
+    std::string out;
+    std::string tokens;
+  };
+  const auto o = std::make_shared<Arguments>();
+  command.describe("Turn an engine's own dump into a trace, by a map file",
+                   "step5 import dump --map map.json --model synth:mini --out port.safetensors");
+  command.add("dump", o->dump, "A folder of safetensors, .npy or raw files, or one such file")
+      .value("DUMP")
+      .required();
+  command.add("--map", o->map, "Says where each tap is, and in what form").value("FILE").required();
+  command.add("--model", o->model, "A model or its config.json, for the taps' shapes")
+      .value("MODEL")
+      .required();
+  command.add("--out", o->out, "The trace to write").value("TRACE").required();
+  command.add("--tokens", o->tokens, "The input ids, in place of the map's").value("FILE");
+
+  return [o] {
+    const Imported imported = [&] {
+      StatusLine status;
+      return import_trace(open_config(o->model),
+                          {o->dump, o->map, o->out, o->tokens, std::ref(status)});
+    }();
+    for (const std::string& warning : imported.warnings) warn(warning);
+    fmt::print("wrote {} taps over {} tokens to {}\n", imported.taps.size(), imported.tokens,
+               o->out);
+    return exit_passed;
+  };
 }
 
 }  // namespace step5::commands
