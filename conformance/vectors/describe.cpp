@@ -81,7 +81,7 @@ void describe_failure(const Task& task, const Judgement& failure, Result& result
   result.found = first.worst.found;
   result.bound = first.worst.bound;
   result.relative_error = tally.relative_error();
-  result.pattern = {rows_note(task, failure, result.failing_rows)};
+  if (all.size() > 1) result.pattern = {rows_note(task, failure, result.failing_rows)};
 
   if (!is_float(type_of(task.tap()))) {
     if (task.tap() == Tap::regions && column >= 0) result.element.push_back(column);

@@ -7,14 +7,25 @@ namespace {
 
 using oracle::Tolerance;
 
+/// Ties in a coarse quantiser widen its bounds, so passing them is not enough to be the cause.
+bool explains(const Trial& trial, const Judgement& failure, const Variant& fault,
+              Tolerance tolerance) {
+  if (!can_occur(trial.task(), fault)) return false;
+  const Judgement after = trial.compare(&fault, tolerance);
+  const bool is_closer =
+      after.total(failure.failing).squared_error <= failure.total(failure.failing).squared_error;
+  return after.failing.empty() && (is_closer || tolerance == Tolerance::approximate);
+}
+
 /// The faults under which the whole output passes. The mildest comes first, then those in their
 /// usual form. With `approximate` tolerance, only wrong functions are tried.
-std::vector<const Fault*> faults_that_fit(const Trial& trial, Tolerance tolerance) {
+std::vector<const Fault*> faults_that_fit(const Trial& trial, const Judgement& failure,
+                                          Tolerance tolerance) {
   std::vector<std::tuple<Verdict, bool, const Fault*>> fitting;
   for (const Fault& fault : catalogue()) {
     if (tolerance == Tolerance::approximate && fault.verdict != Verdict::wrong) continue;
     const auto variant = std::ranges::find_if(fault.variants, [&](const Variant& each) {
-      return trial.admits(each) && trial.compare(&each, tolerance).failing.empty();
+      return explains(trial, failure, each, tolerance);
     });
     if (variant == fault.variants.end()) continue;
     fitting.emplace_back(fault.verdict, variant != fault.variants.begin(), &fault);
@@ -44,13 +55,13 @@ void diagnose(const Trial& trial, const Judgement& failure, Result& result) {
   describe_failure(trial.task(), failure, result);
   result.verdict = Verdict::wrong;
   if (has_flaw(failure, RowScore::Flaw::not_finite)) return;
-  std::vector<const Fault*> causes = faults_that_fit(trial, Tolerance::conformant);
+  std::vector<const Fault*> causes = faults_that_fit(trial, failure, Tolerance::conformant);
   if (!causes.empty()) {
     result.verdict = causes.front()->verdict;
   } else if (could_be_rounding(trial, failure)) {
     result.verdict = Verdict::approximate;
   } else {
-    causes = faults_that_fit(trial, Tolerance::approximate);
+    causes = faults_that_fit(trial, failure, Tolerance::approximate);
   }
   for (const Fault* cause : causes) result.causes.emplace_back(cause->id);
 }

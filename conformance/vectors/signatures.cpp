@@ -1,17 +1,14 @@
 // What each op takes and gives. docs/vectors.md has the same as a table.
 #include <fmt/format.h>
 
-#include "conformance/vectors/task.hpp"
+#include "conformance/vectors/history_signatures.hpp"
 #include "ref_cpu/formats/numbers.hpp"
-#include "ref_cpu/scalar/indexer.hpp"
 
 namespace step5::vectors {
 namespace {
 
-constexpr Index any = any_length;
-
 Task embed_task(Operands& in) {
-  const Weight table = in.weight("table", DType::bf16, {any, any});
+  const Weight table = in.weight("table", DType::bf16, {any_length, any_length});
   const Rows tokens = in.id_rows("tokens", {}, 0, table.spec.rows());
   in.require_rows("table", tokens);
   return {{{Embed{table}, Tap::embed}}, {tokens}, {table.spec.columns()}};
@@ -19,7 +16,7 @@ Task embed_task(Operands& in) {
 
 template <class AnOp, Tap tap>
 Task row_norm_task(Operands& in) {
-  const Weight weight = in.weight("weight", DType::f32, {any});
+  const Weight weight = in.weight("weight", DType::f32, {any_length});
   const Shape& row = weight.spec.shape;
   return {{{AnOp{RmsNorm{weight, in.positive("eps")}}, tap}}, {in.rows("x", DType::f32, row)}, row};
 }
@@ -30,12 +27,12 @@ Task product_task(Operands& in, const Op& op, Tap tap, const Weight& weight) {
 
 template <class AnOp, Tap tap>
 Task plain_product_task(Operands& in) {
-  const Weight weight = in.weight("weight", DType::bf16, {any, any});
+  const Weight weight = in.weight("weight", DType::bf16, {any_length, any_length});
   return product_task(in, AnOp{weight}, tap, weight);
 }
 
 Task scaled_linear_task(Operands& in) {
-  const Weight weight = in.weight("weight", DType::bf16, {any, any});
+  const Weight weight = in.weight("weight", DType::bf16, {any_length, any_length});
   return product_task(in, ScaledLinear{{weight}, in.positive("scale")}, Tap::index_weights, weight);
 }
 
@@ -47,144 +44,22 @@ Rope read_rope(Operands& in, Index dim) {
 }
 
 Task norm_rope_task(Operands& in) {
-  const Shape x = in.shape("x", DType::bf16, {any, any, any});
+  const Shape x = in.shape("x", DType::bf16, {any_length, any_length, any_length});
   const NormRope op{{in.weight("weight", DType::f32, {x[2]}), in.positive("eps")},
                     read_rope(in, x[2])};
   return {{{op, Tap::q_rope}}, {in.rows("x", DType::bf16, {x[1], x[2]})}, {x[1], x[2]}};
 }
 
 Task layer_norm_rope_task(Operands& in) {
-  const Index dim = in.shape("x", DType::bf16, {any, any})[1];
+  const Index dim = in.shape("x", DType::bf16, {any_length, any_length})[1];
   const LayerNormRope op{in.weight("weight", DType::f32, {dim}),
                          in.weight("bias", DType::f32, {dim}), in.positive("eps"),
                          read_rope(in, dim)};
   return {{{op, Tap::index_k}}, {in.rows("x", DType::bf16, {dim})}, {dim}};
 }
 
-Index read_region(Operands& in) {
-  const Index region = in.count("region", 1, 64);
-  if (64 % region != 0) in.fail("setting region is {}, expected a power of two", region);
-  return region;
-}
-
-Task summarize_task(Operands& in) {
-  const Index region = read_region(in);
-  const Positions positions = in.read_positions();
-  if (scalar::complete_regions(positions, region).empty()) {
-    in.fail("input positions completes no region, expected at least one");
-  }
-  if (in.has("passes")) {
-    const std::vector<Index> passes = in.ids("passes", {any}, 1, max_id);
-    if (std::accumulate(passes.begin(), passes.end(), Index{0}) != std::ssize(positions)) {
-      in.fail("input passes has another sum, expected the {} rows of keys", positions.size());
-    }
-  }
-  const Rows keys = in.rows("keys", DType::bf16, {any});
-  const Shape row{keys.width()};
-  return {{{Summarize{region}, Tap::summaries}}, {keys, in.rows("z", DType::bf16, row)}, row};
-}
-
-Heads heads_of(const Operands& in, const Shape& q, Index groups) {
-  if (q[1] % groups != 0) in.fail("input q has {} heads, expected a multiple of {}", q[1], groups);
-  return {q[1], groups, q[2]};
-}
-
-void require_candidates(const Operands& in, const char* name, Index given, Index needed) {
-  if (given < needed) in.fail("input {} has {} regions, expected at least {}", name, given, needed);
-}
-
-Task region_scores_task(Operands& in) {
-  const Heads heads =
-      heads_of(in, in.shape("q", DType::bf16, {any, any, any}), in.count("groups", 1));
-  const IndexerConfig indexer{.heads = heads, .region = read_region(in)};
-  const Rows summaries = in.table("summaries", DType::e4m3, {any, heads.dim});
-  require_candidates(in, "summaries", summaries.size(),
-                     in.read_positions().back() / indexer.region);
-  return {{{RegionScores{indexer}, Tap::region_scores}},
-          {in.rows("q", DType::bf16, {heads.count, heads.dim}),
-           in.rows("weights", DType::f32, {heads.count}), summaries},
-          {heads.groups, summaries.size()},
-          summaries.size() * indexer.region};
-}
-
-void add_selection(Operands& in, IndexerConfig indexer, Task& task) {
-  indexer.topk = in.count("topk", 1, Index{1} << 18);
-  task.steps.push_back({SelectRegions{indexer}, Tap::regions});
-  task.row = {indexer.heads.groups, indexer.topk + 1};
-}
-
-Task select_regions_task(Operands& in) {
-  const Shape scores = in.shape("scores", DType::f32, {any, any, any});
-  const IndexerConfig indexer{.heads = {scores[1], scores[1], 0}, .region = read_region(in)};
-  require_candidates(in, "scores", scores[2], in.read_positions().back() / indexer.region);
-  Task task{.inputs = {in.rows("scores", DType::f32, {scores[1], scores[2]})},
-            .tokens = scores[2] * indexer.region};
-  add_selection(in, indexer, task);
-  return task;
-}
-
-Task score_and_select_task(Operands& in) {
-  Task task = region_scores_task(in);
-  add_selection(in, std::get<RegionScores>(task.steps.front().op).indexer, task);
-  return task;
-}
-
-/// A task with everything but its step.
-std::pair<Heads, Task> attention_operands(Operands& in) {
-  const Shape q = in.shape("q", DType::bf16, {any, any, any});
-  const Heads heads = heads_of(in, q, in.shape("keys", DType::bf16, {any, any, q[2]})[1]);
-  in.read_positions();
-  Task task{.row = {heads.count, heads.dim}};
-  task.inputs.push_back(in.rows("q", DType::bf16, task.row));
-  task.inputs.push_back(in.cache("keys", {heads.groups, heads.dim}));
-  task.inputs.push_back(in.cache("values", {heads.groups, heads.dim}));
-  return {heads, std::move(task)};
-}
-
-void require_cached(const Operands& in, const Task& task, Index first, Index last) {
-  for (Index key = first; key <= last; ++key) {
-    if (task.inputs[1].contains(key) && task.inputs[2].contains(key)) continue;
-    in.fail("the caches lack position {}, expected every key that is attended to", key);
-  }
-}
-
-Task sliding_attention_task(Operands& in) {
-  auto [heads, task] = attention_operands(in);
-  const Index window = in.count("window", 1);
-  for (const Index position : task.inputs[0].positions()) {
-    require_cached(in, task, Reach::window(window).earliest(position), position);
-  }
-  task.steps = {{SlidingAttention{heads, window}, Tap::attn_heads}};
-  return std::move(task);
-}
-
-Task sparse_attention_task(Operands& in) {
-  auto [heads, task] = attention_operands(in);
-  const Index region = read_region(in);
-  const Rows regions = in.id_rows("regions", {heads.groups, any}, -1, max_id);
-  for (Index line = 0; line < regions.size() * heads.groups; ++line) {
-    const Index position = regions.position(line / heads.groups);
-    const auto list = part(regions.values(), line, regions.width() / heads.groups);
-    const std::vector<Index> ids(list.begin(), std::ranges::find(list, -1.0F));
-    if (ids.empty() || ids.back() != position / region ||
-        std::ranges::adjacent_find(ids, std::greater_equal()) != ids.end() ||
-        std::ranges::count(list, -1.0F) + ids.size() != list.size()) {
-      in.fail(
-          "input regions is out of order at position {}, expected past regions ascending, the "
-          "query's own, then -1",
-          position);
-    }
-    for (const Index id : ids) {
-      require_cached(in, task, id * region, std::min(position, (id + 1) * region - 1));
-    }
-  }
-  task.inputs.push_back(regions);
-  task.steps = {{SparseAttention{heads, region}, Tap::attn_heads}};
-  return std::move(task);
-}
-
 Task head_gate_task(Operands& in) {
-  const Shape x = in.shape("heads", DType::bf16, {any, any, any});
+  const Shape x = in.shape("heads", DType::bf16, {any_length, any_length, any_length});
   return {{{HeadGate{}, Tap::attn_gated}},
           {in.rows("heads", DType::bf16, {x[1], x[2]}), in.rows("gates", DType::bf16, {x[1]})},
           {x[1], x[2]}};
@@ -192,7 +67,7 @@ Task head_gate_task(Operands& in) {
 
 Task pairwise_task(Operands& in, const Step& step, DType type, const char* first,
                    const char* second) {
-  const Rows x = in.rows(first, type, {any});
+  const Rows x = in.rows(first, type, {any_length});
   return {{step}, {x, in.rows(second, type, {x.width()})}, {x.width()}};
 }
 
@@ -205,24 +80,26 @@ Task swiglu_task(Operands& in) {
 }
 
 Task top_experts_task(Operands& in) {
-  const Rows logits = in.rows("logits", DType::f32, {any});
+  const Rows logits = in.rows("logits", DType::f32, {any_length});
   const TopExperts op{in.weight("bias", DType::f32, {logits.width()}),
                       in.count("slots", 1, logits.width())};
   return {{{op, Tap::router_ids}}, {logits}, {op.slots}};
 }
 
 Task router_weights_task(Operands& in) {
-  const Rows logits = in.rows("logits", DType::f32, {any});
-  const Rows ids = in.id_rows("ids", {any}, 0, logits.width());
+  const Rows logits = in.rows("logits", DType::f32, {any_length});
+  const Rows ids = in.id_rows("ids", {any_length}, 0, logits.width());
   const RouterWeights op{in.weight("bias", DType::f32, {logits.width()}), in.positive("scale")};
   return {{{op, Tap::router_weights}}, {logits, ids}, {ids.width()}};
 }
 
 Task expert_linear_task(Operands& in) {
   const bool is_fp8 = in.unchecked("weight").type == DType::e4m3;
-  ExpertStack stack{in.weight("weight", is_fp8 ? DType::e4m3 : DType::bf16, {any, any, any}), {}};
+  ExpertStack stack{
+      in.weight("weight", is_fp8 ? DType::e4m3 : DType::bf16, {any_length, any_length, any_length}),
+      {}};
   const Index experts = stack.values.spec.shape[0];
-  const Rows ids = in.id_rows("ids", {any}, 0, experts);
+  const Rows ids = in.id_rows("ids", {any_length}, 0, experts);
   in.require_rows("weight", ids);
   if (is_fp8) {
     stack.scales = in.weight(
@@ -238,7 +115,7 @@ Task expert_linear_task(Operands& in) {
 }
 
 Task routed_sum_task(Operands& in) {
-  const Shape x = in.shape("outputs", DType::bf16, {any, any, any});
+  const Shape x = in.shape("outputs", DType::bf16, {any_length, any_length, any_length});
   return {{{RoutedSum{}, Tap::routed_out}},
           {in.rows("outputs", DType::bf16, {x[1], x[2]}), in.rows("weights", DType::f32, {x[1]})},
           {x[2]}};

@@ -39,6 +39,22 @@ Estimates membership(const Rows& lists, const SparseAttention& op) {
   return mask;
 }
 
+/// score_choice() stops at the first pair that is out of order. The widest pair says more.
+RowScore score_contests(const oracle::Arithmetic& a, std::span<const oracle::Uncertain> input,
+                        Index position, std::span<const float> found) {
+  const std::vector<oracle::Contest> contests = contests_of(a, input, position);
+  RowScore score = score_choice(a.recipe, position, contests, found);
+  if (score.outside.empty() || score.flaw != RowScore::Flaw::none) return score;
+  const oracle::Contest& contest = contests[score.worst.column];
+  const oracle::Chosen taken = read_choice(a.recipe, position, found).value()[score.worst.column];
+  const auto value = [&](Index id) { return contest.scores()[id].value; };
+  const Index left_out = std::ranges::max(without(contest.winners(), taken), {}, value);
+  const Index weakest = std::ranges::min(without(taken, contest.winners()), {}, value);
+  score.worst = {score.worst.column, static_cast<double>(left_out), static_cast<double>(weakest),
+                 value(left_out) - value(weakest)};
+  return score;
+}
+
 /// As in `check`, rows fail on their own, or together when the rest are too far off as a whole.
 Positions failing_positions(const std::map<Index, RowScore>& rows) {
   Tally rest;
@@ -57,32 +73,39 @@ Positions failing_positions(const std::map<Index, RowScore>& rows) {
 
 }  // namespace
 
-Trial::Trial(const Task& task, Rows found, DType storage)
-    : task_(task), found_(std::move(found)), storage_(oracle::format_of(storage)) {
-  for (const Rows& rows : task.inputs) inputs_.push_back(exact_estimates(rows));
-  if (const auto* op = std::get_if<SparseAttention>(&task.steps.front().op)) {
-    inputs_.back() = membership(task.inputs.back(), *op);
-  }
-}
-
-std::optional<Recipe> Trial::faulty(const Step& step, const Variant* fault) const {
+std::optional<Recipe> faulty_recipe(const Task& task, const Step& step, const Variant* fault) {
   if (fault == nullptr || std::ranges::count(fault->taps, step.tap) == 0) return std::nullopt;
-  Recipe recipe = oracle::recipe_of(step.op, step.tap, task_.tokens);
+  Recipe recipe = oracle::recipe_of(step.op, step.tap, task.tokens);
   return fault->edit(recipe, site_of(step)) ? std::optional(recipe) : std::nullopt;
 }
 
-bool Trial::admits(const Variant& fault) const {
-  return std::ranges::any_of(task_.steps, [&](const Step& step) {
-    const std::optional<Recipe> recipe = faulty(step, &fault);
+bool can_occur(const Task& task, const Variant& fault) {
+  return std::ranges::any_of(task.steps, [&](const Step& step) {
+    const std::optional<Recipe> recipe = faulty_recipe(task, step, &fault);
     const auto* attention = recipe ? std::get_if<oracle::Attention>(&recipe->op) : nullptr;
     if (attention == nullptr) return recipe.has_value();
     if (attention->head_scales) return false;  // a weight that no kernel was given
     if (attention->region) return true;
-    const Positions keys = oracle::rows_needed(*recipe, 1, found_.positions());
-    return std::ranges::includes(inputs_[1].positions(), keys) &&
-           std::ranges::includes(inputs_[2].positions(), keys);
+    const Positions keys = oracle::rows_needed(*recipe, 1, task.positions());
+    return std::ranges::includes(task.inputs[1].positions(), keys) &&
+           std::ranges::includes(task.inputs[2].positions(), keys);
   });
 }
+
+std::vector<Estimates> oracle_inputs(const Task& task) {
+  std::vector<Estimates> inputs(task.inputs.size());
+  std::ranges::transform(task.inputs, inputs.begin(), exact_estimates);
+  if (const auto* op = std::get_if<SparseAttention>(&task.steps.front().op)) {
+    inputs.back() = membership(task.inputs.back(), *op);
+  }
+  return inputs;
+}
+
+Trial::Trial(const Task& task, Rows found, DType storage)
+    : task_(task),
+      inputs_(oracle_inputs(task)),
+      found_(std::move(found)),
+      storage_(oracle::format_of(storage)) {}
 
 Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) const {
   oracle::Operands operands;
@@ -91,7 +114,8 @@ Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) cons
   Recipe recipe;
   for (const Step& step : task_.steps) {
     if (&step != &task_.steps.front()) round_output({recipe, tolerance}, values);
-    recipe = faulty(step, fault).value_or(oracle::recipe_of(step.op, step.tap, task_.tokens));
+    recipe = faulty_recipe(task_, step, fault)
+                 .value_or(oracle::recipe_of(step.op, step.tap, task_.tokens));
     if (recipe.is_choice()) break;
     values = oracle::evaluate({recipe, tolerance}, operands);
     operands = {&values};
@@ -102,10 +126,8 @@ Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) cons
   parallel_for(found_.size(), [&](Index row) {
     const Index position = found_.position(row);
     const auto ideal = operands.front()->at(position);
-    scores[row] =
-        recipe.is_choice()
-            ? score_choice(recipe, position, contests_of(arithmetic, ideal, position), found_[row])
-            : score_values(arithmetic, ideal, found_[row], storage_);
+    scores[row] = recipe.is_choice() ? score_contests(arithmetic, ideal, position, found_[row])
+                                     : score_values(arithmetic, ideal, found_[row], storage_);
   });
   Judgement judgement;
   for (Index row = 0; row < found_.size(); ++row) {

@@ -6,6 +6,16 @@
 
 namespace step5::vectors {
 
+/// The step's recipe with the fault; empty if there is none, or it leaves the step alone.
+std::optional<oracle::Recipe> faulty_recipe(const Task& task, const Step& step,
+                                            const Variant* fault);
+
+/// Whether the fault changes the task, and the case holds all that a kernel with it would read.
+bool can_occur(const Task& task, const Variant& fault);
+
+/// The task's inputs as the oracle takes them.
+std::vector<oracle::Estimates> oracle_inputs(const Task& task);
+
 class Trial {
  public:
   /// `found` is in the reference's own form. The task must outlive the trial.
@@ -15,13 +25,8 @@ class Trial {
 
   /// `fault` may be null.
   Judgement compare(const Variant* fault, oracle::Tolerance tolerance) const;
-  /// Whether the fault can occur in the task, and the case holds all that it would read.
-  bool admits(const Variant& fault) const;
 
  private:
-  /// The step's recipe with the fault; empty if the fault leaves the step alone.
-  std::optional<oracle::Recipe> faulty(const Step& step, const Variant* fault) const;
-
   const Task& task_;
   std::vector<oracle::Estimates> inputs_;
   Rows found_;

@@ -34,6 +34,18 @@ void weighting(Draft& d, Curve logits) {
   d.list("ids", {routed_rows, d.config.slots}, ids);
 }
 
+/// The oracle takes a tie for an even bet, and fails a kernel that loses too many bets. With only
+/// half as many losers as winners in the tie, no rule for breaking it can.
+void tied_experts(Draft& d) {
+  choosing(d, {-3, 0.5}, {2, 0});
+  for (Index row = 0; row < routed_rows; ++row) {
+    for (const Index expert :
+         d.some_of(position_range(0, d.config.experts), d.config.slots * 3 / 2)) {
+      d["logits"][row][expert] = 1;
+    }
+  }
+}
+
 void winners_at_the_ends(Draft& d) {
   choosing(d, {-3, 0.5}, usual_bias);
   for (Index row = 0; row < routed_rows; ++row) {
@@ -65,9 +77,7 @@ Blueprints routing_blueprints() {
   // clang-format off
   return {
     {"top-experts", "typical", "the bias changes the choice", [](Draft& d) { choosing(d, usual_logits, usual_bias); }},
-    {"top-experts", "ties", "equal scores, of which each may be taken once", [](Draft& d) {
-       choosing(d, {0, 0}, {2, 0});
-       for (float& logit : d["logits"].values()) logit = static_cast<float>(d.below(3)); }},
+    {"top-experts", "ties", "more equal scores than slots, of which any may be taken, but each once", tied_experts},
     {"top-experts", "close", "scores that differ by less than a BF16 step", [](Draft& d) { choosing(d, {0, 0.004}, {2, 0.001}); }},
     {"top-experts", "saturated", "logits whose exponential overflows, so the bias decides", [](Draft& d) {
        choosing(d, {0, 100}, usual_bias); }},

@@ -45,14 +45,24 @@ Index most_candidates(const Draft& d) {
 }
 
 /// Scores that agree in their first `bits` bits, and so share a bucket in each radix pass over
-/// those. A few lie above the bucket, so that the cut falls inside it.
+/// those. A quarter of the winners lie above the bucket, so that the cut falls inside it. Half
+/// stand out within it, so that losing one is no matter of rounding where the bucket is wide
+/// enough.
 void one_bucket(Draft& d, int bits) {
   const Index candidates = most_candidates(d);
-  const Index one_above_in = 1 + 4 * candidates / d.config.indexer.topk;
-  selecting(d, {candidates}, [&](float /*drawn*/, Index /*region*/) {
-    const auto low_bits = static_cast<std::uint32_t>(d.below(Index{1} << (32 - bits)));
-    return float_from(bits_of(d.below(one_above_in) == 0 ? 32.0F : 2.0F) | low_bits);
-  });
+  const Index quarter = Index{1} << (30 - bits);
+  const auto in_bucket = [&](Index first, Index count) {
+    return float_from(bits_of(2.0F) + static_cast<std::uint32_t>(first + d.below(count)));
+  };
+  selecting(d, {candidates},
+            [&](float /*drawn*/, Index /*region*/) { return in_bucket(0, 2 * quarter); });
+  const Index topk = std::min(d.config.indexer.topk, candidates);
+  for (Index group = 0; group < d.config.indexer.heads.groups; ++group) {
+    const auto scores = part(d["scores"][0], group, candidates + 1);
+    for (Index i = 0; i < topk / 4; ++i) scores[d.below(candidates)] = 32;
+    for (Index i = 0; i < topk / 2; ++i)
+      scores[d.below(candidates)] = in_bucket(3 * quarter, quarter);
+  }
 }
 
 }  // namespace
