@@ -57,6 +57,13 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
   options.budget = arguments.budget.value_or(options.budget);
   options.on_job = show_activity;
 
+  const Path jobs =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.port.out)) / "jobs" /
+      "";
+  if (std::filesystem::weakly_canonical(arguments.weights).string().starts_with(jobs.string())) {
+    throw InputError("{}: is among the jobs that this run replaces, expected another --out",
+                     arguments.weights);
+  }
   certify::Driver driver(arguments.port.words, arguments.port.out, arguments.port.time_limit());
   const ScratchFolder scratch;
   const std::string& kept = arguments.port.checkpoints;

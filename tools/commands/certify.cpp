@@ -57,10 +57,13 @@ std::unique_ptr<AtomicFile> open_copy(const std::string& path, const CertifyArgu
 
 ExitStatus run(const CertifyArguments& arguments) {
   const certify::CertifyOptions options = options_of(arguments);
+  const Path folder = arguments.port.out;
+  certify::require_program(arguments.port.words);
+  std::error_code left_to_the_driver;
+  std::filesystem::create_directories(folder, left_to_the_driver);  // the copies may be in it
   const auto json = open_copy(arguments.json, arguments);
   const auto junit = open_copy(arguments.junit, arguments);
   const auto html = open_copy(arguments.html, arguments);
-  const Path folder = arguments.port.out;
   certify::Driver driver(arguments.port.words, folder, arguments.port.time_limit());
 
   const certify::Certificate certificate = certify_port(driver, options);
@@ -89,7 +92,8 @@ Action certify(Command& command) {
   for (const auto& area : step5::certify::areas()) names += fmt::format(" {}", area.name);
   command.add("--tier", o->tier, "Require short, dense or sparse, and run nothing above it")
       .value("TIER");
-  command.add("--areas", o->areas, "Run only these, and require each:" + names).value("LIST");
+  command.add("--areas", o->areas, "Require these and, without --tier, run no others:" + names)
+      .value("LIST");
   command.add("--skip", o->skipped, "Leave these areas out").value("LIST");
   command.add("--widths", o->widths, "Of the fixtures: narrow (default) or real").value("WIDTHS");
   command.add("--seed", o->seed, 0, INT64_MAX, "Draws the weights and tokens (default: 1)");

@@ -10,12 +10,12 @@ from protocol_port import COMMAND
 
 SAMPLES = ROOT / "tools/tests/samples"
 
-# Refuses what passes the limit, or else answers it with a layer that does nothing.
+# Refuses what passes the limit, or else answers it with values that are not numbers.
 CARELESS = """
 import json, sys, numpy, safetensors.numpy
 job = json.load(open(sys.argv[-1]))
 refuses = sys.argv[1] == "refuse"
-rows = numpy.ones((len(job["tokens"]), 256), "f4")
+rows = numpy.full((len(job["tokens"]), 256), numpy.nan, "f4")
 safetensors.numpy.save_file({"tokens": numpy.array(job["tokens"]), "layers.0.out": rows}, job["out"])
 with open(job["reply"], "w") as file:
     json.dump({"id": job["id"], "status": "unsupported" if refuses else "done"}, file)

@@ -15,8 +15,9 @@ std::string runs_text(const std::vector<Bisection::Run>& runs) {
   for (const Bisection::Run& run : runs) width = std::max(width, run.asked.size());
   std::string text;
   for (std::size_t i = 0; i < runs.size(); ++i) {
-    text += fmt::format("run {:<2}{:>6} tokens  {:<{}}  {}\n", i + 1, runs[i].tokens, runs[i].asked,
-                        width, one_line(runs[i].result));
+    text += fmt::format("run {:<2}{:>6} {:<8}{:<{}}  {}\n", i + 1, runs[i].tokens,
+                        runs[i].tokens == 1 ? "token" : "tokens", runs[i].asked, width,
+                        one_line(runs[i].result));
   }
   return text;
 }
@@ -84,8 +85,9 @@ std::string bisection_text(const Bisection& result) {
   std::string text = runs_text(result.runs);
   if (result.finding) text += "\n" + finding_text(*result.finding);
   if (!result.tokens.empty()) {
-    text += fmt::format("  prompt   the first {} tokens, {} prefilled; {}\n", result.tokens.size(),
-                        result.prefill, result.is_shortest ? "no fewer will do" : "fewer may do");
+    text += fmt::format(
+        "  prompt   cut to {}, with {} prefilled; {}\n", result.tokens.size(), result.prefill,
+        result.is_shortest ? "one token fewer does not fail" : "fewer tokens may fail too");
     text += fmt::format("  again    {}\n", one_line(shell_text(result.recheck)));
   }
   if (result.bypass) text += bypass_text(*result.bypass);

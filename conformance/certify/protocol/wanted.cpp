@@ -91,6 +91,7 @@ void sample_rows(Sequence& sequence, const Config& config, const Positions& also
   const Index region = config.indexer.region;
   Positions rows = united(also, sample(position_range(0, length), spread_rows));
   rows = united(rows, position_range(std::max<Index>(length - last_rows, 0), length));
+  if (length > limit) rows = united(rows, sample(position_range(limit, length), spread_rows));
   for (const Index boundary :
        {region, config.window, limit - region, limit, limit + region, sequence.prefill}) {
     rows = united(rows, {boundary - 1, boundary});

@@ -42,7 +42,10 @@ OrderedJson case_json(const CaseResult& result) {
 OrderedJson area_json(const AreaResult& result) {
   OrderedJson cases = OrderedJson::array();
   for (const CaseResult& each : result.cases) cases.push_back(case_json(each));
-  const bool is_settled = result.status() != AreaResult::Status::not_certified;
+  // A good verdict is not written beside a failure that it has no part in.
+  const CaseResult* obstacle = result.obstacle();
+  const bool is_settled = obstacle == nullptr || (obstacle->status == CaseResult::Status::failed &&
+                                                  obstacle->verdict && !obstacle->failure);
   return {{"name", result.area->name},
           {"status", name_of(result.status())},
           {"verdict", is_settled ? name_or_null(result.verdict()) : nullptr},
@@ -76,10 +79,11 @@ std::string certificate_json(const Certificate& certificate) {
   for (const auto& [fault, reason] : certificate.not_ruled_out) {
     faults.push_back({{"fault", fault}, {"reason", reason}});
   }
+  const bool is_settled = certificate.passed() || certificate.verdict() > certificate.required;
   return to_text({{"format", "step5-certificate"},
                   {"version", certificate_version},
                   {"passed", certificate.passed()},
-                  {"verdict", name_or_null(certificate.verdict())},
+                  {"verdict", is_settled ? name_or_null(certificate.verdict()) : nullptr},
                   {"tier", name_of(certificate.tier())},
                   {"long_contexts", name_of(certificate.long_contexts())},
                   {"summary", headline(certificate)},

@@ -17,8 +17,9 @@ constexpr Index most_failures_unheard = 3;
 std::string reason_to_leave_out(const Area& area, const CertifyOptions& options) {
   const std::string name(area.name);
   if (options.skipped.contains(name)) return "left out by --skip";
-  if (!options.areas.empty()) return options.areas.contains(name) ? "" : "not among --areas";
-  return options.tier && area.tier > *options.tier ? "above --tier" : "";
+  if (options.areas.contains(name)) return "";
+  if (options.tier) return area.tier > *options.tier ? "above --tier" : "";
+  return options.areas.empty() ? "" : "not among --areas";
 }
 
 class Session {
@@ -58,7 +59,8 @@ class Session {
     if (area.kind == Area::Kind::model && formats_.empty())
       return "no format of experts is supported";
     // On the release such a port never selects, so the small topk of `mini` must not fail it.
-    const bool is_excused = area.tier == Tier::sparse && options_.areas.empty() &&
+    const bool is_excused = area.tier == Tier::sparse &&
+                            !options_.areas.contains(std::string(area.name)) &&
                             certificate_.long_contexts() == LongContexts::refused;
     return is_excused ? "the port refuses long contexts" : "";
   }

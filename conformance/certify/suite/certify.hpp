@@ -10,7 +10,7 @@ struct CertifyOptions {
   Verdict required = Verdict::conformant;
   /// Must be reached, and no area above it is run. Without it, all are run and `short` passes.
   std::optional<Tier> tier;
-  /// Unless empty, only these are run, and each must be certified.
+  /// Each must be certified. If there are any, and no `tier`, only these are run.
   std::set<std::string> areas;
   std::set<std::string> skipped;
   bool real_widths = false;

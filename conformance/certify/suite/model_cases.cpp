@@ -78,6 +78,9 @@ void Examiner::add_remarks(const Report& report, const std::string& fixture) {
   for (const WeightError& error : report.weight_errors) {
     WeightError& furthest = own_weights_.at(fixture).furthest;
     if (error.relative_error > furthest.relative_error) furthest = error;
+    if (!error.is_implausible) continue;
+    warnings_.insert(fmt::format(
+        "the port's {} is further from the fixture's than quantising explains", error.tensor));
   }
 }
 
