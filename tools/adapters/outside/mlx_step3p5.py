@@ -100,7 +100,8 @@ def run(options: argparse.Namespace, job: Job) -> None:
     with record(model, trace):
         for ids in request.steps(chunk=512):
             trace.feed(ids)
-            model(mx.array([ids]), cache=cache)
+            hidden = model.model(mx.array([ids]), cache=cache)
+        model.lm_head(hidden[:, -1:])
     trace.save(request.out)
 
 

@@ -38,12 +38,16 @@ def refuse_sparse_lengths(job: Job) -> None:
 def watching(
     owner: object, name: str, look: Callable[[tuple[Any, ...], Any], None]
 ) -> Iterator[None]:
-    """Shows `look` the arguments and result of each call of a function that no hook reaches."""
-    original = getattr(owner, name)
+    """Shows `look` the arguments and result of each outermost call of a function."""
+    original, depth = getattr(owner, name), 0
 
     def watched(*args: object, **kwargs: object) -> object:
+        nonlocal depth
+        depth += 1
         result = original(*args, **kwargs)
-        look(args, result)
+        depth -= 1
+        if depth == 0:
+            look(args, result)
         return result
 
     setattr(owner, name, watched)
