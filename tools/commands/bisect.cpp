@@ -1,5 +1,6 @@
 #include "conformance/certify/bisect/bisect.hpp"
 
+#include "fixtures/custom_config.hpp"
 #include "fixtures/fixtures.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
@@ -39,10 +40,17 @@ std::vector<Token> prompt_of(const BisectArguments& arguments, const Model& mode
 /// A port needs a folder, so a model that is generated on demand is written out.
 Path checkpoint_of(const Model& model, const Path& parent) {
   if (!model.name.starts_with("synth:")) return model.name;
-  const std::size_t start = model.name.find(':') + 1;
-  const std::string fixture = model.name.substr(start, model.name.rfind(':') - start);
-  Path folder = parent / fmt::format("{}-seed{}", fixture, seed_of(model));
-  write_synthetic(fixture_config(fixture), seed_of(model), folder);
+  // The name is synth:SOURCE:SEED[:KEY=VALUE]…, and only the source may hold colons.
+  std::string source = model.name.substr(model.name.find(':') + 1);
+  std::vector<std::string> settings;
+  for (; source.find('=', source.rfind(':')) != source.npos; source.resize(source.rfind(':'))) {
+    settings.push_back(source.substr(source.rfind(':') + 1));
+  }
+  source.resize(source.rfind(':'));
+  Path folder = parent / fmt::format("{}{}-seed{}", Path(source).stem().string(),
+                                     settings.empty() ? "" : "-custom", seed_of(model));
+  write_synthetic(customize_config(source_config(source), settings, model.name).text,
+                  seed_of(model), folder);
   return folder;
 }
 

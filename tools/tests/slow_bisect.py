@@ -2,18 +2,31 @@
 
 # ruff: noqa: F811
 
+import json
 import re
+import tempfile
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, Step5
 from protocol_port import COMMAND, FAULTS
 from test_bisect import bisect, recheck  # noqa: F401
 
-CATALOGUE = re.findall(
-    r"^\| `([a-z0-9-]+)` \| (?:wrong|approximate) \| `(\w+)`",
-    (ROOT / "docs/faults.md").read_text(),
-    re.M,
+USUAL_TAPS = dict(
+    re.findall(
+        r"^\| `([a-z0-9-]+)` \| (?:wrong|approximate) \| `(\w+)`",
+        (ROOT / "docs/faults.md").read_text(),
+        re.M,
+    )
 )
+
+
+def catalogue():
+    """A certificate without a run of the model has ruled out no fault."""
+    step5 = Step5()
+    with tempfile.TemporaryDirectory() as folder:
+        options = ("--areas", "frame", "--out", folder, "--json", "-")
+        certificate = json.loads(step5("certify", *options, "--", step5.program, "serve").stdout)
+    return [entry["fault"] for entry in certificate["coverage"]["not_ruled_out"]]
 
 
 @pytest.fixture(scope="session")
@@ -30,13 +43,14 @@ def show(fault, result):
     )
 
 
-@pytest.mark.parametrize(("fault", "tap"), CATALOGUE)
-def test_a_catalogued_fault(step5, bisect, nvfp4_folder, fault, tap):
-    model = {"model": nvfp4_folder} if "nvfp4" in fault else {}
+@pytest.mark.parametrize("fault", catalogue())
+def test_a_catalogued_fault(step5, bisect, nvfp4_folder, fault):
+    model = {"model": nvfp4_folder} if fault.startswith("nvfp4") else {}
     result = bisect((step5.program, "serve", "--fault", fault), **model)
     show(fault, result)
     first = result["first"]
-    assert (result["outcome"], first["tap"].split(".")[-1]) == ("op", tap)
+    assert result["outcome"] == "op"
+    assert first["tap"].endswith(USUAL_TAPS.get(fault, ""))
     assert fault in first["causes"]
     assert result["runs_to_locate"] <= 4
     assert recheck(step5, result)["first"]["tap"] == first["tap"]

@@ -59,7 +59,8 @@ def test_the_budget_is_kept(bisect):
 
 
 def test_a_back_end_passes_at_once(step5, bisect):
-    result = bisect((step5.program, "serve"), "--random-tokens", 8, status=0)
+    model = "synth:mini:2:vocab_size=512:num_hidden_layers=4"
+    result = bisect((step5.program, "serve"), "--random-tokens", 8, status=0, model=model)
     assert (result["outcome"], len(result["runs"])) == ("passed", 1)
 
 

@@ -102,7 +102,11 @@ Tier Certificate::tier() const {
 LongContexts Certificate::long_contexts() const {
   const auto result = std::ranges::find(areas, &area_named("long-context"), &AreaResult::area);
   if (result == areas.end()) return LongContexts::not_tried;
-  if (result->verdict() == Verdict::wrong) return LongContexts::silently_wrong;
+  // The later areas of the tier take the same path, so they count once the port has answered here.
+  const bool is_wrong = std::ranges::any_of(areas, [](const AreaResult& each) {
+    return each.area->tier == Tier::sparse && each.verdict() == Verdict::wrong;
+  });
+  if (is_wrong && result->verdict()) return LongContexts::silently_wrong;
   const CaseResult* first = result->obstacle();
   if (first == nullptr) return LongContexts::correct;
   if (first->failure == Failure::interrupted) return LongContexts::not_tried;

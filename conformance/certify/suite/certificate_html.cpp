@@ -21,7 +21,7 @@ header { border-left: 6px solid var(--colour); padding: .6rem 1rem; background: 
          background: var(--colour); color: #fff; font-size: 13px; }
 .open.badge { background: none; color: inherit; border: 1px dashed; }
 details { border-bottom: 1px solid var(--line); } details table { margin: 0 0 .8rem 1rem; width: calc(100% - 1rem); }
-summary { padding: .3rem 0; cursor: pointer; } summary b { display: inline-block; width: 8rem; }
+summary { padding: .3rem 0; cursor: pointer; } summary b { display: inline-block; width: 9rem; }
 summary .badge { margin-right: .8rem; }
 table { border-collapse: collapse; width: 100%; }
 th, td { text-align: left; vertical-align: top; padding: .2rem .6rem .2rem 0; border-top: 1px solid var(--line); }
@@ -118,7 +118,7 @@ std::string setting_html(const Certificate& certificate) {
   std::string html = "<h2>What was run</h2><table>\n";
   html += table_row("Command", "<code>" + escaped(shell_text(certificate.command)) + "</code>");
   for (const auto& [name, version] : certificate.port_versions) {
-    html += table_row("The port names", escaped(name + " " + version));
+    html += table_row("Reported version", escaped(name + " " + version));
   }
   html += table_row("Harness",
                     fmt::format("step5 {}; arithmetic {}, trace {}, protocol {}", STEP5_VERSION,

@@ -121,6 +121,14 @@ void Examiner::finish(Certificate& certificate) {
   certificate.fixtures = checkpoints_.records();
   for (const auto& [fixture, weights] : own_weights_) certificate.own_weights.push_back(weights);
   certificate.not_ruled_out = not_ruled_out_;
+  for (const AreaResult& area : certificate.areas) {
+    for (const CaseResult& result : area.cases) {
+      if (!result.first) continue;
+      for (const Fault* cause : result.first->causes) {
+        certificate.not_ruled_out[std::string(cause->id)] = "it explains a failure";
+      }
+    }
+  }
   certificate.warnings = driver_.warnings();
   std::copy_n(warnings_.begin(), std::min(warnings_.size(), most_warnings),
               std::back_inserter(certificate.warnings));

@@ -87,6 +87,7 @@ void Examiner::add_remarks(const Report& report, const std::string& fixture) {
 void Examiner::judge(CaseResult& result, Attempt& attempt) {
   result.status = CaseResult::Status::passed;
   Index taps = 0;
+  Index wanted = 0;
   for (std::size_t i = 0; i < attempt.traces.size(); ++i) {
     const Sequence& sequence = attempt.job.sequences[i];
     const Trace& trace = *attempt.traces[i];
@@ -97,6 +98,7 @@ void Examiner::judge(CaseResult& result, Attempt& attempt) {
       return;
     }
     taps += std::ssize(report.taps);
+    wanted += std::ssize(sequence.taps);
     result.verdict = std::max(result.verdict.value_or(Verdict::exact), report.verdict);
     for (const TapId id : sequence.taps) {
       if (trace.find(id) == nullptr) result.missing_taps.insert(id.tap);
@@ -121,7 +123,9 @@ void Examiner::judge(CaseResult& result, Attempt& attempt) {
       result.detail = "the trace lacks " + gap->name();
     }
   }
-  if (result.status == CaseResult::Status::passed) result.detail = fmt::format("{} taps", taps);
+  if (result.status == CaseResult::Status::passed) {
+    result.detail = fmt::format("{} of {} taps", taps, wanted);
+  }
 }
 
 // A correct port may take other kernels for a twin, so other bits are no failure: replay has judged
