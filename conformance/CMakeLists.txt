@@ -6,7 +6,7 @@ target_link_libraries(step5_numeric PRIVATE step5_golden step5_fixtures)
 
 # The rest builds twice as fast with little optimisation, and runs no slower.
 file(GLOB sources CONFIGURE_DEPENDS
-  *.cpp profile/*.cpp replay/*.cpp report/*.cpp suites/*.cpp text/*.cpp weights/*.cpp)
+  *.cpp profile/*.cpp replay/*.cpp report/*.cpp shards/*.cpp suites/*.cpp text/*.cpp weights/*.cpp)
 list(REMOVE_ITEM sources ${numeric})
 add_library(step5_conformance ${sources} $<TARGET_OBJECTS:step5_numeric>)
 target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda)

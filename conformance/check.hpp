@@ -21,6 +21,10 @@ struct CheckOptions {
   bool drift = false;
   /// What the port does differently on purpose.
   Profile profile;
+  /// Judge only this share of the layers, for merge_reports().
+  std::optional<Shard> shard;
+  /// Called before each tap, with how many are done and how many there are.
+  std::function<void(const std::string& tap, Index done, Index total)> on_tap;
 };
 
 /// For a port's own weights, pass a model from ref_cpu/checkpoint/overlay.hpp.

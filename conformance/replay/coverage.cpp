@@ -23,58 +23,77 @@ std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
 
 }  // namespace
 
+Coverage::Coverage(Replay& replay) : replay_(replay) {
+  const Graph& graph = replay.evidence().graph();
+  for (const Fault& fault : catalogue()) {
+    NodeId site = 0;
+    while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
+    if (site < graph.size()) trials_.push_back({&fault, taps_that_show(graph, site)});
+  }
+}
+
 void Coverage::add(NodeId node) {
   const Evidence& evidence = replay_.evidence();
   const Positions rows = evidence.rows_with_inputs(node);
   const Demand gaps = evidence.gaps_before(node, without(evidence.checkable(node), rows));
 
-  for (const Fault& fault : catalogue()) {
-    Progress& progress = progress_[&fault];
-    const Variant& variant = fault.variants.front();
-    if (progress.ruled_out) continue;
+  for (FaultTrial& trial : trials_) {
+    const Variant& variant = trial.fault->variants.front();
+    if (trial.ruled_out) continue;
     const auto is_edited = [&](NodeId each) {
       return variant.recipe_for(evidence.graph(), each).has_value();
     };
-    if (!gaps.empty() && !progress.behind_gap) {
-      progress.behind_gap =
+    if (!gaps.empty() && !trial.behind_gap) {
+      trial.behind_gap =
           is_edited(node) || std::ranges::any_of(gaps, is_edited, &Demand::value_type::first);
     }
-    if (rows.empty() || !replay_.is_touched(node, {}, variant) || progress.tries++ >= max_tries)
+    if (rows.empty() || !replay_.is_touched(node, {}, variant) || trial.tries++ >= max_tries)
       continue;
     const auto shows_in = [&](Index count) {
       return !compare(replay_, node, sample(rows, count), {&variant}).failing.empty();
     };
     try {
-      progress.ruled_out =
+      trial.ruled_out =
           shows_in(first_rows) || (std::ssize(rows) > first_rows && shows_in(more_rows));
     } catch (const MissingWeight&) {
-      progress.lacks_weight = true;
+      trial.lacks_weight = true;
     }
   }
 }
 
-std::vector<BlindSpot> Coverage::blind_spots() const {
-  const Graph& graph = replay_.evidence().graph();
-  std::vector<BlindSpot> spots;
-  for (const Fault& fault : catalogue()) {
-    const auto found = progress_.find(&fault);
-    const Progress progress = found == progress_.end() ? Progress{} : found->second;
-    NodeId site = 0;
-    while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
-    if (progress.ruled_out || site == graph.size()) continue;
+std::vector<BlindSpot> Coverage::blind_spots() const { return blind_spots_of(trials_); }
 
-    if (progress.lacks_weight) {
-      spots.push_back({&fault, "it reads a weight that was not given", {}});
-    } else if (progress.tries > 0) {
-      spots.push_back({&fault, "it changes nothing in the rows tried; add later or more rows", {}});
+std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
+  std::vector<BlindSpot> spots;
+  for (const FaultTrial& trial : trials) {
+    if (trial.ruled_out) continue;
+    if (trial.lacks_weight) {
+      spots.push_back({trial.fault, "it reads a weight that was not given", {}});
+    } else if (trial.tries > 0) {
+      spots.push_back(
+          {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}});
     } else {
-      spots.push_back({&fault,
-                       progress.behind_gap ? "it lies behind a gap, where small errors pass"
-                                           : "no tap that was checked depends on it",
-                       taps_that_show(graph, site)});
+      spots.push_back({trial.fault,
+                       trial.behind_gap ? "it lies behind a gap, where small errors pass"
+                                        : "no tap that was checked depends on it",
+                       trial.add});
     }
   }
   return spots;
+}
+
+void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTrial>& later) {
+  for (const FaultTrial& next : later) {
+    const auto trial = std::ranges::find(trials, next.fault, &FaultTrial::fault);
+    if (trial == trials.end()) {
+      trials.push_back(next);
+    } else if (!trial->ruled_out) {
+      trial->lacks_weight |= next.lacks_weight && trial->tries < max_tries;
+      trial->tries += next.tries;
+      trial->ruled_out = next.ruled_out && trial->tries <= max_tries;
+      trial->behind_gap |= next.behind_gap;
+    }
+  }
 }
 
 }  // namespace step5

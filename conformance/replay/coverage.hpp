@@ -10,23 +10,22 @@ namespace step5 {
 /// an op's inputs and output are both in the trace.
 class Coverage {
  public:
-  explicit Coverage(Replay& replay) : replay_(replay) {}
+  explicit Coverage(Replay& replay);
 
   /// For each target that passed, while the replay is at it.
   void add(NodeId node);
 
   std::vector<BlindSpot> blind_spots() const;
+  const std::vector<FaultTrial>& trials() const { return trials_; }
 
  private:
-  struct Progress {
-    bool ruled_out = false;
-    Index tries = 0;
-    bool behind_gap = false;
-    bool lacks_weight = false;
-  };
-
   Replay& replay_;
-  std::map<const Fault*, Progress> progress_;
+  std::vector<FaultTrial> trials_;
 };
+
+std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials);
+
+/// Carries on with the trials of later layers, as if one check had made them all.
+void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTrial>& later);
 
 }  // namespace step5

@@ -108,7 +108,9 @@ RowScore score_values(const Arithmetic& a, std::span<const Uncertain> expected,
     const double excess = error / (ideal.limit() + negligible);
     if (excess > 1) {
       score.outside.push_back(static_cast<std::int32_t>(i));
-      largest_excess = std::max(largest_excess, error - beyond_rounding * std::abs(ideal.value));
+      const double room =
+          beyond_rounding * std::abs(ideal.value) + (across_gap ? ideal.limit() : 0);
+      largest_excess = std::max(largest_excess, error - room);
     } else {
       inside_deviations += deviations;
     }

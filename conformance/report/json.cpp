@@ -5,8 +5,6 @@
 namespace step5 {
 namespace {
 
-constexpr int report_version = 1;
-
 template <class Items, class Convert>
 OrderedJson list_of(const Items& items, Convert convert) {
   OrderedJson list = OrderedJson::array();
@@ -31,6 +29,7 @@ OrderedJson finding_json(const Finding& finding, const Report& report) {
           {"causes", list_of(finding.causes, [](const Fault* fault) { return fault->id; })},
           {"on_top_of", list_of(finding.on_top_of, [](const Fault* fault) { return fault->id; })},
           {"fix", cause != nullptr ? OrderedJson(cause->fix) : nullptr},
+          {"non_finite", finding.is_non_finite},
           {"element", finding.element},
           {"expected", finding.expected},
           {"found", finding.found},
@@ -40,6 +39,18 @@ OrderedJson finding_json(const Finding& finding, const Report& report) {
           {"pattern", finding.pattern},
           {"replayed_from", finding.replayed_from},
           {"positions", finding.positions}};
+}
+
+OrderedJson part_json(const ReportPart& part) {
+  const auto trial = [](const FaultTrial& each) {
+    return OrderedJson{{"fault", each.fault->id},       {"add", list_of(each.add, by_name)},
+                       {"tries", each.tries},           {"ruled_out", each.ruled_out},
+                       {"behind_gap", each.behind_gap}, {"lacks_weight", each.lacks_weight}};
+  };
+  return {{"index", part.shard.index},
+          {"count", part.shard.count},
+          {"fingerprint", part.fingerprint},
+          {"trials", list_of(part.trials, trial)}};
 }
 
 /// A gap hides small errors of any class; only equal bits leave nothing open.
@@ -106,6 +117,8 @@ std::string json_report(const Report& report, Verdict required) {
        {"model", report.model},
        {"trace", report.trace},
        {"tokens", report.tokens},
+       {"model_layers", report.model_layers},
+       {"shard", report.part ? part_json(*report.part) : nullptr},
        {"profile", report.profile.empty() && report.declared.empty() ? nullptr : profile},
        {"weights", report.weights.empty() ? nullptr : weights},
        {"skipped", list_of(report.skipped, skipped)},

@@ -4,8 +4,11 @@
 #include <optional>
 
 #include "conformance/catalogue.hpp"
+#include "conformance/shards/shard.hpp"
 
 namespace step5 {
+
+constexpr int report_version = 1;
 
 /// A tap that is not conformant.
 struct Finding {
@@ -16,6 +19,7 @@ struct Finding {
   Positions positions;            ///< the failing rows; for `summaries` these are regions
   std::vector<const Fault*> causes;
   std::vector<const Fault*> on_top_of;  ///< faults of earlier taps, without which no cause fits
+  bool is_non_finite = false;           ///< every failing row has a NaN or an infinity
 
   /// The worst element of the first failing row. For a choice, `expected` is an id that was left
   /// out and `found` one that was taken.
@@ -76,6 +80,23 @@ struct BlindSpot {
   std::vector<Tap> add;  ///< taps that would show it
 };
 
+/// How far a check has come with ruling out a fault that the model can have.
+struct FaultTrial {
+  const Fault* fault = nullptr;
+  std::vector<Tap> add;  ///< taps that would show it
+  Index tries = 0;
+  bool ruled_out = false;
+  bool behind_gap = false;
+  bool lacks_weight = false;
+};
+
+/// What merging needs to know of a shard's report.
+struct ReportPart {
+  Shard shard;
+  std::string fingerprint;
+  std::vector<FaultTrial> trials;
+};
+
 struct Report {
   std::string model;
   std::string trace;
@@ -94,6 +115,7 @@ struct Report {
   std::vector<WeightError> weight_errors;
   std::vector<SkippedTap> skipped;
   std::vector<std::string> missing_weights;
+  std::optional<ReportPart> part;
 
   /// The earliest finding of the verdict's class; null for `exact` and `conformant`.
   const Finding* first() const {
@@ -101,6 +123,12 @@ struct Report {
     return found == findings.end() ? nullptr : &*found;
   }
 };
+
+/// Adds what can be said only of a whole check: its blind spots, and the last warnings.
+void conclude(Report& report, const std::vector<FaultTrial>& trials);
+
+/// The inverse of json_report(), but for the coverage and the drift.
+Report parse_json_report(std::string_view text, const std::string& origin);
 
 // `required` is the worst verdict that passes.
 std::string terminal_report(const Report& report, Verdict required, bool verbose);
@@ -113,7 +141,8 @@ std::string ranges_text(const Positions& positions);
 
 std::vector<std::string_view> names_of(const std::vector<Tap>& taps);
 
-/// The profile, the port's weights and what was skipped, in labelled lines. Empty if there is none.
+/// The shard, the profile, the port's weights and what was skipped, in labelled lines. Empty if
+/// there is none.
 std::string terms_text(const Report& report, bool verbose);
 
 /// A finding in a few labelled lines: where, what, cause, fix.

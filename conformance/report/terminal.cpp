@@ -93,7 +93,7 @@ std::string tables_text(const Report& report) {
 
 std::string weights_text(const Report& report) {
   std::string text = line("weights", printable(report.weights));
-  if (report.weight_errors.empty()) return text;
+  if (report.weight_errors.empty() || report.taps.empty()) return text;
   const WeightError tensor =
       std::ranges::max(report.weight_errors, {}, &WeightError::relative_error);
   text += line("", fmt::format("{} tensors differ from the model's by at most {:.1e} ({})",
@@ -127,6 +127,10 @@ std::string skipped_text(const Report& report, bool verbose) {
 
 std::string terms_text(const Report& report, bool verbose) {
   std::string text;
+  if (report.part) {
+    text += line("shard", fmt::format("{} of 0-{}: only the merged report is the trace's verdict",
+                                      report.part->shard.index, report.part->shard.count - 1));
+  }
   if (!report.profile.empty() || !report.declared.empty()) text += line("profile", report.profile);
   for (const std::string& declaration : report.declared) text += line("", declaration);
   if (!report.weights.empty()) text += weights_text(report);

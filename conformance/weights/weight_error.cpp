@@ -67,24 +67,16 @@ void compare_tensors(const Graph& graph, const Graph& original, const WeightNeed
         distance_of(given[i], graph[given[i].first_use].op, original[given[i].first_use].op);
   });
 
+  // A stack's experts are listed together.
   Distance tensor;
-  std::vector<std::size_t> suspects;
+  bool is_implausible = false;
   for (std::size_t i = 0; i < given.size(); ++i) {
-    if (distances[i].relative() > beyond_quantising) suspects.push_back(i);
+    is_implausible |= distances[i].relative() > beyond_quantising;
     tensor = {tensor.error + distances[i].error, tensor.size + distances[i].size};
     if (i + 1 < given.size() && given[i + 1].tensor == given[i].tensor) continue;
-    report.weight_errors.push_back(
-        {given[i].tensor, std::exchange(tensor, {}).relative(),
-         !suspects.empty() && given[suspects.back()].tensor == given[i].tensor});
+    report.weight_errors.push_back({given[i].tensor, std::exchange(tensor, {}).relative(),
+                                    std::exchange(is_implausible, false)});
   }
-  if (suspects.empty()) return;
-  report.warnings.push_back(
-      fmt::format("{}{} differs from the model's by {:.0f}%, which is more than quantising "
-                  "explains; the verdict "
-                  "covers the port's arithmetic, not its conversion of weights",
-                  given[suspects[0]].name(),
-                  suspects.size() > 1 ? fmt::format(" (and {} more)", suspects.size() - 1) : "",
-                  100 * distances[suspects[0]].relative()));
 }
 
 bool reads_overlay(const Evidence& evidence, NodeId node, const Positions& rows) {

@@ -7,7 +7,7 @@
 namespace step5 {
 
 /// `original` is the same graph over the model's weights. Fills in the report's `weight_errors` and
-/// each tap's `weight_error`, and warns of weights that no quantiser would give.
+/// each tap's `weight_error`.
 void measure_weight_error(const Evidence& evidence, const Graph& original, const Demand& targets,
                           const WeightNeeds& needs, Report& report);
 

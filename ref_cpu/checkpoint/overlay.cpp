@@ -98,6 +98,7 @@ Overlay::Overlay(Path files, const Config& config, std::optional<Model> base)
   std::string hint;
   if (!unknown_.empty()) {
     std::vector<std::string> names;
+    names.reserve(shapes.size());
     for (const auto& [name, shape] : shapes) names.push_back(name);
     hint = fmt::format(
         "{}{} is no tensor of this model; the nearest name is {}", printable(unknown_.front()),

@@ -17,6 +17,7 @@ class UncheckedWeights : public WeightSource {
   bool contains(const std::string& name) const override { return inner_->contains(name); }
   void require(const TensorSpec& /*spec*/) const override {}
   Matrix read(const TensorSpec& spec, Index first_row, Index rows) const override {
+    inner_->require(spec);
     return inner_->read(spec, first_row, rows);
   }
 
@@ -140,6 +141,12 @@ Model open_checkpoint(const Path& folder) {
   read_config(folder, {});  // a bad config is the first thing to report
   const auto weights = std::make_shared<ShardedWeights>(folder, read_shard_index(folder));
   return {folder.string(), read_config(folder, weights->index()), weights};
+}
+
+Model open_partial_checkpoint(const Path& folder) {
+  refuse_unfinished(folder, config_file_name);
+  const auto weights = std::make_shared<ShardedWeights>(folder, read_shard_index(folder));
+  return bind_unchecked(folder.string(), read_config(folder, weights->index()), weights);
 }
 
 Model bind_unchecked(std::string name, Config config,

@@ -60,8 +60,10 @@ bool satisfies(const TensorSpec& found, const TensorSpec& wanted);
 /// shards that the text model does not use are left alone.
 Model open_checkpoint(const Path& folder);
 
-/// Binds by the index alone, for a folder in which shards may be missing. Nothing may be read
-/// before `weights` has been asked to require it.
+/// The same, but a shard need not be there, and a tensor is checked only when it is read.
+Model open_partial_checkpoint(const Path& folder);
+
+/// Binds by the index alone, for a folder in which shards may be missing.
 Model bind_unchecked(std::string name, Config config,
                      std::shared_ptr<const ShardedWeights> weights);
 

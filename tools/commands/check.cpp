@@ -1,11 +1,12 @@
 #include "conformance/check.hpp"
 
-#include <list>
-
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
+#include "ref_cpu/checkpoint/shards.hpp"
 #include "tools/cli/lists.hpp"
+#include "tools/cli/reports.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -14,40 +15,24 @@ namespace {
 struct CheckArguments {
   std::string model;
   std::string trace;
-  std::string require = "conformant";
   std::string layers;
+  std::string shard;
   std::string profile;
   std::string weights;
   std::string draft;
-  std::string json;
-  std::string junit;
-  std::string html;
   bool list_weights = false;
   bool no_gaps = false;
   bool fail_fast = false;
   bool drift = false;
-  bool verbose = false;
-};
-
-Verdict required_verdict(const std::string& name) {
-  for (const Verdict verdict : {Verdict::exact, Verdict::conformant, Verdict::approximate}) {
-    if (name_of(verdict) == name) return verdict;
-  }
-  throw InputError("--require is \"{}\", expected exact, conformant or approximate", name);
-}
-
-/// A report file, opened before the work starts so that a bad path costs no run.
-struct Output {
-  Output(const Path& path, std::string (*format)(const Report&, Verdict))
-      : file(path), render(format) {}
-
-  AtomicFile file;
-  std::string (*render)(const Report&, Verdict);
+  ReportOptions report;
 };
 
 Model model_to_check(const CheckArguments& options) {
   if (!is_bare_config(options.model)) {
-    const Model model = open_model(options.model);
+    const bool needs_every_layer = options.shard.empty() && options.layers.empty();
+    const Model model = needs_every_layer || !std::filesystem::is_directory(options.model)
+                            ? open_model(options.model)
+                            : open_partial_checkpoint(options.model);
     return options.weights.empty() ? model : with_overlay(model, options.weights);
   }
   if (!options.weights.empty() || options.list_weights)
@@ -74,57 +59,67 @@ ExitStatus list_weights(const std::vector<NeededWeight>& weights) {
   return exit_passed;
 }
 
+Report check_with_progress(const Model& model, const Trace& trace, CheckOptions settings) {
+  StatusLine progress;
+  settings.on_tap = std::ref(progress);
+  return step5::check(model, trace, settings);
+}
+
 /// The draft is for a person to review, so it has no say in this run's verdict.
 void write_draft(const Model& model, const Trace& trace, CheckOptions settings, AtomicFile& file,
                  const std::string& path) {
   settings.profile = draft_profile(model, trace, settings);
   file.commit(profile_text(settings.profile));
   settings.coverage = settings.drift = false;
-  const Report report = step5::check(model, trace, settings);
+  const Report report = check_with_progress(model, trace, settings);
   fmt::print(stderr, "Drafted {}, with {} declarations. With it the verdict would be {}{}.\n", path,
              declarations(settings.profile).size(), name_of(report.verdict),
              report.first() != nullptr ? ", at " + report.first()->tap : "");
 }
 
-ExitStatus run(const CheckArguments& options) {
-  const Verdict required = required_verdict(options.require);
+/// Gives each shard's files their own names.
+Shard take_shard(CheckArguments& options) {
+  const Shard shard = parse_shard(options.shard);
+  if (options.drift || !options.draft.empty()) {
+    throw InputError(
+        "--shard goes with neither --drift nor --draft-profile, which need every layer");
+  }
+  constexpr std::string_view mark = "{shard}";
+  if (options.shard == "auto" && options.report.json.find(mark) == std::string::npos) {
+    throw InputError("--shard auto needs --json with {} in the file's name", mark);
+  }
+  for (std::string* path :
+       {&options.report.json, &options.report.junit, &options.report.html, &options.weights}) {
+    if (const auto at = path->find(mark); at != path->npos)
+      path->replace(at, mark.size(), std::to_string(shard.index));
+  }
+  return shard;
+}
+
+ExitStatus run(CheckArguments options) {
+  CheckOptions settings{.fills_gaps = !options.no_gaps, .fail_fast = options.fail_fast};
+  if (!options.shard.empty()) settings.shard = take_shard(options);
+  settings.drift = options.drift || (!options.report.html.empty() && !settings.shard);
   const Model model = model_to_check(options);
   const Trace trace(options.trace, model.config);
-  CheckOptions settings{.fills_gaps = !options.no_gaps,
-                        .fail_fast = options.fail_fast,
-                        .drift = options.drift || !options.html.empty()};
   if (!options.layers.empty()) {
     settings.layers = parse_list(options.layers, std::ssize(model.layers), "--layers");
   }
-
   if (!options.profile.empty()) settings.profile = read_profile(options.profile);
   if (options.list_weights) return list_weights(weights_needed(model, trace, settings));
 
-  for (const std::string& output : {options.json, options.junit, options.html, options.draft}) {
-    for (const std::string& input :
-         {options.trace, options.profile, options.weights, options.model}) {
-      if (!output.empty() && !input.empty()) refuse_to_overwrite(output, input);
-    }
-  }
+  const std::vector inputs{options.trace, options.profile, options.weights, options.model};
+  ReportOutputs outputs(options.report, inputs);
   std::optional<AtomicFile> draft;
-  if (!options.draft.empty()) draft.emplace(options.draft);
-  std::list<Output> outputs;
-  for (const auto& [path, format] :
-       {std::pair(options.json, &json_report), std::pair(options.junit, &junit_report),
-        std::pair(options.html, &html_report)}) {
-    if (path.empty() || path == "-") continue;
-
-    outputs.emplace_back(path, format);
+  if (!options.draft.empty()) {
+    for (const std::string& input : inputs) refuse_to_overwrite(options.draft, input);
+    draft.emplace(options.draft);
   }
 
-  const Report report = step5::check(model, trace, settings);
-  for (Output& output : outputs) output.file.commit(output.render(report, required));
-  for (const std::string& warning : report.warnings) warn(warning);
-  fmt::print("{}", options.json == "-" ? json_report(report, required)
-                                       : terminal_report(report, required, options.verbose));
-  std::fflush(stdout);
+  const ExitStatus status = outputs.deliver(check_with_progress(model, trace, settings));
   if (draft) write_draft(model, trace, settings, *draft, options.draft);
-  return report.verdict <= required ? exit_passed : exit_failed;
+  // A launcher stops every rank when one of them fails, so the verdict is left to `merge`.
+  return options.shard == "auto" ? exit_passed : status;
 }
 
 }  // namespace
@@ -137,8 +132,7 @@ Action check(Command& command) {
   command.add("trace", o->trace, "A safetensors file, or a folder of them")
       .value("TRACE")
       .required();
-  command.add("--require", o->require, "exact, conformant (default) or approximate")
-      .value("VERDICT");
+  o->report.add_to(command);
   command.add("--layers", o->layers, "Judge only these layers, such as 0,3-5").value("LIST");
   command.add("--profile", o->profile, "The port's declared choices of precision").value("FILE");
   command.add("--draft-profile", o->draft, "Write the profile that the trace suggests")
@@ -149,14 +143,12 @@ Action check(Command& command) {
       .value("DIR");
   command.flag("--list-weights", o->list_weights,
                "Print the tensors that the check needs, and stop");
-  command.add("--json", o->json, "Write every finding as JSON; - for standard output")
-      .value("FILE");
-  command.add("--junit", o->junit, "Write JUnit XML, a test case for each tap").value("FILE");
-  command.add("--html", o->html, "Write a self-contained page; implies --drift").value("FILE");
+  command.add("--shard", o->shard, "Judge one share of the layers, for `merge`: I/N, or auto")
+      .value("SHARE");
   command.flag("--no-gaps", o->no_gaps, "Judge only rows whose inputs are in the trace");
   command.flag("--fail-fast", o->fail_fast, "Stop at the first tap that is wrong");
-  command.flag("--drift", o->drift, "Also measure each layer's own and inherited error");
-  command.flag("-v,--verbose", o->verbose, "Print every finding, and a line for each tap");
+  command.flag("--drift", o->drift,
+               "Also measure each layer's own and inherited error, as --html does");
   command.add_threads();
   return [o] { return run(*o); };
 }

@@ -10,6 +10,7 @@ Action check(Command& command);
 Action conform(Command& command);
 Action diff(Command& command);
 Action matrix(Command& command);
+Action merge(Command& command);
 Action record(Command& command);
 Action synth(Command& command);
 

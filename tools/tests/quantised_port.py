@@ -68,7 +68,9 @@ class QuantisedPort(Port):
         if self.ranks == 1 or not name.endswith("_out"):
             return x @ matrix.T
         total = F32(0)
-        for ours, theirs in zip(np.split(x, self.ranks, -1), np.split(matrix, self.ranks, -1)):
+        for ours, theirs in zip(
+            np.split(x, self.ranks, -1), np.split(matrix, self.ranks, -1), strict=True
+        ):
             total = through(BF16, total + through(BF16, ours @ theirs.T))
         return total
 

@@ -1,0 +1,148 @@
+#include "conformance/report/report.hpp"
+#include "ref_cpu/base/json.hpp"
+
+namespace step5 {
+namespace {
+
+template <class Read>
+auto each_of(const JsonField& list, Read read) {
+  std::vector<std::invoke_result_t<Read, const JsonField&>> items;
+  items.reserve(list.list_size());
+  for (Index i = 0; i < list.list_size(); ++i) items.push_back(read(list[i]));
+  return items;
+}
+
+Index count_in(const JsonField& field) { return field.integer(0, INT64_MAX); }
+std::string text_in(const JsonField& field) { return field.string(); }
+
+/// Null stands for a number that is not finite.
+double number_in(const JsonField& parent, const std::string& key) {
+  return parent.has(key) ? parent[key].number() : NAN;
+}
+
+bool truth_in(const JsonField& field) {
+  if (!field.value().is_boolean()) field.fail("true or false");
+  return field.value().get<bool>();
+}
+
+Verdict verdict_in(const JsonField& field) {
+  for (const Verdict verdict :
+       {Verdict::exact, Verdict::conformant, Verdict::approximate, Verdict::wrong}) {
+    if (name_of(verdict) == field.string()) return verdict;
+  }
+  field.fail("a verdict");
+}
+
+const Fault* fault_in(const JsonField& field) {
+  const auto found = std::ranges::find(catalogue(), field.string(), &Fault::id);
+  if (found == catalogue().end()) field.fail("a fault that this version knows");
+  return &*found;
+}
+
+Tap kind_in(const JsonField& field) {
+  for (int i = 0; i <= static_cast<int>(Tap::logits); ++i) {
+    if (name_of(static_cast<Tap>(i)) == field.string()) return static_cast<Tap>(i);
+  }
+  field.fail("a tap");
+}
+
+TapId tap_in(const JsonField& field, Index layers) {
+  std::string name = field.string();
+  constexpr std::string_view alias = "region_ids";
+  if (name.ends_with(alias)) name.replace(name.size() - alias.size(), alias.size(), "regions");
+  const std::optional<TapId> id = parse_tap(name, layers);
+  if (!id) field.fail("a tap");
+  return *id;
+}
+
+Finding finding_in(const JsonField& json, Index layers) {
+  if (json["positions"].list_size() == 0) json["positions"].fail("at least one position");
+  return {.id = tap_in(json["tap"], layers),
+          .tap = json["tap"].string(),
+          .verdict = verdict_in(json["verdict"]),
+          .possible = each_of(json["possible"], verdict_in),
+          .positions = each_of(json["positions"], count_in),
+          .causes = each_of(json["causes"], fault_in),
+          .on_top_of = each_of(json["on_top_of"], fault_in),
+          .is_non_finite = truth_in(json["non_finite"]),
+          .element = each_of(json["element"], count_in),
+          .expected = number_in(json, "expected"),
+          .found = number_in(json, "found"),
+          .bound = number_in(json, "bound"),
+          .detail = json["detail"].string(),
+          .relative_error = number_in(json, "relative_error"),
+          .pattern = each_of(json["pattern"], text_in),
+          .replayed_from = each_of(json["replayed_from"], text_in)};
+}
+
+TapResult result_in(const JsonField& json, Index layers) {
+  return {.id = tap_in(json["tap"], layers),
+          .tap = json["tap"].string(),
+          .verdict = verdict_in(json["verdict"]),
+          .rows = count_in(json["rows"]),
+          .across_gap = truth_in(json["across_gap"]),
+          .relative_error = number_in(json, "relative_error"),
+          .share_differing = number_in(json, "share_differing"),
+          .flips = count_in(json["flips"]),
+          .weight_error = json.has("weight_error") ? std::optional(json["weight_error"].number())
+                                                   : std::nullopt};
+}
+
+FaultTrial trial_in(const JsonField& json) {
+  return {fault_in(json["fault"]),      each_of(json["add"], kind_in),
+          count_in(json["tries"]),      truth_in(json["ruled_out"]),
+          truth_in(json["behind_gap"]), truth_in(json["lacks_weight"])};
+}
+
+WeightError weight_error_in(const JsonField& json) {
+  return {json["tensor"].string(), number_in(json, "relative_error"),
+          truth_in(json["implausible"])};
+}
+
+}  // namespace
+
+Report parse_json_report(std::string_view text, const std::string& origin) {
+  const Json parsed = parse_json_object(text, origin);
+  const JsonField json(parsed, origin);
+  if (json["format"].value() != "step5-check") json["format"].fail("step5-check");
+  json["version"].integer(1, report_version);
+
+  const Index layers = count_in(json["model_layers"]);
+  Report report{
+      .model = json["model"].string(),
+      .trace = json["trace"].string(),
+      .tokens = count_in(json["tokens"]),
+      .model_layers = layers,
+      .verdict = verdict_in(json["verdict"]),
+      .findings = each_of(json["findings"],
+                          [&](const JsonField& each) { return finding_in(each, layers); }),
+      .taps = each_of(json["taps"], [&](const JsonField& each) { return result_in(each, layers); }),
+      .warnings = each_of(json["warnings"], text_in)};
+  Verdict worst = Verdict::exact;
+  for (const TapResult& tap : report.taps) worst = std::max(worst, tap.verdict);
+  if (worst != report.verdict) json["verdict"].fail("that of the worst tap");
+
+  report.skipped = each_of(json["skipped"], [&](const JsonField& each) {
+    return SkippedTap{tap_in(each["tap"], layers), each["tap"].string(), count_in(each["rows"]),
+                      each["lacks"].string()};
+  });
+  if (json.has("profile")) {
+    report.profile = json["profile"]["name"].string();
+    report.declared = each_of(json["profile"]["declares"], text_in);
+  }
+  if (json.has("weights")) {
+    report.weights = json["weights"]["path"].string();
+    report.weight_errors = each_of(json["weights"]["errors"], weight_error_in);
+    report.missing_weights = each_of(json["weights"]["missing"], text_in);
+  }
+  if (json.has("shard")) {
+    const JsonField part = json["shard"];
+    const Index count = part["count"].integer(1, max_shards);
+    report.part = {{part["index"].integer(0, count - 1), count},
+                   part["fingerprint"].string(),
+                   each_of(part["trials"], trial_in)};
+  }
+  return report;
+}
+
+}  // namespace step5

@@ -1,0 +1,46 @@
+// The report options that `check` and `merge` share.
+#pragma once
+
+#include <list>
+
+#include "conformance/report/report.hpp"
+#include "tools/cli/command.hpp"
+
+namespace step5 {
+
+/// The worst verdict that passes, from the value of --require.
+Verdict required_verdict(const std::string& name);
+
+struct ReportOptions {
+  std::string require = "conformant";
+  std::string json;
+  std::string junit;
+  std::string html;
+  bool verbose = false;
+
+  void add_to(Command& command);
+};
+
+/// Opens the files before the work starts, so that a bad path costs no run.
+class ReportOutputs {
+ public:
+  ReportOutputs(const ReportOptions& options, const std::vector<std::string>& inputs);
+
+  /// Writes every format that was asked for, and says whether the verdict passes.
+  ExitStatus deliver(const Report& report);
+
+ private:
+  using Render = std::string (*)(const Report&, Verdict);
+  struct Output {
+    Output(const Path& path, Render format) : file(path), render(format) {}
+
+    AtomicFile file;
+    Render render;
+  };
+
+  ReportOptions options_;
+  Verdict required_;
+  std::list<Output> outputs_;
+};
+
+}  // namespace step5
