@@ -73,6 +73,10 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
         among, [&](Index p) { return !mends(failure.rows.at(p), after.rows.at(p), across_gap); });
   };
 
+  const auto reduces_error = [&](const Judgement& after, const Positions& among, double times) {
+    return times * after.total(among).squared_error <= failure.total(among).squared_error;
+  };
+
   const auto fits = [&](Suspect& suspect) {
     std::vector<const Variant*> variants{suspect.variant};
     for (const Suspect& other : background) {
@@ -80,23 +84,23 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
     }
     const Variant supposed = together(variants);
     const Scenario scenario{&supposed, tolerance};
-    if (2 * rows_left(compare(replay_, node, few, scenario), few) > std::ssize(few)) return false;
+    const bool is_strict = tolerance == oracle::Tolerance::conformant;
+    const Judgement screened = compare(replay_, node, few, scenario);
+    if (2 * rows_left(screened, few) > std::ssize(few)) return false;
+    if (across_gap && !is_strict && !reduces_error(screened, few, decisive)) return false;
 
     // Across a gap, some failing rows may be flips that the search gave up on.
     const Judgement after = judge(replay_, node, rows, scenario);
     const Index unmended = rows_left(after, failing);
     suspect.rows_left = std::ssize(after.failing);
     suspect.error = across_gap ? after.total().squared_error : 0;
-    const auto reduces_error = [&](double times) {
-      return times * after.total(failing).squared_error <= failure.total(failing).squared_error;
-    };
-    const bool is_strict = tolerance == oracle::Tolerance::conformant;
     if (across_gap) {
       return 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing) &&
-             (is_strict || reduces_error(decisive));
+             (is_strict || reduces_error(after, failing, decisive));
     }
     // Ties in a coarse quantiser widen its bounds, so a few values can pass it by chance.
-    return unmended == 0 && (!is_strict || reduces_error(suspect.rows_left > 0 ? 4 : 1));
+    return unmended == 0 &&
+           (!is_strict || reduces_error(after, failing, suspect.rows_left > 0 ? 4 : 1));
   };
 
   std::vector<Suspect> confirmed;
