@@ -74,9 +74,9 @@ Positions failing_positions(const std::map<Index, RowScore>& rows) {
 }  // namespace
 
 std::optional<Recipe> faulty_recipe(const Task& task, const Step& step, const Variant* fault) {
-  if (fault == nullptr || std::ranges::count(fault->taps, step.tap) == 0) return std::nullopt;
+  if (fault == nullptr) return std::nullopt;
   Recipe recipe = oracle::recipe_of(step.op, step.tap, task.tokens);
-  return fault->edit(recipe, site_of(step)) ? std::optional(recipe) : std::nullopt;
+  return fault->apply(recipe, site_of(step)) ? std::optional(recipe) : std::nullopt;
 }
 
 bool can_occur(const Task& task, const Variant& fault) {

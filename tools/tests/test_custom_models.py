@@ -1,6 +1,7 @@
 """`synth --set`, custom configs, and their names as models."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -38,7 +39,8 @@ def test_a_customised_model_records_and_checks_as_exact(step5, tmp_path, save):
     foreign = save(Port(folder).run(np.arange(40)))
     assert step5.check(foreign, model=name)["verdict"] == "conformant"
 
-    step5("synth", folder / "config.json", "--seed", 3, "--out", tmp_path / "copy")
+    config = shutil.copy(folder / "config.json", tmp_path / "MINE.JSON")
+    step5("synth", config, "--seed", 3, "--out", tmp_path / "copy")
     for file in folder.iterdir():
         assert file.read_bytes() == (tmp_path / "copy" / file.name).read_bytes()
 
