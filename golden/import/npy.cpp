@@ -109,9 +109,9 @@ std::vector<std::byte> transposed(const std::byte* data, Index size, const Shape
   for (Index i = 0; i < elements; ++i) {
     Index offset = 0;
     Index rest = i;
-    for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-      offset += rest % shape[*axis] * strides[*axis];
-      rest /= shape[*axis];
+    for (Index place = std::ssize(order) - 1; place >= 0; --place) {
+      offset += rest % shape[order[place]] * strides[order[place]];
+      rest /= shape[order[place]];
     }
     std::memcpy(&result[i * size], data + offset, size);
   }
