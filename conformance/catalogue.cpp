@@ -262,6 +262,8 @@ std::vector<Fault> make_catalogue() {
      "ssmax_s is stored and never used: the scale is head_dim^−½.",
      over({{attn_heads}}, on_layers(true, change<Attention>([](Attention& op, const Site& site) {
          op.head_scales = site.weights().indexer.ssmax; })))},
+    {"attn-scores-bf16", approximate, "rounded attention's scores to BF16",
+     "Keep query · key, and its scaling, in FP32.", over({{attn_heads}}, set(&Attention::scores, bf16))},
     {"gate-missing", wrong, "left out the attention gate",
      "Multiply each head by bf(sigmoid(g_proj)).", over({{attn_gated}}, set(&Gate::enabled, false))},
     {"residual-bf16", approximate, "kept the residual in BF16",

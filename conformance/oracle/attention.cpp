@@ -121,7 +121,7 @@ Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
       return gather(a, coding, count,
                     [&](Index j) { return part(cache.at(block.keys[j]), group, dim); });
     };
-    const std::vector<Uncertain> dots = dot_products(
+    std::vector<Uncertain> dots = dot_products(
         gather(a, op.queries, queries,
                [&](Index i) { return part(q[block.queries[i].row], block.queries[i].head, dim); }),
         history(keys, op.keys), op.queries.codes == e4m3 ? dim : 0);
@@ -129,8 +129,14 @@ Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
     Grid p(queries, count);
     Grid unsteadiness(queries, count);
     for (Index i = 0; i < queries; ++i) {
-      softmax(op, block, block.queries[i].row, part(std::span(dots), i, count),
-              scales[block.queries[i].head], p[i], unsteadiness[i]);
+      const double scale = scales[block.queries[i].head];
+      if (op.scores != f32) {
+        for (Uncertain& dot : part(std::span(dots), i, count)) {
+          dot = a.round(a.round(dot, op.scores) * scale, op.scores) * (1 / scale);
+        }
+      }
+      softmax(op, block, block.queries[i].row, part(std::span(dots), i, count), scale, p[i],
+              unsteadiness[i]);
     }
 
     const Factor v = history(values, op.values);

@@ -132,6 +132,7 @@ struct Attention {
   bool groups_interleaved = false;
   Weight head_scales;            ///< in place of head_dim^−½
   Coding queries, keys, values;  ///< each head is coded on its own
+  Format scores = f32;           ///< of query · key, before and after its scale
 
   Index group_of(Index head) const {
     return groups_interleaved ? head % heads.groups : head / heads.per_group();

@@ -205,13 +205,16 @@ Rows Kernels::operator()(const oracle::Scores& op, const Inputs& in) const {
 }
 
 // The usual online softmax: one running maximum, and everything rescaled when it moves.
-void Kernels::attend(Floats query, float scale, const std::vector<Floats>& keys,
-                     const std::vector<Floats>& values, std::span<float> head) const {
+void Kernels::attend(Floats query, float scale, oracle::Format format,
+                     const std::vector<Floats>& keys, const std::vector<Floats>& values,
+                     std::span<float> head) const {
   float top = -infinity();
   float total = 0;
   for (Index first = 0; first < std::ssize(keys); first += style.attention_tile) {
     std::vector<float> scores(std::min(style.attention_tile, std::ssize(keys) - first));
-    for (Index j = 0; j < std::ssize(scores); ++j) scores[j] = dot(query, keys[first + j]) * scale;
+    for (Index j = 0; j < std::ssize(scores); ++j) {
+      scores[j] = round(round(dot(query, keys[first + j]), format) * scale, format);
+    }
     const float new_top = std::max(top, std::ranges::max(scores));
     const float fade = std::exp(std::exchange(top, new_top) - new_top);
     total *= fade;
@@ -245,7 +248,7 @@ Rows Kernels::operator()(const oracle::Attention& op, const Inputs& in) const {
         keys.push_back(part(cached_keys.at(key), group, op.heads.dim));
         values.push_back(part(cached_values.at(key), group, op.heads.dim));
       }
-      attend(part(q[row], head, op.heads.dim), scales[head], keys, values,
+      attend(part(q[row], head, op.heads.dim), scales[head], op.scores, keys, values,
              part(y[row], head, op.heads.dim));
     }
   });

@@ -23,7 +23,7 @@ struct Kernels {
   float reduced_dot(std::span<const float> a, std::span<const float> b,
                     oracle::AllReduce reduce) const;
   float fp8_dot(std::span<const float> a, std::span<const float> b) const;
-  void attend(std::span<const float> query, float scale,
+  void attend(std::span<const float> query, float scale, oracle::Format format,
               const std::vector<std::span<const float>>& keys,
               const std::vector<std::span<const float>>& values, std::span<float> head) const;
 };

@@ -77,6 +77,22 @@ class Drafter {
     }
   }
 
+  /// A tap that is stored narrower than its type stands for an interval, so declaring a type that
+  /// the trace cannot show would only loosen the check.
+  bool outruns_trace(const Profile& guess) const {
+    return std::ranges::any_of(trace_.taps(), [&](const auto& entry) {
+      const auto& [id, tap] = entry;
+      const oracle::Format specified = oracle::format_of(type_of(id.tap));
+      const auto digits_in = [&, kind = id.tap](const Profile& profile) {
+        if (profile.tap_types.contains(kind)) return profile.tap_types.at(kind).digits;
+        return (specified == oracle::bf16 && kind != Tap::embed ? profile.activations : specified)
+            .digits;
+      };
+      const int stored = oracle::format_of(tap.storage(tap.positions().front())).digits;
+      return digits_in(guess) > std::max(stored, digits_in(profile_));
+    });
+  }
+
   bool keeps_what_passed(const Profile& profile) const {
     return std::ranges::all_of(
         passed_, [&](const auto& tap) { return fit_of(profile, tap.first, tap.second).passes; });
@@ -87,6 +103,7 @@ class Drafter {
                                                     const Fit& so_far) const {
     std::vector<std::pair<Profile, Fit>> tried;
     for (const Profile& guess : guesses) {
+      if (outruns_trace(guess)) continue;
       const Fit fit = fit_of(guess, node, rows);
       if (fit.passes && !fit.is_loose && keeps_what_passed(guess)) return {{guess, fit}};
       if (fit.beats(so_far)) tried.emplace_back(guess, fit);

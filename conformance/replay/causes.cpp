@@ -152,6 +152,11 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
     for (const Suspect& other : background) {
       if (other.fault != found.causes.front()) found.on_top_of.push_back(other.fault);
     }
+    // The gravest of them is the one to mend first.
+    for (const Fault*& other : found.on_top_of) {
+      if (other->verdict > found.causes.front()->verdict)
+        found.causes = {std::exchange(other, found.causes.front())};
+    }
     return found;
   };
 

@@ -11,7 +11,7 @@ class CauseFinder {
 
   struct Explanation {
     std::vector<const Fault*> causes;     ///< any one of them will do; best first
-    std::vector<const Fault*> on_top_of;  ///< faults seen at earlier taps, which are needed as well
+    std::vector<const Fault*> on_top_of;  ///< milder or equal faults that are needed as well
   };
 
   /// The faults under which the failing rows pass. With `approximate` tolerance this finds a wrong

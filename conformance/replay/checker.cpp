@@ -57,20 +57,22 @@ TapResult Checker::result_for(NodeId node, const Positions& rows) const {
 
 bool Checker::try_leeway(NodeId node, const Positions& rows, Judgement& judgement) {
   const Demand gaps = evidence_.gaps_before(node, rows);
-  for (auto& [variant, remark] : leeway_) {
-    if (!replay_.is_touched(node, gaps, variant)) continue;
+  Leeway* taken = nullptr;
+  for (Leeway& way : leeway_) {
+    if (judgement.failing.empty() || !replay_.is_touched(node, gaps, way.variant)) continue;
     try {
-      Judgement other = judge(replay_, node, rows, {&variant});
-      // A local fault must not look as if it were everywhere, so the better fit stands.
+      Judgement other = judge(replay_, node, rows, {&way.variant});
+      // A local fault must not look as if it were everywhere, so a much better fit stands.
       if (2 * other.failing.size() > judgement.failing.size()) continue;
       judgement = std::move(other);
+      taken = &way;
     } catch (const MissingWeight&) {
       continue;  // that way leads to an expert which the port did not give
     }
-    if (!remark.empty()) report_.warnings.push_back(std::exchange(remark, ""));
-    return true;
   }
-  return false;
+  if (taken != nullptr && !taken->remark.empty())
+    report_.warnings.push_back(std::exchange(taken->remark, ""));
+  return taken != nullptr;
 }
 
 /// A NaN spreads to every later tap and position. Only its first appearance is a finding.
@@ -90,10 +92,12 @@ bool Checker::is_imprecision(NodeId node, const Judgement& failure, bool across_
     return flaw == Flaw::not_finite || flaw == Flaw::invalid_choice;
   };
   if (std::ranges::any_of(failure.failing, is_broken)) return false;
-  // A gap magnifies some errors more than others, so imprecision can look local in a few rows.
+  // A gap or a softmax magnifies some errors more than others, so imprecision can look local in a
+  // few rows.
+  const bool magnifies = across_gap || evidence_.graph()[node].id.tap == Tap::attn_heads;
   const auto local_rows = std::ranges::count_if(
       failure.failing, [&](Index position) { return failure.rows.at(position).is_local; });
-  if (across_gap ? local_rows == std::ssize(failure.failing) : local_rows > 0) return false;
+  if (magnifies ? local_rows == std::ssize(failure.failing) : local_rows > 0) return false;
   const std::optional<double> factor = failure.total(failure.failing).constant_factor();
   if (factor && std::abs(*factor - 1) > oracle::bf16.step(1)) return false;
   const Scenario loose{.tolerance = Tolerance::approximate, .doubts_all_choices = true};
@@ -112,8 +116,6 @@ Finding Checker::diagnose(NodeId node, const Judgement& failure) {
   }
   if (!found.causes.empty()) {
     finding.verdict = found.causes.front()->verdict;
-    for (const Fault* fault : found.on_top_of)
-      finding.verdict = std::max(finding.verdict, fault->verdict);
   } else if (is_imprecision(node, failure, across_gap)) {
     finding.verdict = Verdict::approximate;
   } else {

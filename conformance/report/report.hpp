@@ -18,7 +18,7 @@ struct Finding {
   std::vector<Verdict> possible;  ///< the verdict, and the worse ones that a gap leaves open
   Positions positions;            ///< the failing rows; for `summaries` these are regions
   std::vector<const Fault*> causes;
-  std::vector<const Fault*> on_top_of;  ///< faults of earlier taps, without which no cause fits
+  std::vector<const Fault*> on_top_of;  ///< other faults, without which no cause fits
   bool is_non_finite = false;           ///< every failing row has a NaN or an infinity
 
   /// The worst element of the first failing row. For a choice, `expected` is an id that was left

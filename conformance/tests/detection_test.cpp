@@ -7,6 +7,7 @@
 #include "conformance/suites/matrix.hpp"
 #include "golden/recorder.hpp"
 #include "ref_cpu/base/scratch.hpp"
+#include "ref_cpu/tests/support/nvfp4.hpp"
 #include "ref_cpu/tests/support/tiny.hpp"
 
 namespace step5 {
@@ -45,8 +46,20 @@ TEST_CASE("with all taps, every catalogued and local fault is pinpointed") {
     rows.push_back(matrix.seed(fault, false));
   for (const Detection& row : rows) {
     INFO(row.name << ": " << told(row.with_all_taps));
-    // This model has no NVFP4 weights; tools/tests seeds those faults into a converted one.
+    // The next test has NVFP4 weights.
     CHECK((row.name.starts_with("nvfp4-") ? !row.tap : row.is_pinpointed()));
+  }
+}
+
+TEST_CASE("an NVFP4 port passes, and one that misreads the format is named") {
+  const Model model = testing::in_nvfp4(small_model(8));
+  const Trial trial(model, 32, port::random_style(8), 8);
+  CHECK(trial.check(trial.run(), port::any_tap).verdict == Verdict::conformant);
+  const DetectionMatrix matrix(trial);
+  for (const char* id : {"nvfp4-nibbles-swapped", "nvfp4-scale-inverted", "activations-nvfp4"}) {
+    const Detection row = matrix.seed(fault_named(id), false);
+    INFO(id << ": " << told(row.with_all_taps));
+    CHECK(row.is_pinpointed());
   }
 }
 

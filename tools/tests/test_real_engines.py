@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import tensor_files
 from conftest import ROOT
+from numpy_port import Port
 from quantised_port import QuantisedPort, eight_bit, nvfp4
-from tensor_files import E4M3
+from tensor_files import BF16, E4M3
 
 TOKENS = np.random.default_rng(11).integers(0, 128896, 48)
 PROFILE = ROOT / "conformance/tests/quantised.profile.json"
@@ -124,6 +125,14 @@ def test_a_draft_finds_the_choices(step5, port, save, overlay, tmp_path, choices
     step5.check(trace, *options, "--draft-profile", draft, status=1)
     assert json.loads(draft.read_text()) == {"format": "step5-profile", "version": 1} | declared
     assert step5.check(trace, *options, "--profile", draft)["verdict"] == "conformant"
+
+
+def test_a_draft_declares_no_type_that_the_trace_cannot_show(step5, mini_folder, save, tmp_path):
+    taps = Port(mini_folder).run(TOKENS[:16], unrounded=["before rope"])
+    narrow = {k: v.astype(BF16) for k, v in taps.items() if k.endswith(("_proj", "_rope", "_norm"))}
+    draft = tmp_path / "draft.json"
+    step5.check(save(taps | narrow), "--layers", 0, "--draft-profile", draft, status=1)
+    assert list(json.loads(draft.read_text()).items())[2:] == [("accept", ["qk-norm-unrounded"])]
 
 
 def test_a_draft_never_accepts_a_wrong_fault(step5, port, save, overlay, tmp_path):
