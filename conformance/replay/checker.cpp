@@ -87,19 +87,8 @@ bool Checker::drop_inherited_non_finite(Judgement& judgement) {
 
 /// Whether other roundings, and nothing else, could explain the failure.
 bool Checker::is_imprecision(NodeId node, const Judgement& failure, bool across_gap) {
-  const auto is_broken = [&](Index position) {
-    const Flaw flaw = failure.rows.at(position).flaw;
-    return flaw == Flaw::not_finite || flaw == Flaw::invalid_choice;
-  };
-  if (std::ranges::any_of(failure.failing, is_broken)) return false;
-  // A gap or a softmax magnifies some errors more than others, so imprecision can look local in a
-  // few rows.
   const bool magnifies = across_gap || evidence_.graph()[node].id.tap == Tap::attn_heads;
-  const auto local_rows = std::ranges::count_if(
-      failure.failing, [&](Index position) { return failure.rows.at(position).is_local; });
-  if (magnifies ? local_rows == std::ssize(failure.failing) : local_rows > 0) return false;
-  const std::optional<double> factor = failure.total(failure.failing).constant_factor();
-  if (factor && std::abs(*factor - 1) > oracle::bf16.step(1)) return false;
+  if (!looks_like_rounding(failure, magnifies)) return false;
   const Scenario loose{.tolerance = Tolerance::approximate, .doubts_all_choices = true};
   return compare(replay_, node, failure.failing, loose).failing.empty();
 }

@@ -58,7 +58,22 @@ std::vector<RowScore> score_block(Replay& replay, NodeId node, const Positions& 
   return scores;
 }
 
-/// Rows fail on their own, or together when the rest of the tap is too far off as a whole.
+}  // namespace
+
+Tally Judgement::total(const Positions& positions) const {
+  Tally sum;
+  for (const Index position : positions) sum += rows.at(position).tally;
+  return sum;
+}
+
+Positions Judgement::positions() const {
+  Positions all;
+  for (const auto& [position, row] : rows) all.push_back(position);
+  return all;
+}
+
+Tally Judgement::total() const { return total(positions()); }
+
 void find_failing(Judgement& judgement) {
   Tally passing;
   for (const auto& [position, row] : judgement.rows) {
@@ -76,21 +91,18 @@ void find_failing(Judgement& judgement) {
   }
 }
 
-}  // namespace
-
-Tally Judgement::total(const Positions& positions) const {
-  Tally sum;
-  for (const Index position : positions) sum += rows.at(position).tally;
-  return sum;
+bool looks_like_rounding(const Judgement& failure, bool magnifies) {
+  Index local_rows = 0;
+  for (const Index position : failure.failing) {
+    const RowScore& row = failure.rows.at(position);
+    if (row.flaw == RowScore::Flaw::not_finite || row.flaw == RowScore::Flaw::invalid_choice)
+      return false;
+    local_rows += row.is_local ? 1 : 0;
+  }
+  if (magnifies ? local_rows == std::ssize(failure.failing) : local_rows > 0) return false;
+  const std::optional<double> factor = failure.total(failure.failing).constant_factor();
+  return std::abs(factor.value_or(1) - 1) <= oracle::bf16.step(1);
 }
-
-Positions Judgement::positions() const {
-  Positions all;
-  for (const auto& [position, row] : rows) all.push_back(position);
-  return all;
-}
-
-Tally Judgement::total() const { return total(positions()); }
 
 Judgement compare(Replay& replay, NodeId node, const Positions& positions,
                   const Scenario& scenario) {

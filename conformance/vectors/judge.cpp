@@ -43,11 +43,7 @@ bool has_flaw(const Judgement& failure, RowScore::Flaw flaw) {
 
 /// Whether other roundings, and nothing else, could explain the failure.
 bool could_be_rounding(const Trial& trial, const Judgement& failure) {
-  const std::optional<double> factor = failure.total(failure.failing).constant_factor();
-  return !has_flaw(failure, RowScore::Flaw::invalid_choice) &&
-         std::ranges::none_of(failure.failing,
-                              [&](Index p) { return failure.rows.at(p).is_local; }) &&
-         std::abs(factor.value_or(1) - 1) <= oracle::bf16.step(1) &&
+  return looks_like_rounding(failure, trial.task().tap() == Tap::attn_heads) &&
          trial.compare(nullptr, Tolerance::approximate).failing.empty();
 }
 

@@ -55,22 +55,6 @@ RowScore score_contests(const oracle::Arithmetic& a, std::span<const oracle::Unc
   return score;
 }
 
-/// As in `check`, rows fail on their own, or together when the rest are too far off as a whole.
-Positions failing_positions(const std::map<Index, RowScore>& rows) {
-  Tally rest;
-  for (const auto& [position, row] : rows) rest += row.fails() ? Tally() : row.tally;
-  Positions failing;
-  for (const auto& [position, row] : rows) {
-    const Tally& own = row.tally;
-    const bool adds_noise = rest.is_too_noisy() && (own.squared_deviations > own.elements ||
-                                                    own.misses > 3 * own.expected_misses + 1);
-    if (row.fails() || adds_noise || (rest.flips_too_often() && own.flips > 0)) {
-      failing.push_back(position);
-    }
-  }
-  return failing;
-}
-
 }  // namespace
 
 std::optional<Recipe> faulty_recipe(const Task& task, const Step& step, const Variant* fault) {
@@ -133,7 +117,7 @@ Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) cons
   for (Index row = 0; row < found_.size(); ++row) {
     judgement.rows[found_.position(row)] = std::move(scores[row]);
   }
-  judgement.failing = failing_positions(judgement.rows);
+  find_failing(judgement);
   return judgement;
 }
 

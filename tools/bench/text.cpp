@@ -14,6 +14,7 @@
 #include "ref_cpu/text/reply_parser.hpp"
 #include "ref_cpu/text/tokenizer.hpp"
 #include "tools/bench/bench.hpp"
+#include "tools/cli/bundled.hpp"
 
 namespace step5::bench {
 namespace {
@@ -80,7 +81,7 @@ std::optional<Measurement> beside_library(const text::TokenizerFile& tokenizer,
   write_file(folder / "tokenizer.json", tokenizer.json);
   write_file(folder / "text", input);
   const int status = run_to_file(
-      {python, Path(STEP5_SOURCE_DIR) / "tools/peers/hf_tokenizers.py", "compare", folder / "text",
+      {python, bundled_path("tools/peers/hf_tokenizers.py"), "compare", folder / "text",
        "--tokenizer", folder / "tokenizer.json", "--step5",
        std::filesystem::read_symlink("/proc/self/exe"), "--json", folder / "speed.json"},
       folder / "log");

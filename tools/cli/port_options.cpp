@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "ref_cpu/base/error.hpp"
+#include "tools/cli/reports.hpp"
 
 namespace step5 {
 
@@ -22,12 +23,7 @@ void PortOptions::declare(Command& command, const std::string& default_out) {
   command.add_threads();
 }
 
-Verdict PortOptions::required() const {
-  for (const Verdict verdict : {Verdict::exact, Verdict::conformant, Verdict::approximate}) {
-    if (name_of(verdict) == require) return verdict;
-  }
-  throw InputError("--require is \"{}\", expected exact, conformant or approximate", require);
-}
+Verdict PortOptions::required() const { return required_verdict(require); }
 
 certify::TimeLimit PortOptions::time_limit() const {
   const certify::TimeLimit usual;

@@ -72,8 +72,8 @@ void write_draft(const Model& model, const Trace& trace, CheckOptions settings, 
   file.commit(profile_text(settings.profile));
   settings.coverage = settings.drift = false;
   const Report report = check_with_progress(model, trace, settings);
-  fmt::print(stderr, "Drafted {}, with {} declarations. With it the verdict would be {}{}.\n", path,
-             declarations(settings.profile).size(), name_of(report.verdict),
+  fmt::print(stderr, "Drafted {}. With it the verdict would be {}{}.\n", path,
+             name_of(report.verdict),
              report.first() != nullptr ? ", at " + report.first()->tap : "");
 }
 

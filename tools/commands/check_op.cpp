@@ -1,6 +1,7 @@
 #include "conformance/vectors/vectors.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/file.hpp"
+#include "tools/cli/reports.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
@@ -16,14 +17,6 @@ struct CheckOpArguments {
   std::string json;
   bool verbose = false;
 };
-
-Verdict worst_that_passes(const std::string& name) {
-  for (auto verdict = Verdict::exact; verdict != Verdict::wrong;
-       verdict = Verdict{static_cast<int>(verdict) + 1}) {
-    if (name == name_of(verdict)) return verdict;
-  }
-  throw InputError("--require is \"{}\", expected exact, conformant or approximate", name);
-}
 
 std::vector<vectors::Result> judge_outputs(const vectors::Folder& folder,
                                            const CheckOpArguments& arguments) {
@@ -43,7 +36,7 @@ std::vector<vectors::Result> judge_outputs(const vectors::Folder& folder,
 }
 
 ExitStatus run_check_op(const CheckOpArguments& arguments) {
-  const Verdict required = worst_that_passes(arguments.require);
+  const Verdict required = required_verdict(arguments.require);
   if (!arguments.backend.empty() && !arguments.outputs.empty()) {
     throw InputError("--backend and OUTPUTS both give the outputs, expected one of them");
   }
