@@ -97,10 +97,6 @@ class DeviceEngine : public Engine {
 }  // namespace
 
 std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode) {
-  if (model.config.has_nvfp4) {
-    throw InputError("{}: has NVFP4 weights, expected BF16 or FP8 on the cuda back end; use cpu",
-                     model.name);
-  }
   return std::make_unique<DeviceEngine>(model, needs_emulation(mode));
 }
 

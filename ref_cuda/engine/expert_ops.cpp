@@ -53,7 +53,9 @@ Tensor DeviceOps::operator()(const ExpertLinear& op, const Tensor& x, const Tens
   const Memory sorted_uses = stream_.allocate(uses * sizeof(int));
   const Memory batches = stream_.allocate(uses * sizeof(kernels::Batch));
   Tensor y = result_for(x, ids.width * op.stack.outputs());
-  kernels::expert_linear(queue(), {stack.values, input, uses, inputs, op.stack.outputs()},
+  kernels::expert_linear(queue(),
+                         {stack.values, input, uses, inputs, op.stack.outputs(),
+                          weights_.global_scales(op.stack.values)},
                          {.count = op.stack.values.spec.shape[0],
                           .ids = ids.i32(),
                           .uses_per_input = static_cast<int>(uses_per_input),

@@ -57,7 +57,9 @@ Tensor DeviceOps::operator()(const Linear& op, const Tensor& x) {
   require_shape(x, x.rows(), op.weight.spec.columns());
   Tensor y = result_for(x, op.weight.spec.rows());
   const PaddedRows input = operand(x, op.weight.spec.columns());
-  kernels::linear(queue(), {weights_.matrix(op.weight), input, x.rows(), x.width, y.width},
+  kernels::linear(queue(),
+                  {weights_.matrix(op.weight), input, x.rows(), x.width, y.width,
+                   weights_.global_scales(op.weight)},
                   y.bf16());
   return y;
 }

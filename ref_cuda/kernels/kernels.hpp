@@ -48,6 +48,7 @@ struct Product {
   Index rows;
   Index inputs;
   Index outputs;
+  const float* global_scales = nullptr;  ///< NVFP4's g for each matrix, applied before rounding
 };
 
 void linear(const Queue& queue, const Product& product, Bf16* y);

@@ -25,15 +25,15 @@ struct alignas(4 * sizeof(Output)) Four {
   Output values[4];
 };
 
-/// Stores up to four sums, in one piece where the row's width allows.
+/// Stores up to four sums times `g`, in one piece where the row's width allows.
 template <class Output>
-__device__ void store_four(const float* sums, int count, bool aligned, Output* y) {
+__device__ void store_four(const float* sums, float g, int count, bool aligned, Output* y) {
   if (aligned) {
     const float4 four = *reinterpret_cast<const float4*>(sums);
-    *reinterpret_cast<Four<Output>*>(y) = {Output(four.x), Output(four.y), Output(four.z),
-                                           Output(four.w)};
+    *reinterpret_cast<Four<Output>*>(y) = {Output(four.x * g), Output(four.y * g),
+                                           Output(four.z * g), Output(four.w * g)};
   } else {
-    for (int i = 0; i < least(count, 4); ++i) y[i] = Output(sums[i]);
+    for (int i = 0; i < least(count, 4); ++i) y[i] = Output(sums[i] * g);
   }
 }
 
@@ -79,10 +79,11 @@ __global__ void __launch_bounds__(Shape::threads)
   constexpr int row_threads = Shape::outputs / 4;
   const int output = threadIdx.x % row_threads * 4;
   if (output >= work.outputs) return;
+  const float g = product.global_scales == nullptr ? 1.0F : product.global_scales[batch.expert];
 #pragma unroll 4
   for (int token = threadIdx.x / row_threads; token < work.tokens;
        token += Shape::threads / row_threads) {
-    store_four(&shared.sums[token][output], work.outputs - output, product.outputs % 4 == 0,
+    store_four(&shared.sums[token][output], g, work.outputs - output, product.outputs % 4 == 0,
                y + use_of(token) * product.outputs + first_output + output);
   }
 }

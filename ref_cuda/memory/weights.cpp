@@ -24,6 +24,11 @@ void require_exact(const Weight& weight, DType stored, DType wanted) {
                    name_of(wanted));
 }
 
+void require_sound_global_scales(const Weight& weight) {
+  const Index matrices = nvfp4_tensors(weight.spec).global_scales.elements();
+  for (Index matrix = 0; matrix < matrices; ++matrix) weight.global_scale(matrix);
+}
+
 }  // namespace
 
 const float* ResidentWeights::floats(const Weight& weight) {
@@ -31,6 +36,10 @@ const float* ResidentWeights::floats(const Weight& weight) {
 }
 
 Operand ResidentWeights::matrix(const Weight& weight) { return find(weight, DType::bf16); }
+
+const float* ResidentWeights::global_scales(const Weight& weight) {
+  return weight.nvfp4 ? floats({weight.source, nvfp4_tensors(weight.spec).global_scales}) : nullptr;
+}
 
 ResidentWeights::Stack ResidentWeights::stack(const ExpertStack& stack) {
   if (!stack.is_fp8()) return {matrix(stack.values), nullptr};
@@ -49,9 +58,7 @@ const PaddedRows& ResidentWeights::find(const Weight& weight, DType type) {
 
 Memory ResidentWeights::load(const Weight& weight, DType type) const {
   const TensorSpec& spec = weight.spec;
-  if (weight.nvfp4) {
-    throw InputError("{} is NVFP4, expected BF16 or FP8 on the cuda back end", spec.name);
-  }
+  if (weight.nvfp4) require_sound_global_scales(weight);
   const Index row_bytes = spec.columns() * size_of(type);
   Memory memory = stream_.allocate(spec.rows() * row_bytes);
 

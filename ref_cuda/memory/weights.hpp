@@ -20,8 +20,10 @@ class ResidentWeights {
 
   /// Widened to FP32.
   const float* floats(const Weight& weight);
-  /// BF16 rows.
+  /// BF16 rows. For NVFP4 they hold code · s.
   Operand matrix(const Weight& weight);
+  /// g for each matrix of the weight; null unless it is NVFP4.
+  const float* global_scales(const Weight& weight);
   /// The only way to the experts' weights.
   Stack stack(const ExpertStack& stack);
 

@@ -1,6 +1,7 @@
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/tests/support/nvfp4.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/tests/support.hpp"
 
@@ -10,7 +11,7 @@ namespace {
 using Passes = std::vector<Index>;
 
 /// No width is a multiple of 8. Layer 0 has FP8 experts and layer 1 BF16 experts.
-constexpr std::string_view odd_config = R"({
+constexpr std::string_view ragged_config = R"({
   "hidden_size": 139, "intermediate_size": 75, "vocab_size": 301, "num_hidden_layers": 3,
   "max_position_embeddings": 1000, "rms_norm_eps": 1e-5, "sliding_window": 11,
   "num_attention_heads": 6, "num_attention_groups": 2, "head_dim": 20, "rope_theta": 10000,
@@ -93,11 +94,15 @@ void check_engine(const Model& model, const std::vector<Passes>& splits, Index s
 }  // namespace
 
 TEST_CASE("every tap matches on a model of odd sizes") {
-  check_engine(synthetic_model("odd", odd_config, 3), {{1, 1, 9, 1, 70, 1, 67}});
+  check_engine(synthetic_model("odd", ragged_config, 3), {{1, 1, 9, 1, 70, 1, 67}});
+}
+
+TEST_CASE("every tap matches on an NVFP4 model", "[nvfp4]") {
+  check_engine(in_nvfp4(blockable_model(3)), {{1, 1, 9, 1, 70, 1}});
 }
 
 TEST_CASE("every tap matches while decoding outgrows the caches", "[slow]") {
-  check_engine(synthetic_model("odd", odd_config, 3), {prefill_then_decode(300, 0), {300}}, 3);
+  check_engine(synthetic_model("odd", ragged_config, 3), {prefill_then_decode(300, 0), {300}}, 3);
 }
 
 TEST_CASE("every tap matches on mini and mini-bf16, for any split", "[slow]") {
@@ -107,7 +112,7 @@ TEST_CASE("every tap matches on mini and mini-bf16, for any split", "[slow]") {
 
 TEST_CASE("every tap matches on a written-out checkpoint", "[slow]") {
   const ScratchFolder folder;
-  write_synthetic(GENERATE(odd_config, fixture_config("mini")), 2, folder.path());
+  write_synthetic(GENERATE(ragged_config, fixture_config("mini")), 2, folder.path());
   check_engine(open_checkpoint(folder.path()), {prefill_then_decode(50, 47)});
 }
 
@@ -129,7 +134,7 @@ TEST_CASE("the split changes no logit at the release's widths past 4,104 tokens"
 }
 
 TEST_CASE("a score that is not finite is the CPU's error, after the CPU's taps") {
-  const Model sound = synthetic_model("odd", odd_config, 3);
+  const Model sound = synthetic_model("odd", ragged_config, 3);
   const auto poison = [](Index element, float value) {
     return element == 5 ? canonical_nan() : value;
   };

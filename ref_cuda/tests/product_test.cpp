@@ -1,4 +1,5 @@
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/tests/support/nvfp4.hpp"
 #include "ref_cuda/tests/support.hpp"
 
 namespace step5::testing {
@@ -47,6 +48,28 @@ TEST_CASE("expert products match at every tile shape and ragged edge") {
   const Rows ids = lopsided_ids(rows, slots, experts);
   const Rows x = drawn("x", ids.positions(), rows % 20 == 0 ? slots * inputs : inputs);
   check_op(ExpertLinear{loose_stack(is_fp8, experts, outputs, inputs)}, {&x, &ids});
+}
+
+TEST_CASE("NVFP4 products match at every tile shape and ragged edge", "[nvfp4]") {
+  using Sizes = std::tuple<Index, Index, Index>;
+  const auto [rows, outputs, inputs] =
+      GENERATE(Sizes{1, 130, 1296}, Sizes{30, 45, 16}, Sizes{100, 200, 400}, Sizes{1100, 2052, 48});
+  CAPTURE(rows, outputs, inputs);
+  constexpr Index experts = 9;
+  Weight matrix = loose_weight("matrix", DType::bf16, {outputs, inputs});
+  ExpertStack stack = loose_stack(false, experts, outputs, inputs);
+  QuantizedWeights source(nullptr);  // only quantised tensors are read
+  for (Weight* weight : {&matrix, &stack.values}) {
+    source.quantize(*weight);
+    *weight = {.source = &source, .spec = weight->spec, .nvfp4 = true};
+  }
+  const std::array<float, experts> unlike{0.1F, 0.2F, 0.3F, 0.4F, 0.5F, 0.6F, 0.7F, 0.8F, 0.9F};
+  source.put(nvfp4_tensors(stack.values.spec).global_scales.name, std::as_bytes(std::span(unlike)));
+
+  const Rows ids = lopsided_ids(rows, 3, experts);
+  const Rows x = drawn("x", ids.positions(), inputs);
+  check_op(Linear{matrix}, {&x});
+  check_op(ExpertLinear{stack}, {&x, &ids});
 }
 
 TEST_CASE("every E4M3 code is widened to its value") {
