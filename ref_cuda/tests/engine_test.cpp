@@ -111,9 +111,11 @@ TEST_CASE("every tap matches on mini and mini-bf16, for any split", "[slow]") {
 }
 
 TEST_CASE("every tap matches on a written-out checkpoint", "[slow]") {
-  const ScratchFolder folder;
-  write_synthetic(GENERATE(ragged_config, fixture_config("mini")), 2, folder.path());
-  check_engine(open_checkpoint(folder.path()), {prefill_then_decode(50, 47)});
+  for (const std::string_view config : {ragged_config, fixture_config("mini")}) {
+    const ScratchFolder folder;
+    write_synthetic(config, 2, folder.path());
+    check_engine(open_checkpoint(folder.path()), {prefill_then_decode(50, 47)});
+  }
 }
 
 TEST_CASE("every tap matches on long, where regions are dropped", "[slow]") {
