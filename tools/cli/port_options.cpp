@@ -2,10 +2,24 @@
 
 #include <unistd.h>
 
+#include <charconv>
+#include <cmath>
+
 #include "ref_cpu/base/error.hpp"
 #include "tools/cli/reports.hpp"
 
 namespace step5 {
+namespace {
+
+double parse_seconds(std::string_view text, std::string_view option) {
+  double seconds = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), seconds);
+  if (error == std::errc() && end == text.end() && seconds >= 0 && std::isfinite(seconds))
+    return seconds;
+  throw InputError("{} has \"{}\", expected seconds, such as 90 or 0.5", option, text);
+}
+
+}  // namespace
 
 void PortOptions::declare(Command& command, const std::string& default_out) {
   out = default_out;
@@ -16,19 +30,23 @@ void PortOptions::declare(Command& command, const std::string& default_out) {
       .value("DIR");
   command.add("--require", require, "exact, conformant (default) or approximate").value("VERDICT");
   command.add("--profile", profile, "The port's deliberate choices").value("FILE");
-  command.add("--timeout", timeout, 0, INT32_MAX,
-              "Seconds for each job; 0 for no limit (default: 600, and 1 for each token)");
-  command.add("--timeout-per-token", timeout_per_token, 0, INT32_MAX,
-              "Seconds to add for each of a job's tokens");
+  command
+      .add("--timeout", timeout,
+           "Seconds for each job; 0 for no limit (default: 600, and 1 for each token)")
+      .value("S");
+  command.add("--timeout-per-token", timeout_per_token, "Seconds to add for each of a job's tokens")
+      .value("S");
   command.add_threads();
 }
 
 Verdict PortOptions::required() const { return required_verdict(require); }
 
 certify::TimeLimit PortOptions::time_limit() const {
-  const certify::TimeLimit usual;
-  return {timeout.value_or(usual.seconds),
-          timeout_per_token.value_or(timeout ? 0 : usual.seconds_per_token)};
+  certify::TimeLimit limit;
+  if (!timeout.empty()) limit = {parse_seconds(timeout, "--timeout"), 0};
+  if (!timeout_per_token.empty())
+    limit.seconds_per_token = parse_seconds(timeout_per_token, "--timeout-per-token");
+  return limit;
 }
 
 void show_activity(std::string_view text) {

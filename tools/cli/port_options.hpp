@@ -19,8 +19,8 @@ struct PortOptions {
   std::string require = "conformant";
   std::string profile;
   std::string checkpoints;
-  std::optional<Index> timeout;
-  std::optional<Index> timeout_per_token;
+  std::string timeout;
+  std::string timeout_per_token;
 };
 
 /// A line on standard error that the next replaces, if that is a terminal. Empty text clears it.

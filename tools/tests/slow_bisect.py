@@ -39,7 +39,8 @@ def show(fault, result):
     prompt = result["prompt"]
     print(
         f"\n{fault}: {result['first']['tap']} in {result['runs_to_locate']} runs;",
-        f"{len(prompt['tokens'])} tokens after {len(result['runs'])}; shortest: {prompt['shortest']}",
+        f"{len(prompt['tokens'])} tokens after {len(result['runs'])};",
+        f"shortest: {prompt['shortest']}",
     )
 
 

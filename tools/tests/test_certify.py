@@ -16,7 +16,8 @@ import json, sys, numpy, safetensors.numpy
 job = json.load(open(sys.argv[-1]))
 refuses = sys.argv[1] == "refuse"
 rows = numpy.full((len(job["tokens"]), 256), numpy.nan, "f4")
-safetensors.numpy.save_file({"tokens": numpy.array(job["tokens"]), "layers.0.out": rows}, job["out"])
+trace = {"tokens": numpy.array(job["tokens"]), "layers.0.out": rows}
+safetensors.numpy.save_file(trace, job["out"])
 with open(job["reply"], "w") as file:
     json.dump({"id": job["id"], "status": "unsupported" if refuses else "done"}, file)
 """

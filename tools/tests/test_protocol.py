@@ -100,8 +100,8 @@ def test_a_failure_is_reported_with_its_log(certify, script, failure, detail):
 
 def test_a_hang_is_ended_at_the_limit(certify):
     script = "signal.signal(signal.SIGTERM, signal.SIG_IGN); leave_children(); time.sleep(600)"
-    case, _, _ = certify(port(script), "--timeout", 3)
-    assert (case["failure"], case["detail"]) == ("timeout", "the port did not reply within 3 s")
+    case, _, _ = certify(port(script), "--timeout", 2.5)
+    assert (case["failure"], case["detail"]) == ("timeout", "the port did not reply within 2.5 s")
     assert survivors() == []
 
 
@@ -198,6 +198,7 @@ def test_unusable_requests_cost_nothing(step5, certify):
         (("--areas", "fp9", "--", *serve), "expected one of bf16"),
         (("--tier", "dense", "--skip", "dense-limit", "--", *serve), "needs the area"),
         (("--profile", "absent.json", "--", *serve), "absent.json"),
+        (("--timeout", "1m", "--", *serve), "expected seconds"),
         (("stray", "--", *serve), "before --"),
     ]:
         assert complaint in step5.refusal("certify", *options)

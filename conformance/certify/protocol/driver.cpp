@@ -181,7 +181,8 @@ Answer Driver::run(const Job& job) {
 }
 
 Answer Driver::await(const Job& job, Log& log) {
-  const Index allowed = limit_.seconds + limit_.seconds_per_token * job.tokens();
+  const double allowed =
+      limit_.seconds + limit_.seconds_per_token * static_cast<double>(job.tokens());
   const Stopwatch stopwatch;
   Mailbox mailbox(job.reply);
   for (;; log.add(process_->read_output())) {
@@ -192,9 +193,9 @@ Answer Driver::await(const Job& job, Log& log) {
     if (exit || mailbox.holds_garbage() || (mailbox.reply && mailbox.reply->more)) {
       return answer_in(mailbox, job, exit);
     }
-    if (allowed > 0 && stopwatch.seconds() > static_cast<double>(allowed)) {
+    if (allowed > 0 && stopwatch.seconds() > allowed) {
       return failed_answer(Failure::timeout,
-                           fmt::format("the port {} within {} s",
+                           fmt::format("the port {} within {:g} s",
                                        mailbox.reply ? R"(replied without "more", and did not exit)"
                                                      : "did not reply",
                                        allowed));

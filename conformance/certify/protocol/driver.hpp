@@ -13,8 +13,8 @@ class Log;
 
 /// For each job, the start of its process included. Both zero mean no limit.
 struct TimeLimit {
-  Index seconds = 600;
-  Index seconds_per_token = 1;
+  double seconds = 600;
+  double seconds_per_token = 1;
 };
 
 enum class Failure { failed, crash, timeout, garbage, stale, interrupted };
