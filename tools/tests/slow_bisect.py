@@ -29,6 +29,11 @@ def catalogue():
     return [entry["fault"] for entry in certificate["coverage"]["not_ruled_out"]]
 
 
+@pytest.fixture
+def bisected(mini_folder):
+    return mini_folder
+
+
 @pytest.fixture(scope="session")
 def nvfp4_folder(step5, mini_folder):
     step5("convert", "--model", mini_folder, "--out", mini_folder.with_name("nvfp4"))

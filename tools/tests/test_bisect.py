@@ -9,9 +9,19 @@ import safetensors.numpy
 from protocol_port import COMMAND
 
 
+@pytest.fixture(scope="module")
+def bisected(step5, tmp_path_factory):
+    """Most of `mini` is its vocabulary."""
+    folder = tmp_path_factory.mktemp("models") / "few words"
+    step5(
+        "synth", "mini", "--set", "vocab_size=512", "--set", "num_hidden_layers=3", "--out", folder
+    )
+    return folder
+
+
 @pytest.fixture
-def bisect(step5, mini_folder, tmp_path):
-    def run(command, *options, status=1, model=mini_folder):
+def bisect(step5, bisected, tmp_path):
+    def run(command, *options, status=1, model=bisected):
         arguments = ("--model", model, "--out", tmp_path / "out", "--json", "-", *options)
         return json.loads(step5("bisect", *arguments, "--", *command, status=status).stdout)
 
