@@ -29,6 +29,11 @@ def catalogue():
     return [entry["fault"] for entry in certificate["coverage"]["not_ruled_out"]]
 
 
+@pytest.fixture
+def bisected(mini_folder):
+    return mini_folder
+
+
 @pytest.fixture(scope="session")
 def nvfp4_folder(step5, mini_folder):
     step5("convert", "--model", mini_folder, "--out", mini_folder.with_name("nvfp4"))
@@ -39,7 +44,8 @@ def show(fault, result):
     prompt = result["prompt"]
     print(
         f"\n{fault}: {result['first']['tap']} in {result['runs_to_locate']} runs;",
-        f"{len(prompt['tokens'])} tokens after {len(result['runs'])}; shortest: {prompt['shortest']}",
+        f"{len(prompt['tokens'])} tokens after {len(result['runs'])};",
+        f"shortest: {prompt['shortest']}",
     )
 
 
