@@ -118,7 +118,7 @@ std::string setting_html(const Certificate& certificate) {
   std::string html = "<h2>What was run</h2><table>\n";
   html += table_row("Command", "<code>" + escaped(shell_text(certificate.command)) + "</code>");
   for (const auto& [name, version] : certificate.port_versions) {
-    html += table_row("Reported version", escaped(name + " " + version));
+    html += table_row("Reported version", escaped(fmt::format("{} {}", name, version)));
   }
   html += table_row("Harness",
                     fmt::format("step5 {}; arithmetic {}, trace {}, protocol {}", STEP5_VERSION,
