@@ -1,4 +1,4 @@
-"""The example port, and the outside ports where their libraries are installed, through `certify`."""
+"""The example port through `certify`, and the outside ports where they are installed."""
 
 import importlib.util
 import json
