@@ -29,6 +29,18 @@ with tempfile.TemporaryDirectory() as folder:
     (folder / "job.json").write_text(json.dumps(job))
     subprocess.run([program, "serve", "--once", folder / "job.json"], check=True)
 """
+# Refuses what passes the limit, or else answers it with values that are not numbers.
+CARELESS = """
+import json, sys, numpy, safetensors.numpy
+job = json.load(open(sys.argv[-1]))
+refuses = sys.argv[1] == "refuse"
+rows = numpy.full((len(job["tokens"]), 256), numpy.nan, "f4")
+trace = {"tokens": numpy.array(job["tokens"]), "layers.0.out": rows}
+safetensors.numpy.save_file(trace, job["out"])
+with open(job["reply"], "w") as file:
+    json.dump({"id": job["id"], "status": "unsupported" if refuses else "done"}, file)
+"""
+
 DENSE_AREAS = ("--skip", "bf16,nvfp4,decode,repeatability")
 
 
@@ -74,3 +86,10 @@ def test_a_profile_and_own_weights_are_honoured(certify):
         0.05 < own["furthest"]["relative_error"] < 0.2 for own in certificate["own_weights"]
     ] == [True] * 2
     certify(command, "--areas", "fp8", status=1)
+
+
+def test_a_refusal_is_told_from_a_wrong_answer(certify):
+    for manner, expected in (("refuse", "refused"), ("answer", "silently wrong")):
+        command = (sys.executable, "-c", CARELESS, manner)
+        certificate, _ = certify(command, "--areas", "long-context", "--fail-fast", status=1)
+        assert certificate["long_contexts"] == expected

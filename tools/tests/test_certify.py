@@ -1,7 +1,6 @@
 """`certify` on a few areas. slow_certify.py runs all of them."""
 
 import json
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -9,18 +8,6 @@ from conftest import ROOT
 from protocol_port import COMMAND
 
 SAMPLES = ROOT / "tools/tests/samples"
-
-# Refuses what passes the limit, or else answers it with values that are not numbers.
-CARELESS = """
-import json, sys, numpy, safetensors.numpy
-job = json.load(open(sys.argv[-1]))
-refuses = sys.argv[1] == "refuse"
-rows = numpy.full((len(job["tokens"]), 256), numpy.nan, "f4")
-trace = {"tokens": numpy.array(job["tokens"]), "layers.0.out": rows}
-safetensors.numpy.save_file(trace, job["out"])
-with open(job["reply"], "w") as file:
-    json.dump({"id": job["id"], "status": "unsupported" if refuses else "done"}, file)
-"""
 
 
 @pytest.fixture
@@ -95,10 +82,3 @@ def test_too_few_taps_are_no_pass(certify):
     assert areas["fp8"]["summary"] == "incomplete: the trace lacks layers.0.out"
     assert (areas["fp8"]["status"], certificate["verdict"]) == ("not certified", None)
     assert {"q_proj", "out", "logits"} <= set(certificate["coverage"]["missing_taps"])
-
-
-def test_a_refusal_is_told_from_a_wrong_answer(certify):
-    for manner, expected in (("refuse", "refused"), ("answer", "silently wrong")):
-        command = (sys.executable, "-c", CARELESS, manner)
-        certificate, _ = certify(command, "--areas", "long-context", "--fail-fast", status=1)
-        assert certificate["long_contexts"] == expected
