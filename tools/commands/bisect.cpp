@@ -1,6 +1,5 @@
 #include "conformance/certify/bisect/bisect.hpp"
 
-#include "fixtures/custom_config.hpp"
 #include "fixtures/fixtures.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
@@ -40,17 +39,11 @@ std::vector<Token> prompt_of(const BisectArguments& arguments, const Model& mode
 /// A port needs a folder, so a model that is generated on demand is written out.
 Path checkpoint_of(const Model& model, const Path& parent) {
   if (!model.name.starts_with("synth:")) return model.name;
-  // The name is synth:SOURCE:SEED[:KEY=VALUE]…, and only the source may hold colons.
-  std::string source = model.name.substr(model.name.find(':') + 1);
-  std::vector<std::string> settings;
-  for (; source.find('=', source.rfind(':')) != source.npos; source.resize(source.rfind(':'))) {
-    settings.push_back(source.substr(source.rfind(':') + 1));
-  }
-  source.resize(source.rfind(':'));
-  Path folder = parent / fmt::format("{}{}-seed{}", Path(source).stem().string(),
-                                     settings.empty() ? "" : "-custom", seed_of(model));
-  write_synthetic(customize_config(source_config(source), settings, model.name).text,
-                  seed_of(model), folder);
+  const std::string& config = synthetic_config(model);
+  // Names can hold paths and settings, so the config's hash tells such models apart.
+  Path folder = parent / fmt::format("model-{:08x}-seed{}",
+                                     std::hash<std::string>()(config) & 0xFFFFFFFF, seed_of(model));
+  write_synthetic(config, seed_of(model), folder);
   return folder;
 }
 

@@ -44,14 +44,9 @@ Source Source::open(const std::string& name) {
   if (!name.starts_with("synth:") && std::filesystem::is_directory(name)) {
     return open(name, read_listing(name));
   }
-  const Model model = open_model(name);  // named synth:FIXTURE:SEED
-  const std::size_t start = model.name.find(':') + 1;
-  const std::string fixture = model.name.substr(start, model.name.rfind(':') - start);
+  const Model model = open_model(name);
   const Json metadata{{"synthetic_seed", seed_of(model)}};
-  return {{},
-          {std::string(fixture_config(fixture)), metadata.dump(), index_by_layer(model)},
-          nullptr,
-          model};
+  return {{}, {synthetic_config(model), metadata.dump(), index_by_layer(model)}, nullptr, model};
 }
 
 Source Source::open(const Path& folder, Listing listing) {

@@ -45,6 +45,14 @@ def test_a_customised_model_records_and_checks_as_exact(step5, tmp_path, save):
         assert file.read_bytes() == (tmp_path / "copy" / file.name).read_bytes()
 
 
+def test_a_customised_model_converts_and_synth_leaves_the_result_alone(step5, tmp_path):
+    name = ":".join(["synth:mini:3", *SMALL, "num_hidden_layers=5"])
+    step5("convert", "--model", name, "--out", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["text_config"]["num_hidden_layers"] == 5
+    assert "another checkpoint's files" in step5.refusal("synth", "mini", "--out", tmp_path)
+
+
 def test_keys_that_restate_a_setting_follow_it(config_with):
     text = config_with("head_dim=64", "text_config.num_experts_per_tok=2", "num_provider_groups=1")[
         "text_config"
