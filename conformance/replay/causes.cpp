@@ -77,12 +77,28 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
     return times * after.total(among).squared_error <= failure.total(among).squared_error;
   };
 
-  const auto fits = [&](Suspect& suspect) {
-    std::vector<const Variant*> variants{suspect.variant};
+  const auto with_background = [&](const Suspect& suspect) {
+    std::vector<const Variant*> variants;
+    if (suspect.variant != nullptr) variants.push_back(suspect.variant);
     for (const Suspect& other : background) {
       if (other.fault != suspect.fault) variants.push_back(other.variant);
     }
-    const Variant supposed = together(variants);
+    return together(variants);
+  };
+  // On top of other faults, a new one must account for most of what they leave.
+  std::optional<double> background_error;
+  const auto adds_to_background = [&](const Suspect& suspect, const Judgement& after) {
+    if (background.empty() || std::ranges::count(background, suspect.fault, &Suspect::fault) > 0)
+      return true;
+    if (!background_error) {
+      const Variant others = with_background({});
+      background_error = judge(replay_, node, failing, {&others}).total().squared_error;
+    }
+    return 2 * after.total(failing).squared_error < *background_error;
+  };
+
+  const auto fits = [&](Suspect& suspect) {
+    const Variant supposed = with_background(suspect);
     const Scenario scenario{&supposed, tolerance};
     const bool is_strict = tolerance == oracle::Tolerance::conformant;
     const Judgement screened = compare(replay_, node, few, scenario);
@@ -91,6 +107,7 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
 
     // Across a gap, some failing rows may be flips that the search gave up on.
     const Judgement after = judge(replay_, node, rows, scenario);
+    if (!adds_to_background(suspect, after)) return false;
     const Index unmended = rows_left(after, failing);
     suspect.rows_left = std::ssize(after.failing);
     suspect.error = across_gap ? after.total().squared_error : 0;
@@ -98,9 +115,9 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
       return 4 * std::max(unmended, suspect.rows_left) <= std::ssize(failing) &&
              (is_strict || reduces_error(after, failing, decisive));
     }
-    // Ties in a coarse quantiser widen its bounds, so a few values can pass it by chance.
+    // Wider room, or ties in a coarse quantiser, let a few values pass by chance.
     return unmended == 0 &&
-           (!is_strict || reduces_error(after, failing, suspect.rows_left > 0 ? 4 : 1));
+           reduces_error(after, failing, is_strict && suspect.rows_left == 0 ? 1 : 4);
   };
 
   std::vector<Suspect> confirmed;

@@ -9,7 +9,7 @@
 namespace step5 {
 namespace {
 
-constexpr std::string_view style = R"(
+constexpr std::string_view style_sheet = R"(
 :root { color-scheme: light dark; --line: #8884; --exact: #2e7d5b; --conformant: #8fcfae;
         --approximate: #f0b429; --wrong: #d1342f; }
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto 16rem; max-width: 72rem; padding: 0 1rem; }
@@ -153,7 +153,7 @@ std::string html_report(const Report& report, Verdict required) {
 {8}{9}{10}{11}{12}
 </html>
 )",
-                     name_of(report.verdict), style,
+                     name_of(report.verdict), style_sheet,
                      report.verdict <= required ? "Passed" : "Failed", escaped(report.trace),
                      escaped(report.model), report.taps.size(), report.tokens, name_of(required),
                      summary, map_of(report), drift_of(report), coverage_of(report),

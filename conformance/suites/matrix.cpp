@@ -46,7 +46,7 @@ Report Trial::check(const port::Run& values, const port::TapFilter& keeps) const
 bool Detection::is_pinpointed() const {
   const std::optional<Finding>& first = with_all_taps.first;
   if (!tap || !first || first->id != *tap) return false;
-  if (fault == nullptr) return first->positions.front() == position;
+  if (fault == nullptr) return first->positions.front() == position && first->causes.empty();
   return first->verdict == fault->verdict && !first->causes.empty() &&
          first->causes.front() == fault;
 }

@@ -37,7 +37,7 @@ struct Detection {
   Sighting with_all_taps;
   Sighting with_layer_outputs;
 
-  /// The right tap and verdict, and the cause or, for a local fault, the position.
+  /// The right tap and verdict, and the cause or, for a local fault, the position and no cause.
   bool is_pinpointed() const;
   /// From layer outputs alone.
   bool is_in_right_layer() const;
