@@ -91,8 +91,8 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
     if (background.empty() || std::ranges::count(background, suspect.fault, &Suspect::fault) > 0)
       return true;
     if (!background_error) {
-      const Variant others = with_background({});
-      background_error = judge(replay_, node, failing, {&others}).total().squared_error;
+      const Variant alone = with_background({});
+      background_error = judge(replay_, node, failing, {&alone}).total().squared_error;
     }
     return 2 * after.total(failing).squared_error < *background_error;
   };
