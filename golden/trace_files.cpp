@@ -4,25 +4,6 @@
 #include "ref_cpu/base/error.hpp"
 
 namespace step5 {
-namespace {
-
-namespace fs = std::filesystem;
-
-std::vector<Path> files_of(const Path& path) {
-  if (!fs::is_directory(path)) return {path};
-  std::vector<Path> files;
-  for (const auto& entry : fs::directory_iterator(path)) {
-    const bool hidden = entry.path().filename().string().starts_with('.');
-    if (entry.path().extension() == ".safetensors" && !hidden) files.push_back(entry.path());
-  }
-  if (files.empty()) {
-    throw InputError("{}: has no .safetensors file, expected a trace", path.string());
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
-}  // namespace
 
 std::vector<Index> read_integers(const SafetensorsFile& file, const StoredTensor& tensor) {
   if (!is_float(tensor.spec.type)) return tensor.integers();
@@ -55,7 +36,10 @@ std::optional<std::vector<Index>> TraceTensor::positions(Index rows, Index total
 }
 
 TraceFiles::TraceFiles(Path path, Index layers) : path_(std::move(path)) {
-  for (const Path& file : files_of(path_)) add_file(file, layers);
+  const std::vector<Path> files = safetensors_in(path_);
+  if (files.empty())
+    throw InputError("{}: has no .safetensors file, expected a trace", path_.string());
+  for (const Path& file : files) add_file(file, layers);
   if (tokens_from_.empty()) {
     throw InputError("{}: tensor tokens is missing, expected the input ids", path_.string());
   }

@@ -57,7 +57,7 @@ Rows compute(const Style& style, const Recipe& recipe, const std::vector<Rows>& 
     }
   };
   Rows result = std::visit(unrounded, recipe.op);
-  const oracle::Format output = recipe.actual(recipe.output);
+  const oracle::Format output = recipe.actual_output();
   for (float& x : result.values()) x = static_cast<float>(output.round(x));
   return result;
 }

@@ -79,9 +79,7 @@ class ProfileReader {
     }
     if (field.has("scale")) result.scale = format(field["scale"], {"f32", "f16", "bf16", "e4m3"});
     if (field.has("scale_rounded_first")) {
-      const JsonField first = field["scale_rounded_first"];
-      if (!first.value().is_boolean()) first.fail("true or false");
-      result.codes_follow_rounding = first.value().get<bool>();
+      result.codes_follow_rounding = field["scale_rounded_first"].boolean();
     }
     if (field.has("global_scale")) {
       if (result.is_none()) field["type"].fail("a narrow type, to go with global_scale");

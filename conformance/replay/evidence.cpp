@@ -57,7 +57,11 @@ Estimates Evidence::usable_rows(NodeId node, const Positions& positions) const {
 }
 
 Demand Evidence::gaps_before(NodeId target, const Positions& positions) const {
-  return graph_.gaps_before({{target, positions}},
+  return gaps_before(Demand{{target, positions}});
+}
+
+Demand Evidence::gaps_before(const Demand& targets) const {
+  return graph_.gaps_before(targets,
                             [this](NodeId node) -> const Positions& { return known(node); });
 }
 

@@ -34,6 +34,7 @@ class Evidence {
 
   /// The rows that the trace lacks on the way to these rows of `target`.
   Demand gaps_before(NodeId target, const Positions& positions) const;
+  Demand gaps_before(const Demand& targets) const;
 
   /// Those of the node's rows whose every input is in the trace. The embedding counts as such,
   /// since it follows exactly from the tokens.

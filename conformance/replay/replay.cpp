@@ -108,8 +108,7 @@ class Replay::Pass {
 
 Replay::Replay(const Evidence& evidence, const Demand& targets)
     : evidence_(evidence),
-      plan_(evidence.graph().gaps_before(
-          targets, [&](NodeId node) -> const Positions& { return evidence.known(node); })),
+      plan_(evidence.gaps_before(targets)),
       baseline_(std::make_unique<Pass>(*this)) {
   std::erase_if(plan_,
                 [&](const auto& gap) { return !is_carried(evidence.graph()[gap.first].id.tap); });

@@ -80,7 +80,7 @@ bool Tally::flips_too_often() const {
 RowScore score_values(const Arithmetic& a, std::span<const Uncertain> expected,
                       std::span<const float> found, Format storage, bool across_gap) {
   const bool strict = a.tolerance == Tolerance::conformant;
-  const Format output = a.recipe.actual(a.recipe.output);
+  const Format output = a.recipe.actual_output();
   RowScore score;
   Tally& tally = score.tally;
   tally.rows = 1;

@@ -20,11 +20,6 @@ double number_in(const JsonField& parent, const std::string& key) {
   return parent.has(key) ? parent[key].number() : NAN;
 }
 
-bool truth_in(const JsonField& field) {
-  if (!field.value().is_boolean()) field.fail("true or false");
-  return field.value().get<bool>();
-}
-
 Verdict verdict_in(const JsonField& field) {
   for (const Verdict verdict :
        {Verdict::exact, Verdict::conformant, Verdict::approximate, Verdict::wrong}) {
@@ -64,7 +59,7 @@ Finding finding_in(const JsonField& json, Index layers) {
           .positions = each_of(json["positions"], count_in),
           .causes = each_of(json["causes"], fault_in),
           .on_top_of = each_of(json["on_top_of"], fault_in),
-          .is_non_finite = truth_in(json["non_finite"]),
+          .is_non_finite = json["non_finite"].boolean(),
           .element = each_of(json["element"], count_in),
           .expected = number_in(json, "expected"),
           .found = number_in(json, "found"),
@@ -80,7 +75,7 @@ TapResult result_in(const JsonField& json, Index layers) {
           .tap = json["tap"].string(),
           .verdict = verdict_in(json["verdict"]),
           .rows = count_in(json["rows"]),
-          .across_gap = truth_in(json["across_gap"]),
+          .across_gap = json["across_gap"].boolean(),
           .relative_error = number_in(json, "relative_error"),
           .share_differing = number_in(json, "share_differing"),
           .flips = count_in(json["flips"]),
@@ -90,13 +85,13 @@ TapResult result_in(const JsonField& json, Index layers) {
 
 FaultTrial trial_in(const JsonField& json) {
   return {fault_in(json["fault"]),      each_of(json["add"], kind_in),
-          count_in(json["tries"]),      truth_in(json["ruled_out"]),
-          truth_in(json["behind_gap"]), truth_in(json["lacks_weight"])};
+          count_in(json["tries"]),      json["ruled_out"].boolean(),
+          json["behind_gap"].boolean(), json["lacks_weight"].boolean()};
 }
 
 WeightError weight_error_in(const JsonField& json) {
   return {json["tensor"].string(), number_in(json, "relative_error"),
-          truth_in(json["implausible"])};
+          json["implausible"].boolean()};
 }
 
 }  // namespace

@@ -39,8 +39,7 @@ Shard parse_shard(const std::string& text) {
 
 std::vector<Demand> independent_spans(const Evidence& evidence, const Demand& targets) {
   const Graph& graph = evidence.graph();
-  const Demand gaps = graph.gaps_before(
-      targets, [&](NodeId node) -> const Positions& { return evidence.known(node); });
+  const Demand gaps = evidence.gaps_before(targets);
   std::vector<Demand> spans;
   Index layer = 0;  // the embedding goes with the first
   for (const auto& [node, rows] : targets) {

@@ -29,8 +29,7 @@ class Surveyor {
       : evidence_(evidence), graph_(evidence.graph()), overlay_(overlay_of(graph_.model())) {}
 
   WeightNeeds survey(const Demand& targets) {
-    Demand work = graph_.gaps_before(
-        targets, [&](NodeId node) -> const Positions& { return evidence_.known(node); });
+    Demand work = evidence_.gaps_before(targets);
     for (const auto& [node, rows] : targets) work[node] = united(work[node], rows);
 
     for (const auto& [node, rows] : work) {

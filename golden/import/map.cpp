@@ -43,11 +43,6 @@ std::vector<Index> integer_list(const JsonField& field, Index least) {
   return list;
 }
 
-bool boolean_of(const JsonField& field, std::string_view expected = "true or false") {
-  if (!field.value().is_boolean()) field.fail(expected);
-  return field.value();
-}
-
 NamePattern pattern_of(const JsonField& field) {
   const std::optional<NamePattern> pattern = NamePattern::parse(field.string());
   if (!pattern)
@@ -70,7 +65,7 @@ void parse_layout(const JsonField& field, Source& source) {
   if (!field.has("transpose")) return;
   const JsonField transpose = field["transpose"];
   if (!transpose.value().is_array()) {
-    source.exchanges_axes = boolean_of(transpose, "true, or an order of axes such as [1, 0, 2]");
+    source.exchanges_axes = transpose.boolean("true, or an order of axes such as [1, 0, 2]");
     return;
   }
   source.axis_order = integer_list(transpose, 0);
@@ -182,7 +177,7 @@ Rule parse_rule(const JsonField& field, const std::string& origin, const Source&
       field["plus"].fail("{layer} in both addends or in neither");
   }
   if (field.has("positions")) rule.placement = parse_placement(field["positions"], rule.source);
-  if (field.has("optional")) rule.optional = boolean_of(field["optional"]);
+  if (field.has("optional")) rule.optional = field["optional"].boolean();
   return rule;
 }
 

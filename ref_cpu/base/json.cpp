@@ -110,6 +110,11 @@ double JsonField::number() const {
   return value_->get<double>();
 }
 
+bool JsonField::boolean(std::string_view expected) const {
+  if (!value_->is_boolean()) fail(expected);
+  return value_->get<bool>();
+}
+
 std::string JsonField::string() const {
   if (!value_->is_string()) fail("a string");
   return value_->get<std::string>();

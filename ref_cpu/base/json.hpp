@@ -34,6 +34,7 @@ class JsonField {
   Index list_size() const;
   Index integer(Index least, Index most) const;
   double number() const;
+  bool boolean(std::string_view expected = "true or false") const;
   std::string string() const;
 
   [[noreturn]] void fail(std::string_view expected) const;

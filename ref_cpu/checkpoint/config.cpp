@@ -201,6 +201,11 @@ void parse_quantization(const JsonField& quantization, Config& config) {
 
 }  // namespace
 
+bool declares_fp8(const Config& config, const std::string& tensor) {
+  const std::string module = tensor.substr(0, tensor.find(".moe.")) + ".moe.experts.w13_weight";
+  return config.quantized && !config.unconverted_modules.contains(module);
+}
+
 Config parse_config(std::string_view source, const std::string& origin) {
   const Json json = parse_json_object(source, origin);
   const JsonField top(json, origin);

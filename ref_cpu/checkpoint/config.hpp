@@ -72,6 +72,9 @@ struct Config {
   bool has_nvfp4 = false;
 };
 
+/// Whether `quantization_config` makes FP8 of the experts that a tensor of this name belongs to.
+bool declares_fp8(const Config& config, const std::string& tensor);
+
 /// Parses config.json. Refuses a config that contradicts itself or asks for another architecture,
 /// with an InputError that starts with `origin`.
 Config parse_config(std::string_view source, const std::string& origin);

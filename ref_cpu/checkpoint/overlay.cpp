@@ -55,17 +55,6 @@ std::string scaled_tensor(const std::string& name) {
   return at == name.npos ? name : name.substr(0, at + weight.size());
 }
 
-std::vector<Path> safetensors_in(const Path& path) {
-  if (!std::filesystem::is_directory(path)) return {path};
-  std::vector<Path> files;
-  for (const auto& entry : std::filesystem::directory_iterator(path)) {
-    const bool is_hidden = entry.path().filename().string().starts_with('.');
-    if (entry.path().extension() == ".safetensors" && !is_hidden) files.push_back(entry.path());
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
 Matrix rows_of(Matrix matrix, Index first, Index rows) {
   matrix.data = matrix.row_bytes(first);
   matrix.rows = rows;
@@ -185,8 +174,7 @@ bool Overlay::supplies_every_expert(const std::string& stack) const {
 bool Overlay::replaces_fp8(const std::string& stack) const {
   if (!supplies(stack) || supplies(stack + std::string(scales_suffix))) return false;
   if (base_) return base_stacks_.at(stack).is_fp8();
-  const std::string module = stack.substr(0, stack.find(".moe.")) + ".moe.experts.w13_weight";
-  return config_.quantized && !config_.unconverted_modules.contains(module);
+  return declares_fp8(config_, stack);
 }
 
 bool Overlay::contains(const std::string& name) const {

@@ -178,6 +178,17 @@ void SafetensorsWriter::commit() {
   file_.commit();
 }
 
+std::vector<Path> safetensors_in(const Path& path) {
+  if (!std::filesystem::is_directory(path)) return {path};
+  std::vector<Path> files;
+  for (const auto& entry : std::filesystem::directory_iterator(path)) {
+    const bool is_hidden = entry.path().filename().string().starts_with('.');
+    if (entry.path().extension() == ".safetensors" && !is_hidden) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
 std::string printable(std::string_view text) {
   std::string result;
   for (const char c : text) {

@@ -87,6 +87,9 @@ class SafetensorsWriter {
   std::map<std::string, Extent> extents_;
 };
 
+/// The file itself, or a folder's .safetensors files that are not hidden, sorted.
+std::vector<Path> safetensors_in(const Path& path);
+
 /// The text with control characters escaped, for names that come from a file.
 std::string printable(std::string_view text);
 

@@ -54,7 +54,7 @@ std::optional<Rows> expected_rows(const Evidence& evidence, NodeId node, const P
   const oracle::Estimates estimates = replay.predict(node, rows, {});
   Rows expected(rows, estimates.width());
   std::ranges::transform(estimates.values(), expected.values().begin(), [&](oracle::Uncertain x) {
-    return static_cast<float>(recipe.actual(recipe.output).round(x.value));
+    return static_cast<float>(recipe.actual_output().round(x.value));
   });
   return expected;
 }

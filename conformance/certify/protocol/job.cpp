@@ -145,8 +145,7 @@ Reply parse_reply(std::string_view text, const Path& path) {
   }
   const std::string weights = optional_text(top, "weights");
   if (!weights.empty()) reply.weights = path.parent_path() / weights;
-  if (top.has("more") && !top["more"].value().is_boolean()) top["more"].fail("true or false");
-  reply.more = top.has("more") && top["more"].value().get<bool>();
+  reply.more = top.has("more") && top["more"].boolean();
   return reply;
 }
 

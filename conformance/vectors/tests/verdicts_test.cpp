@@ -52,8 +52,7 @@ Tensor simulated(const Case& problem, const port::Style& style, const Variant* f
       }
     };
     rows.front() = std::visit(compute, recipe.op);
-    for (float& x : rows.front().values())
-      x = static_cast<float>(recipe.actual(recipe.output).round(x));
+    for (float& x : rows.front().values()) x = static_cast<float>(recipe.actual_output().round(x));
   }
   return Tensor::of(DType::f32, task.output_shape(), rows.front().values());
 }
