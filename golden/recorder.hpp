@@ -32,6 +32,7 @@ class Recorder : public TapSink {
 
   bool wants(TapId tap, Index position) const override;
   void take(TapId tap, const Rows& rows) override;
+  bool may_want(TapId tap) const override { return taps_.contains(tap); }
 
   /// Commits the trace. `logits` is what the engine returned.
   Digest finish(std::span<const float> logits);

@@ -18,7 +18,7 @@ endif()
 
 # Machine code for Hopper, and PTX that the driver compiles for any other card from Ampere on.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES "90-real;80-virtual" CACHE STRING "CUDA architectures")
+  set(CMAKE_CUDA_ARCHITECTURES "90a-real;80-virtual" CACHE STRING "CUDA architectures")
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
@@ -27,9 +27,8 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's CMake does not know nvcc's 
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-add_library(step5_kernels OBJECT
-  kernels/attention.cu kernels/dot16.cu kernels/elementwise.cu kernels/indexer.cu kernels/norms.cu
-  kernels/product.cu kernels/routing.cu kernels/selector.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS kernels/*.cu)
+add_library(step5_kernels OBJECT ${kernels})
 target_include_directories(step5_kernels PRIVATE ${PROJECT_SOURCE_DIR})
 set_target_properties(step5_kernels PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON UNITY_BUILD OFF)
@@ -39,10 +38,8 @@ target_compile_options(step5_kernels PRIVATE
   --extended-lambda)
 
 # The objects are listed as plain files, so that programs elsewhere link as ordinary C++.
-add_library(step5_cuda $<TARGET_OBJECTS:step5_kernels>
-  memory/history.cpp memory/rotations.cpp memory/stream.cpp memory/tensor.cpp memory/weights.cpp
-  engine/attention_ops.cpp engine/device.cpp engine/engine.cpp engine/evaluator.cpp
-  engine/expert_ops.cpp engine/probe.cpp engine/row_ops.cpp engine/score_watch.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS bench/*.cpp engine/*.cpp kernels/*.cpp memory/*.cpp)
+add_library(step5_cuda $<TARGET_OBJECTS:step5_kernels> ${sources})
 set_target_properties(step5_cuda PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(step5_cuda PUBLIC step5_fixtures PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 

@@ -14,12 +14,14 @@ class NoTaps : public TapSink {
  public:
   bool wants(TapId /*tap*/, Index /*position*/) const override { return false; }
   void take(TapId /*tap*/, const Rows& /*rows*/) override {}
+  bool may_want(TapId /*tap*/) const override { return false; }
 };
 
 }  // namespace
 
 Positions TapSink::wanted_among(TapId tap, const Positions& positions) const {
   Positions wanted;
+  if (!may_want(tap)) return wanted;
   for (const Index position : positions) {
     if (wants(tap, position)) wanted.push_back(position);
   }
@@ -52,6 +54,23 @@ std::vector<float> Engine::feed(std::span<const Token> tokens, std::span<const I
 
 std::vector<float> Engine::feed(std::span<const Token> tokens, TapSink* sink) {
   return feed(tokens, std::array<Index, 1>{std::ssize(tokens)}, sink);
+}
+
+std::vector<float> Engine::run_whole(std::span<const Token> tokens, std::span<const Index> passes,
+                                     TapSink* sink, const Resumption& from) {
+  if (from.layer < 0 || from.layer > std::ssize(model_.layers) ||
+      (from.layer > 0) != static_cast<bool>(from.residual)) {
+    throw InputError("{}: cannot resume at layer {}, expected 1 to {} and the residual before it",
+                     model_.name, from.layer, model_.layers.size());
+  }
+  reset();
+  whole_run_ = &from;
+  const auto leave = [](Engine* engine) {
+    engine->whole_run_ = nullptr;
+    engine->reset();
+  };
+  const std::unique_ptr<Engine, decltype(leave)> on_exit(this);
+  return feed(tokens, passes, sink);
 }
 
 void Engine::reset() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 #include "ref_cpu/checkpoint/model.hpp"
@@ -19,8 +20,17 @@ class TapSink {
 
   virtual bool wants(TapId tap, Index position) const = 0;
   virtual void take(TapId tap, const Rows& rows) = 0;
+  /// False spares the engine asking wants() at every position.
+  virtual bool may_want(TapId /*tap*/) const { return true; }
 
   Positions wanted_among(TapId tap, const Positions& positions) const;
+};
+
+/// Where a run takes up the work of an earlier one.
+struct Resumption {
+  Index layer = 0;  ///< the first to run; the number of layers if only the logits are left
+  /// `out` of the layer before. Without it the run starts from the tokens.
+  std::function<Rows(const Positions&)> residual;
 };
 
 /// Runs one sequence and keeps its caches. The model must outlive the engine.
@@ -39,6 +49,11 @@ class Engine {
   /// In one pass.
   std::vector<float> feed(std::span<const Token> tokens, TapSink* sink = nullptr);
 
+  /// Runs a new sequence that nothing will follow. Each layer is finished for all tokens before the
+  /// next begins, and its caches are then dropped, so memory does not grow with the layers.
+  std::vector<float> run_whole(std::span<const Token> tokens, std::span<const Index> passes,
+                               TapSink* sink = nullptr, const Resumption& from = {});
+
   /// Starts a new sequence. Weights stay loaded.
   void reset();
 
@@ -50,9 +65,13 @@ class Engine {
   virtual std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) = 0;
   virtual void clear_caches() = 0;
 
+  /// Null unless advance() works for run_whole().
+  const Resumption* whole_run() const { return whole_run_; }
+
  private:
   const Model& model_;
   Index position_ = 0;
+  const Resumption* whole_run_ = nullptr;
 };
 
 /// The first `prefill` tokens in passes of at most `chunk`, and the rest one by one.

@@ -62,11 +62,16 @@ class HostEngine : public Engine {
   std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
     const Index layers = std::ssize(model().layers);
     std::vector<Rows> residuals = passes;
-    for (Index layer = -1; layer < layers; ++layer) {
+    const bool resumed = whole_run() != nullptr && whole_run()->layer > 0;
+    if (resumed) {
+      for (Rows& r : residuals) r = whole_run()->residual(r.positions());
+    }
+    for (Index layer = resumed ? whole_run()->layer : -1; layer < layers; ++layer) {
       HostExecutor run(model(), layer, evaluate_, caches_, sink);
       for (Rows& r : residuals) {
         r = layer < 0 ? run_embed(run, model(), r) : run_layer(run, model(), layer, r);
       }
+      if (whole_run() != nullptr) clear_caches();
     }
 
     HostExecutor run(model(), layers, evaluate_, caches_, sink);

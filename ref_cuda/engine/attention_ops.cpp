@@ -3,6 +3,8 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/engine/device_ops.hpp"
+#include "ref_cuda/kernels/attention/attention.hpp"
+#include "ref_cuda/kernels/indexer/indexer.hpp"
 
 namespace step5::cuda {
 namespace {

@@ -3,6 +3,7 @@
 
 #include "ref_cpu/model/ops.hpp"
 #include "ref_cuda/engine/score_watch.hpp"
+#include "ref_cuda/kernels/attention/attention.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
 #include "ref_cuda/memory/rotations.hpp"
 #include "ref_cuda/memory/weights.hpp"

@@ -7,8 +7,7 @@ Tensor DeviceOps::operator()(const RouterLogits& op, const Tensor& x) {
   require_shape(x, x.rows(), op.weight.spec.columns());
   Tensor y = result_for(x, op.weight.spec.rows(), DType::f32);
   const PaddedRows input = operand(x, op.weight.spec.columns());
-  kernels::router_logits(queue(), {weights_.matrix(op.weight), input, x.rows(), x.width, y.width},
-                         y.f32());
+  kernels::router_logits(queue(), {input, x.rows(), x.width}, weights_.matrix(op.weight), y.f32());
   return y;
 }
 
@@ -35,35 +34,13 @@ Tensor DeviceOps::operator()(const ExpertLinear& op, const Tensor& x, const Tens
   const Index uses_per_input = x.width == inputs ? ids.width : 1;
   require_shape(x, ids.rows(), ids.width / uses_per_input * inputs);
 
-  PaddedRows input;
-  Memory input_scales;
-  if (op.stack.is_fp8()) {
-    const Index rows = uses / uses_per_input;
-    const Index blocks = ceil_div(inputs, fp8_block);
-    input.pitch = blocks * fp8_block * size_of(DType::bf16);
-    input.memory = stream_.allocate(rows * input.pitch);
-    input_scales = stream_.allocate(rows * blocks * size_of(DType::f32));
-    kernels::quantize(queue(), x.bf16(), rows, inputs, input.memory.as<Bf16>(),
-                      input_scales.as<float>());
-  } else {
-    input = operand(x, inputs);
-  }
-
-  const ResidentWeights::Stack stack = weights_.stack(op.stack);
-  const Memory sorted_uses = stream_.allocate(uses * sizeof(int));
-  const Memory batches = stream_.allocate(uses * sizeof(kernels::Batch));
+  const PaddedRows input = operand(x, inputs);
   Tensor y = result_for(x, ids.width * op.stack.outputs());
-  kernels::expert_linear(queue(),
-                         {stack.values, input, uses, inputs, op.stack.outputs(),
-                          weights_.global_scales(op.stack.values)},
-                         {.count = op.stack.values.spec.shape[0],
-                          .ids = ids.i32(),
-                          .uses_per_input = static_cast<int>(uses_per_input),
-                          .weight_scales = stack.scales,
-                          .input_scales = input_scales.as<float>(),
-                          .sorted_uses = sorted_uses.as<int>(),
-                          .batches = batches.as<kernels::Batch>()},
-                         y.bf16());
+  const kernels::Projection projection{weights_.stack(op.stack), y.bf16()};
+  kernels::expert_linear(
+      queue(), {input, uses / uses_per_input, inputs},
+      {op.stack.values.spec.shape[0], ids.i32(), static_cast<int>(uses_per_input)},
+      {&projection, 1});
   return y;
 }
 

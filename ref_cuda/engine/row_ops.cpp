@@ -13,7 +13,8 @@ void require_shape(const Tensor& x, Index rows, Index width) {
 Tensor DeviceOps::operator()(const Embed& op, const Tensor& tokens) {
   require_shape(tokens, tokens.rows(), 1);
   Tensor y = result_for(tokens, op.table.spec.columns());
-  kernels::embed(queue(), weights_.matrix(op.table), tokens.i32(), y.rows(), y.width, y.bf16());
+  kernels::embed(queue(), weights_.matrix(op.table).values, tokens.i32(), y.rows(), y.width,
+                 y.bf16());
   return y;
 }
 
@@ -57,10 +58,8 @@ Tensor DeviceOps::operator()(const Linear& op, const Tensor& x) {
   require_shape(x, x.rows(), op.weight.spec.columns());
   Tensor y = result_for(x, op.weight.spec.rows());
   const PaddedRows input = operand(x, op.weight.spec.columns());
-  kernels::linear(queue(),
-                  {weights_.matrix(op.weight), input, x.rows(), x.width, y.width,
-                   weights_.global_scales(op.weight)},
-                  y.bf16());
+  const kernels::Projection projection{weights_.matrix(op.weight), y.bf16()};
+  kernels::linear(queue(), {input, x.rows(), x.width}, {&projection, 1});
   return y;
 }
 

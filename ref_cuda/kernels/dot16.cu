@@ -9,6 +9,7 @@ namespace {
 template <class Mma>
 __global__ void dot16_kernel(const float* acc, const Bf16* a, const Bf16* b, Index count,
                              float* y) {
+  begin_kernel();
   const Index item = warp_item();
   if (item >= count) return;
   const auto* a_pairs = reinterpret_cast<const std::uint32_t*>(a + item * dot16_width);
@@ -22,7 +23,22 @@ __global__ void dot16_kernel(const float* acc, const Bf16* a, const Bf16* b, Ind
   if (lane_id() == item % warp_size) y[item] = sums.values[item / warp_size % 4];
 }
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__device__ int compiled_for_hopper = 1;
+#else
+__device__ int compiled_for_hopper = 0;
+#endif
+
 }  // namespace
+
+bool has_hopper_code() {
+  static const bool has = [] {
+    int value = 0;
+    check(cudaMemcpyFromSymbol(&value, compiled_for_hopper, sizeof value), "reading device code");
+    return value != 0;
+  }();
+  return has;
+}
 
 void dot16_steps(const Queue& queue, const float* acc, const Bf16* a, const Bf16* b, Index count,
                  float* y) {

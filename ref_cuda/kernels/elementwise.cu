@@ -48,6 +48,7 @@ namespace {
 /// A warp for each head, so that the sigmoid is not redone for every element.
 __global__ void gate_kernel(const Bf16* __restrict__ x, const Bf16* gates, Index heads, int dim,
                             Bf16* __restrict__ y) {
+  begin_kernel();
   const Index head = warp_item();
   if (head >= heads) return;
   const float gate = gates[head];
@@ -57,7 +58,20 @@ __global__ void gate_kernel(const Bf16* __restrict__ x, const Bf16* gates, Index
   }
 }
 
+__global__ void read_kernel(const uint4* chunks, Index count) {
+  await_inputs();
+  const Index i = Index{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i >= count) return;
+  asm volatile(
+      "{ .reg .b32 a, b, c, d; ld.volatile.global.v4.b32 {a, b, c, d}, [%0]; }" ::"l"(chunks + i));
+}
+
 }  // namespace
+
+void read_through(const Queue& queue, std::byte* data, Index bytes) {
+  const Index count = bytes / chunk_bytes;
+  launch(queue, {ceil_div(count, 512), 512}, read_kernel, reinterpret_cast<uint4*>(data), count);
+}
 
 void gate_heads(const Queue& queue, const Bf16* x, const Bf16* gates, Index heads, Index dim,
                 Bf16* y) {

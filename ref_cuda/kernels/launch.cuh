@@ -36,10 +36,34 @@ __device__ inline void require_finite(float score, Index position, Alarm alarm) 
   if (!is_finite(score)) atomicMin(alarm.word, alarm.check << 32 | position);
 }
 
+// On Hopper a kernel may start while those before it still run, which hides the gaps between the
+// short kernels of a decode step. Until await_inputs() it may read weights that never change, and
+// nothing else, and it may write nothing to global memory. Every block must call it, since the
+// next kernel waits for this one alone.
+
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The next kernel may start once every block has called this, or has ended.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// The first line of a kernel that has nothing to fetch ahead.
+__device__ inline void begin_kernel() {
+  admit_next_kernel();
+  await_inputs();
+}
+
 /// The block's dynamic shared memory.
 template <class Layout>
 __device__ Layout& shared_memory() {
-  extern __shared__ __align__(128) std::byte dynamic_shared[];
+  extern __shared__ __align__(1024) std::byte dynamic_shared[];
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 
@@ -47,6 +71,7 @@ struct Grid {
   Index blocks;
   int threads;
   std::size_t shared_bytes = 0;
+  int cluster = 1;  ///< blocks in a cluster; more than one on Hopper only
 };
 
 /// An empty grid is no work rather than an error.
@@ -61,10 +86,19 @@ void launch(const Queue& queue, Grid grid, void (*kernel)(Parameters...),
                                static_cast<int>(grid.shared_bytes)),
           "reserving shared memory");
   }
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
-                                  .stream = queue.stream};
+                                  .stream = queue.stream,
+                                  .attrs = attributes,
+                                  .numAttrs = !queue.hopper      ? 0U
+                                              : grid.cluster > 1 ? 2U
+                                                                 : 1U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
@@ -79,6 +113,7 @@ constexpr int tabulate_threads = 256;
 
 template <int PerThread, class Element, class Formula>
 __global__ void tabulate_kernel(Element* y, Index count, Formula formula) {
+  begin_kernel();
   const Index first = Index{blockIdx.x} * (tabulate_threads * PerThread) + threadIdx.x;
   Element values[PerThread];
   // All loads come before the first store, so that they are in flight together.

@@ -17,6 +17,7 @@ __device__ float mean_of_lanes(float lane_sum, int width) {
 /// A block for each row. All warps fetch a stretch of it, and the first one adds it up.
 __global__ void __launch_bounds__(row_threads)
     rms_norm_kernel(Norm norm, Floats x, bool round_input, Bf16* __restrict__ y) {
+  begin_kernel();
   __shared__ float staged[stretch];
   __shared__ float factor;
   const int width = static_cast<int>(norm.width);
@@ -53,6 +54,7 @@ template <bool IsLayerNorm>
 __global__ void norm_rope_kernel(Norm norm, const Rotation* __restrict__ rotations, int pairs,
                                  const Bf16* __restrict__ x, Index rows, Index heads,
                                  Bf16* __restrict__ y) {
+  begin_kernel();
   const Index head = warp_item();
   if (head >= rows * heads) return;
   const int width = static_cast<int>(norm.width);

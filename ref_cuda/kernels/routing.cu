@@ -1,11 +1,8 @@
-// What surrounds the experts' products: choosing experts, sorting their uses, quantising their
-// inputs and adding up their outputs.
-#include "ref_cuda/kernels/widen.cuh"
+// What surrounds the experts' products: choosing experts, and adding up their outputs.
+#include "ref_cuda/kernels/launch.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
-
-constexpr int sort_threads = 1024;
 
 /// Higher for a better score, then for a lower id. No two are equal, whatever the scores are.
 __device__ std::uint64_t rank_of(float score, int expert) {
@@ -14,6 +11,7 @@ __device__ std::uint64_t rank_of(float score, int expert) {
 
 /// A warp for each row. Each slot takes the best rank below the previous slot's.
 __global__ void top_experts_kernel(Router router, RowPositions rows, Alarm alarm, int* ids) {
+  begin_kernel();
   float* scores = &shared_memory<float>();  // each lane reads only what it wrote
   const Index row = blockIdx.x;
   const int experts = static_cast<int>(router.experts);
@@ -37,69 +35,6 @@ __global__ void top_experts_kernel(Router router, RowPositions rows, Alarm alarm
   }
 }
 
-/// A counting sort in one block. Atomics decide the order, which no result depends on: a row's
-/// sums are the same wherever it stands in a tile.
-__global__ void __launch_bounds__(sort_threads)
-    sort_kernel(Experts experts, int uses, int batch_size, int batches) {
-  __shared__ int placed_uses;
-  __shared__ int placed_batches;
-  int* cursors = &shared_memory<int>();  // first each expert's count, then its next free place
-  if (threadIdx.x == 0) placed_uses = placed_batches = 0;
-  for (int expert = threadIdx.x; expert < experts.count; expert += sort_threads)
-    cursors[expert] = 0;
-  __syncthreads();
-
-  for (int use = threadIdx.x; use < uses; use += sort_threads) {
-    atomicAdd(&cursors[experts.ids[use]], 1);
-  }
-  __syncthreads();
-
-  for (int expert = threadIdx.x; expert < experts.count; expert += sort_threads) {
-    const int count = cursors[expert];
-    if (count == 0) continue;
-    const int first = atomicAdd(&placed_uses, count);
-    Batch* batch = experts.batches + atomicAdd(&placed_batches, (count - 1) / batch_size + 1);
-    for (int done = 0; done < count; done += batch_size) {
-      *batch++ = {expert, first + done, least(batch_size, count - done)};
-    }
-    cursors[expert] = first;
-  }
-  __syncthreads();
-
-  for (int use = threadIdx.x; use < uses; use += sort_threads) {
-    experts.sorted_uses[atomicAdd(&cursors[experts.ids[use]], 1)] = use;
-  }
-  for (int i = placed_batches + threadIdx.x; i < batches; i += sort_threads)
-    experts.batches[i] = {};
-}
-
-/// A warp for each block of 128.
-__global__ void quantize_kernel(const Bf16* x, Index rows, Index width, Bf16* y, float* scales) {
-  constexpr int per_lane = fp8_block / warp_size;
-  const Index blocks = ceil_div(width, fp8_block);
-  const Index item = warp_item();
-  if (item >= rows * blocks) return;
-  const Index first = item % blocks * fp8_block;
-  x += item / blocks * width + first;
-
-  float values[per_lane];
-  float largest = 0.0F;
-#pragma unroll
-  for (int i = 0; i < per_lane; ++i) {
-    const int k = i * warp_size + lane_id();
-    values[i] = first + k < width ? x[k] : 0.0F;
-    largest = maximum(largest, fabsf(values[i]));
-  }
-  const float scale = activation_scale(warp_maximum(largest));
-  if (lane_id() == 0) scales[item] = scale;
-#pragma unroll
-  for (int i = 0; i < per_lane; ++i) {
-    const int k = i * warp_size + lane_id();
-    y[item * fp8_block + widened_place(k)] =
-        Bf16(first + k < width ? quantize_activation(values[i], scale) : 0.0F);
-  }
-}
-
 }  // namespace
 
 void top_experts(const Queue& queue, Router router, RowPositions rows, Alarm alarm, int* ids) {
@@ -120,17 +55,6 @@ void router_weights(const Queue& queue, Router router, const int* ids, float sca
       total += share(ids[row * router.slots + slot]);
     return share(ids[use]) / (total + 1e-20F) * scale;
   });
-}
-
-void sort_by_expert(const Queue& queue, const Experts& experts, Index uses, int batch_size,
-                    Index batches) {
-  launch(queue, {1, sort_threads, experts.count * sizeof(int)}, sort_kernel, experts,
-         static_cast<int>(uses), batch_size, static_cast<int>(batches));
-}
-
-void quantize(const Queue& queue, const Bf16* x, Index rows, Index width, Bf16* y, float* scales) {
-  launch(queue, warp_for_each(rows * ceil_div(width, fp8_block)), quantize_kernel, x, rows, width,
-         y, scales);
 }
 
 void routed_sum(const Queue& queue, const Bf16* outputs, const float* weights, Index rows,

@@ -4,6 +4,8 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
+#include <memory>
 
 #include "ref_cpu/formats/numbers.hpp"
 
@@ -12,12 +14,24 @@ namespace step5::cuda {
 /// Throws an EnvironmentError that names `action`, unless `status` is success.
 void check(cudaError_t status, const char* action);
 
+/// Uninitialised device memory that may be dropped as soon as the work on it is queued.
+template <class Element>
+using Scratch = std::shared_ptr<Element>;
+
 /// Where kernels run, and what they need to know about it.
 struct Queue {
   cudaStream_t stream = nullptr;
   bool emulated = false;  ///< dot16 on the ordinary cores
   Index multiprocessors = 0;
   Index shared_bytes = 0;  ///< the most that one block may have
+  /// Whether the kernels written for sm_90a may run. Never when emulated.
+  bool hopper = false;
+  std::function<Scratch<std::byte>(Index bytes)> allocate;
+
+  template <class Element>
+  Scratch<Element> scratch(Index count) const {
+    return std::reinterpret_pointer_cast<Element>(allocate(count * Index{sizeof(Element)}));
+  }
 };
 
 class Bf16 {

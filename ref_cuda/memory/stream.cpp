@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cuda/kernels/kernels.hpp"
 
 namespace step5::cuda {
 namespace {
@@ -58,8 +59,12 @@ Stream::Stream(bool emulated) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(stream);
-  queue_ = {stream, emulated, attribute_of(device, cudaDevAttrMultiProcessorCount),
-            attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  queue_ = {stream,
+            emulated,
+            attribute_of(device, cudaDevAttrMultiProcessorCount),
+            attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            !emulated && kernels::has_hopper_code(),
+            [this](Index bytes) { return allocate(bytes).owner(); }};
 }
 
 Memory Stream::allocate(Index bytes) const {
@@ -83,8 +88,10 @@ void Stream::read(const Memory& from, std::span<std::byte> bytes) const {
   check(
       cudaMemcpyAsync(bytes.data(), from.as(), bytes.size(), cudaMemcpyDeviceToHost, stream_.get()),
       "copying from the device");
-  check(cudaStreamSynchronize(stream_.get()), "waiting for the device");
+  wait();
 }
+
+void Stream::wait() const { check(cudaStreamSynchronize(stream_.get()), "waiting for the device"); }
 
 void Stream::copy(const Memory& to, const Memory& from, Index bytes) const {
   if (bytes == 0) return;

@@ -20,6 +20,8 @@ class Memory {
     return reinterpret_cast<Element*>(bytes_.get());
   }
 
+  const std::shared_ptr<std::byte>& owner() const { return bytes_; }
+
   /// The same memory from `offset` bytes on.
   Memory from(Index offset) const { return Memory({bytes_, bytes_.get() + offset}); }
 
@@ -38,6 +40,8 @@ struct PaddedRows {
 class Stream {
  public:
   explicit Stream(bool emulated);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
 
   const Queue& queue() const { return queue_; }
 
@@ -55,6 +59,7 @@ class Stream {
   void write(const Memory& to, std::span<const std::byte> bytes) const;
   /// Waits for all work so far.
   void read(const Memory& from, std::span<std::byte> bytes) const;
+  void wait() const;
   void copy(const Memory& to, const Memory& from, Index bytes) const;
   void fill(const Memory& to, std::uint8_t byte, Index bytes) const;
 

@@ -35,15 +35,23 @@ const float* ResidentWeights::floats(const Weight& weight) {
   return find(weight, DType::f32).memory.as<float>();
 }
 
-Operand ResidentWeights::matrix(const Weight& weight) { return find(weight, DType::bf16); }
+kernels::Matrices ResidentWeights::matrix(const Weight& weight) { return stack({weight, {}}); }
 
-const float* ResidentWeights::global_scales(const Weight& weight) {
-  return weight.nvfp4 ? floats({weight.source, nvfp4_tensors(weight.spec).global_scales}) : nullptr;
-}
-
-ResidentWeights::Stack ResidentWeights::stack(const ExpertStack& stack) {
-  if (!stack.is_fp8()) return {matrix(stack.values), nullptr};
-  return {find(stack.values, DType::e4m3), floats(stack.scales)};
+kernels::Matrices ResidentWeights::stack(const ExpertStack& stack) {
+  const Weight& weight = stack.values;
+  const Operand values = find(weight, stack.is_fp8() ? DType::e4m3 : DType::bf16);
+  const Index outputs = weight.spec.shape.end()[-2];
+  kernels::Matrices result{.outputs = outputs,
+                           .values = values,
+                           .count = weight.spec.rows() / outputs,
+                           .stride = outputs * values.pitch};
+  if (stack.is_fp8()) {
+    result.format = kernels::WeightFormat::e4m3;
+    result.scales = floats(stack.scales);
+  } else if (weight.nvfp4) {
+    result.scales = floats({weight.source, nvfp4_tensors(weight.spec).global_scales});
+  }
+  return result;
 }
 
 const PaddedRows& ResidentWeights::find(const Weight& weight, DType type) {
@@ -53,6 +61,7 @@ const PaddedRows& ResidentWeights::find(const Weight& weight, DType type) {
   PaddedRows rows{load(weight, type), weight.spec.columns() * size_of(type)};
   const bool for_tensor_cores = type != DType::f32;
   if (for_tensor_cores) rows = stream_.padded(rows.memory, weight.spec.rows(), rows.pitch);
+  stream_.wait();  // kernels fetch weights ahead, without waiting for those before them
   return loaded_.emplace(key, std::move(rows)).first->second;
 }
 

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "ref_cpu/checkpoint/weight.hpp"
+#include "ref_cuda/kernels/products/products.hpp"
 #include "ref_cuda/memory/stream.hpp"
 
 namespace step5::cuda {
@@ -13,19 +14,10 @@ class ResidentWeights {
  public:
   explicit ResidentWeights(const Stream& stream) : stream_(stream) {}
 
-  struct Stack {
-    Operand values;       ///< the rows of all experts, in E4M3 or BF16
-    const float* scales;  ///< null for BF16
-  };
-
   /// Widened to FP32.
   const float* floats(const Weight& weight);
-  /// BF16 rows. For NVFP4 they hold code · s.
-  Operand matrix(const Weight& weight);
-  /// g for each matrix of the weight; null unless it is NVFP4.
-  const float* global_scales(const Weight& weight);
-  /// The only way to the experts' weights.
-  Stack stack(const ExpertStack& stack);
+  kernels::Matrices matrix(const Weight& weight);
+  kernels::Matrices stack(const ExpertStack& stack);
 
   void clear() { loaded_.clear(); }
 

@@ -1,5 +1,6 @@
 // The radix selector. Every pass reads all the scores again and keeps only counts, so there is no
 // buffer of candidates that equal scores could overflow.
+#include "ref_cuda/kernels/indexer/indexer.hpp"
 #include "ref_cuda/kernels/launch.cuh"
 
 namespace step5::cuda::kernels {
@@ -121,6 +122,7 @@ __device__ void write_kept(Counters& counters, const float* scores, int count, C
 /// A block for each group of each query.
 __global__ void __launch_bounds__(1024) select_kernel(IndexerConfig indexer, RowPositions rows,
                                                       const float* scores, Index regions, int* y) {
+  begin_kernel();
   __shared__ Counters counters;
   const int topk = static_cast<int>(indexer.topk);
   const int own = static_cast<int>(rows[blockIdx.x / indexer.heads.groups] / indexer.region);

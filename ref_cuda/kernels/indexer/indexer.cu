@@ -1,5 +1,6 @@
 // The indexer's summaries and scores.
-#include "ref_cuda/kernels/tile_product.cuh"
+#include "ref_cuda/kernels/indexer/indexer.hpp"
+#include "ref_cuda/kernels/products/tile_product.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -7,6 +8,7 @@ namespace {
 /// A warp for each region.
 __global__ void summarize_kernel(const Bf16* __restrict__ keys, const Bf16* __restrict__ z,
                                  Index regions, int region, int width, Bf16* __restrict__ y) {
+  begin_kernel();
   const Index item = warp_item();
   if (item >= regions) return;
   keys += item * region * width;
@@ -44,6 +46,7 @@ __host__ __device__ Index lists_per_tile(const Heads& heads) {
 template <class Mma, class Shape>
 __global__ void __launch_bounds__(Shape::threads)
     scores_kernel(Scoring scoring, Alarm alarm, float* __restrict__ y) {
+  begin_kernel();
   static_assert(Shape::threads == Shape::outputs);
   using Multiplier = TileProduct<Mma, Shape, Chain::whole>;
   const Heads& heads = scoring.indexer.heads;

@@ -1,8 +1,9 @@
-// Matrix products: dense, the router's and the experts'. One kernel serves them all, in three
-// shapes. No shape changes a bit.
+// One pipelined mma.sync kernel, in three shapes.
 #include <type_traits>
 
-#include "ref_cuda/kernels/tile_product.cuh"
+#include "ref_cuda/kernels/products/batches.hpp"
+#include "ref_cuda/kernels/products/general.hpp"
+#include "ref_cuda/kernels/products/tile_product.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -19,6 +20,21 @@ using Small = TileShape<32, 16, 256, 2, 2, 4>;
 /// Blocks run through this many batches before the next outputs, so that those which run at the
 /// same time share both weights and inputs in the cache.
 constexpr int band_batches = 8;
+
+struct Product {
+  Matrices weights;
+  Operand x;
+  Index rows;  ///< for experts, uses
+  Index inputs;
+  Index outputs;
+};
+
+struct Experts {
+  Uses uses;
+  const float* input_scales;
+  const int* sorted_uses;
+  const Batch* batches;
+};
 
 template <class Output>
 struct alignas(4 * sizeof(Output)) Four {
@@ -41,19 +57,24 @@ __device__ void store_four(const float* sums, float g, int count, bool aligned, 
 template <class Mma, class Shape, Chain chain, class Output>
 __global__ void __launch_bounds__(Shape::threads)
     product_kernel(Product product, Experts experts, int batches, Output* y) {
+  begin_kernel();
   using Multiplier = TileProduct<Mma, Shape, chain>;
+  constexpr bool is_fp8 = chain == Chain::fp8_blocks;
   const int band_blocks = band_batches * ceil_div(product.outputs, Shape::outputs);
   const int band_start = blockIdx.x / band_blocks * band_batches;
   const int band_size = least(band_batches, batches - band_start);
   const int index = band_start + blockIdx.x % band_blocks % band_size;
   const Index first_output = blockIdx.x % band_blocks / band_size * Shape::outputs;
 
-  const bool dense = experts.ids == nullptr;
+  const bool dense = experts.uses.ids == nullptr;
   const int first_row = index * Shape::tokens;
   const Batch batch = dense
                           ? Batch{0, first_row, least<int>(Shape::tokens, product.rows - first_row)}
                           : experts.batches[index];
   if (batch.count == 0) return;
+  const Matrices& weights = product.weights;
+  const Index slot = weights.slots == nullptr ? batch.expert : weights.slots[batch.expert];
+  if (slot < 0) return;
   const auto use_of = [&](int token) {
     return dense ? batch.first + token : experts.sorted_uses[batch.first + token];
   };
@@ -61,25 +82,23 @@ __global__ void __launch_bounds__(Shape::threads)
   const Index scale_row =
       batch.expert * ceil_div(product.outputs, fp8_block) + first_output / fp8_block;
   const TileWork work{
-      .weights = {product.weights.row(batch.expert * product.outputs + first_output),
-                  product.weights.pitch},
+      .weights = {weights.values.row(first_output) + slot * weights.stride, weights.values.pitch},
       .x = product.x,
       .outputs = least<int>(Shape::outputs, product.outputs - first_output),
       .tokens = batch.count,
       .inputs = static_cast<int>(product.inputs),
-      .weight_scales = chain == Chain::fp8_blocks
-                           ? experts.weight_scales + scale_row * ceil_div(product.inputs, fp8_block)
-                           : nullptr,
+      .weight_scales =
+          is_fp8 ? weights.scales + scale_row * ceil_div(product.inputs, fp8_block) : nullptr,
       .input_scales = experts.input_scales};
   auto& shared = shared_memory<typename Multiplier::Shared>();
   Multiplier::run(shared, work, [&](int token) -> Index {
-    return dense ? use_of(token) : use_of(token) / experts.uses_per_input;
+    return dense ? use_of(token) : use_of(token) / experts.uses.per_input;
   });
 
   constexpr int row_threads = Shape::outputs / 4;
   const int output = threadIdx.x % row_threads * 4;
   if (output >= work.outputs) return;
-  const float g = product.global_scales == nullptr ? 1.0F : product.global_scales[batch.expert];
+  const float g = is_fp8 || weights.scales == nullptr ? 1.0F : weights.scales[batch.expert];
 #pragma unroll 4
   for (int token = threadIdx.x / row_threads; token < work.tokens;
        token += Shape::threads / row_threads) {
@@ -94,8 +113,8 @@ constexpr Index shared_bytes = sizeof(typename TileProduct<TensorCores, Shape, c
 /// For experts this is an upper bound, since only the device knows the ids.
 template <class Shape>
 Index batch_count(const Product& product, const Experts& experts) {
-  if (experts.ids == nullptr) return ceil_div(product.rows, Shape::tokens);
-  return least(product.rows, product.rows / Shape::tokens + experts.count);
+  if (experts.uses.ids == nullptr) return ceil_div(product.rows, Shape::tokens);
+  return least(product.rows, product.rows / Shape::tokens + experts.uses.experts);
 }
 
 template <class Shape>
@@ -104,9 +123,14 @@ Index block_count(const Product& product, const Experts& experts) {
 }
 
 template <class Shape, Chain chain, class Output>
-void multiply_as(const Queue& queue, const Product& product, const Experts& experts, Output* y) {
+void multiply_as(const Queue& queue, const Product& product, Experts experts, Output* y) {
   const Index batches = batch_count<Shape>(product, experts);
-  if (experts.ids != nullptr) sort_by_expert(queue, experts, product.rows, Shape::tokens, batches);
+  Batches sorted{};
+  if (experts.uses.ids != nullptr) {
+    sorted = sort_by_expert(queue, experts.uses, product.rows, Shape::tokens);
+    experts.sorted_uses = sorted.sorted_uses.get();
+    experts.batches = sorted.list.get();
+  }
   const Grid grid{block_count<Shape>(product, experts), Shape::threads, shared_bytes<Shape, chain>};
   with_mma(queue, [&](auto mma) {
     launch(queue, grid, product_kernel<decltype(mma), Shape, chain, Output>, product, experts,
@@ -116,7 +140,8 @@ void multiply_as(const Queue& queue, const Product& product, const Experts& expe
 
 template <Chain chain, class Output>
 void multiply(const Queue& queue, const Product& product, const Experts& experts, Output* y) {
-  const Index rows_per_matrix = product.rows / (experts.ids == nullptr ? 1 : experts.count);
+  const Index rows_per_matrix =
+      product.rows / (experts.uses.ids == nullptr ? 1 : experts.uses.experts);
   if constexpr (chain != Chain::blocks) {  // a router is narrow
     if (rows_per_matrix > Medium::tokens &&
         shared_bytes<Large<chain>, chain> <= queue.shared_bytes &&
@@ -131,17 +156,26 @@ void multiply(const Queue& queue, const Product& product, const Experts& experts
 
 }  // namespace
 
-void linear(const Queue& queue, const Product& product, Bf16* y) {
-  multiply<Chain::whole>(queue, product, {}, y);
+void general_linear(const Queue& queue, const ProductInput& input, const Projection& projection) {
+  const auto& [weights, y] = projection;
+  multiply<Chain::whole>(queue, {weights, input.x, input.rows, input.width, weights.outputs}, {},
+                         y);
 }
 
-void router_logits(const Queue& queue, const Product& product, float* y) {
-  multiply<Chain::blocks>(queue, product, {}, y);
+void general_router_logits(const Queue& queue, const ProductInput& input, const Matrices& router,
+                           float* y) {
+  multiply<Chain::blocks>(queue, {router, input.x, input.rows, input.width, router.outputs}, {}, y);
 }
 
-void expert_linear(const Queue& queue, const Product& product, const Experts& experts, Bf16* y) {
-  if (experts.weight_scales == nullptr) return multiply<Chain::whole>(queue, product, experts, y);
-  multiply<Chain::fp8_blocks>(queue, product, experts, y);
+void general_expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
+                           const Projection& projection) {
+  const auto& [weights, y] = projection;
+  Product product{weights, input.x, input.rows * uses.per_input, input.width, weights.outputs};
+  if (weights.format != WeightFormat::e4m3)
+    return multiply<Chain::whole>(queue, product, {uses}, y);
+  const QuantizedInput quantized = quantize(queue, input);
+  product.x = quantized.x;
+  multiply<Chain::fp8_blocks>(queue, product, {uses, quantized.scales.get()}, y);
 }
 
 }  // namespace step5::cuda::kernels

@@ -4,7 +4,8 @@
 //   neighbours   a block of consecutive queries shares each tile of keys (windows only)
 //   alone        a block is one warp, which gathers its own keys
 //   spread       for few queries: a block does one segment, and a second kernel merges them
-#include "ref_cuda/kernels/segment.cuh"
+#include "ref_cuda/kernels/attention/attention.hpp"
+#include "ref_cuda/kernels/attention/segment.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -143,6 +144,7 @@ template <class Mma, int Queries>
 __global__ void __launch_bounds__(Queries* warp_size)
     attention_kernel(const __grid_constant__ Attention a, Split split, float scale, float* partials,
                      Bf16* y) {
+  begin_kernel();
   constexpr int threads = Queries * warp_size;
   int rest = blockIdx.x;
   const auto next_axis = [&](int size) {

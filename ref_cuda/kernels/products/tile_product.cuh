@@ -2,8 +2,8 @@
 // wastes little. Each sum is one chain in one register: K is never split.
 #pragma once
 
+#include "ref_cuda/kernels/products/widen.cuh"
 #include "ref_cuda/kernels/tile.cuh"
-#include "ref_cuda/kernels/widen.cuh"
 
 namespace step5::cuda::kernels {
 

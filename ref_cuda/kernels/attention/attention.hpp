@@ -1,0 +1,28 @@
+// Attention over a window or over listed regions.
+#pragma once
+
+#include "ref_cpu/checkpoint/config.hpp"
+#include "ref_cuda/kernels/types.hpp"
+
+namespace step5::cuda::kernels {
+
+/// Each query sees the tokens of its listed regions, or a window if there are no lists.
+struct Attention {
+  Heads heads;
+  RowPositions rows;
+  Operand queries;  ///< a row for each head
+  Operand keys;     ///< a row for each group, from position `first_key` on
+  Operand values;
+  Index first_key;
+  Index window;
+  const int* regions;  ///< [rows, groups, listed]
+  Index listed;
+  int region_bits;  ///< log2 of a region's tokens
+  Index segments;   ///< no query has more
+};
+
+/// The floats of scratch space that attend() needs.
+Index attention_scratch(const Queue& queue, const Attention& attention);
+void attend(const Queue& queue, const Attention& attention, float* scratch, Bf16* y);
+
+}  // namespace step5::cuda::kernels

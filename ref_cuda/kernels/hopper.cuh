@@ -1,0 +1,88 @@
+// Hopper's means of moving data: transaction barriers and the bulk copy engine. Kernels that use
+// them keep their bodies under STEP5_HOPPER, and are launched only where Queue::hopper is set.
+#pragma once
+
+#include <cuda.h>
+
+#include "ref_cuda/kernels/tile.cuh"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+#define STEP5_HOPPER 1
+#endif
+
+namespace step5::cuda::kernels {
+
+/// Describes `count` matrices of `rows` rows, `stride` bytes apart, to the copy engine. Elements
+/// are two bytes. A box is `box_rows` rows of 128 bytes, and lands as a Tile<box_rows, 128> that is
+/// aligned to 1,024 bytes. What lies outside the matrix arrives as zeros.
+CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count = 1, Index stride = 0);
+
+constexpr int box_row_bytes = 128;
+
+#ifdef STEP5_HOPPER
+
+/// In shared memory. A phase ends when all arrivals and all expected bytes have come.
+class Barrier {
+ public:
+  /// Follow with publish_barriers() and a barrier for the block.
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  /// Waits for the end of a phase with this parity. The first phase has parity 0.
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; "
+        "@!ended bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ unsigned address() const { return shared_address(&state_); }
+
+ private:
+  std::uint64_t state_;
+};
+
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+/// Lets the copy engine and wgmma see what this thread has stored in shared memory.
+__device__ inline void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Starts to copy the box at two-byte element `column` of `row`. `map` is a __grid_constant__.
+__device__ inline void copy_box_async(void* to, const CUtensorMap& map, int column, int row,
+                                      int matrix, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(arrived.address())
+      : "memory");
+}
+
+/// Starts to copy whole chunks.
+__device__ inline void copy_bytes_async(void* to, const void* from, int bytes, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(arrived.address())
+      : "memory");
+}
+
+#endif
+
+}  // namespace step5::cuda::kernels

@@ -1,0 +1,25 @@
+// Gives each product to the fastest kernel that can do it.
+#include "ref_cuda/kernels/products/products.hpp"
+
+#include "ref_cuda/kernels/products/general.hpp"
+
+namespace step5::cuda::kernels {
+
+void linear(const Queue& queue, const ProductInput& input,
+            std::span<const Projection> projections) {
+  for (const Projection& projection : projections) general_linear(queue, input, projection);
+}
+
+void router_logits(const Queue& queue, const ProductInput& input, const Matrices& router,
+                   float* y) {
+  general_router_logits(queue, input, router, y);
+}
+
+void expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
+                   std::span<const Projection> projections) {
+  for (const Projection& projection : projections) {
+    general_expert_linear(queue, input, uses, projection);
+  }
+}
+
+}  // namespace step5::cuda::kernels
