@@ -61,7 +61,8 @@ ExitStatus run(RecordArguments options) {
   if (!options.digest.empty()) digest_file.emplace(options.digest);
   const std::vector<Index> passes =
       prefill_then_decode(count, options.prefill.value_or(count), options.chunk.value_or(count));
-  Digest digest = recorder.finish(make_engine(backend, model)->feed(tokens, passes, &recorder));
+  Digest digest =
+      recorder.finish(make_engine(backend, model)->run_whole(tokens, passes, &recorder));
 
   if (digest_file) {
     digest.provenance = {{"step5", STEP5_VERSION},
