@@ -6,8 +6,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(step5_eigen_peer PRIVATE -mavx2 -mfma)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp commands/*.cpp)
-add_executable(step5 main.cpp bench/bench.cpp bench/text.cpp ${sources})
+file(GLOB sources CONFIGURE_DEPENDS bench/*.cpp cli/*.cpp commands/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/eigen_peer[.]cpp$")
+add_executable(step5 main.cpp ${sources})
 target_link_libraries(step5 PRIVATE
   step5_certify step5_conformance step5_converter step5_import step5_vectors
   step5_eigen_peer CLI11::CLI11)

@@ -1,19 +1,12 @@
-// The ops that look back: the indexer and attention.
+// Attention, over a window or over the regions that the indexer chose.
 #include <bit>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/engine/device_ops.hpp"
 #include "ref_cuda/kernels/attention/attention.hpp"
-#include "ref_cuda/kernels/indexer/indexer.hpp"
 
 namespace step5::cuda {
 namespace {
-
-void require_candidates(const Places& queries, Index region, Index regions) {
-  if (queries.last() / region <= regions) return;
-  throw InputError("position {} has {} regions to choose from, expected {}", queries.last(),
-                   regions, queries.last() / region);
-}
 
 /// A window need not start where a segment does.
 kernels::Attention window_attention(Heads heads, Index window, const Places& queries) {
@@ -24,53 +17,6 @@ kernels::Attention window_attention(Heads heads, Index window, const Places& que
 }
 
 }  // namespace
-
-// The history starts with a region's first token.
-Tensor DeviceOps::operator()(const Summarize& op, const Tensor& keys, const Tensor& z) {
-  require_shape(z, keys.rows(), keys.width);
-  const Places regions(keys.places.first() / op.region, keys.rows() / op.region);
-  Tensor y = allocate(stream_, regions, keys.width, DType::bf16);
-  kernels::summarize(queue(), keys.bf16(), z.bf16(), y.rows(), op.region, y.width, y.bf16());
-  return y;
-}
-
-Tensor DeviceOps::operator()(const RegionScores& op, const Tensor& q, const Tensor& weights,
-                             const Tensor& summaries) {
-  const Heads& heads = op.indexer.heads;
-  if (heads.per_group() > kernels::most_indexer_heads_per_group) {
-    throw InputError(
-        "sparse_indexer_num_heads gives each group {} heads, expected at most {} on the cuda back "
-        "end",
-        heads.per_group(), kernels::most_indexer_heads_per_group);
-  }
-  require_shape(q, q.rows(), heads.count * heads.dim);
-  require_shape(weights, q.rows(), heads.count);
-  require_shape(summaries, summaries.rows(), heads.dim);
-  require_candidates(q.places, op.indexer.region, summaries.rows());
-
-  const Tensor rounded = result_for(q, q.width);
-  kernels::round_to_fp8(queue(), q.bf16(), q.elements(), rounded.bf16());
-  const PaddedRows queries = operand(rounded, heads.dim);
-  const PaddedRows candidates = operand(summaries, heads.dim);
-  Tensor y = result_for(q, heads.groups * summaries.rows(), DType::f32);
-  kernels::region_scores(
-      queue(),
-      {op.indexer, q.places.on_device(), queries, weights.f32(), candidates, summaries.rows()},
-      watch_.arm(), y.f32());
-  return y;
-}
-
-Tensor DeviceOps::operator()(const SelectRegions& op, const Tensor& scores) {
-  const IndexerConfig& indexer = op.indexer;
-  const Index regions = scores.width / indexer.heads.groups;
-  require_shape(scores, scores.rows(), indexer.heads.groups * regions);
-  require_candidates(scores.places, indexer.region, regions);
-  Tensor y = result_for(scores, indexer.heads.groups * (indexer.topk + 1), DType::i32);
-  kernels::select_regions(queue(), indexer, scores.places.on_device(), scores.f32(), regions,
-                          y.i32());
-  y.lists_every_region = scores.places.last() / indexer.region <= indexer.topk;
-  return y;
-}
 
 Tensor DeviceOps::attend(kernels::Attention attention, const Tensor& q, const Tensor& keys,
                          const Tensor& values) {

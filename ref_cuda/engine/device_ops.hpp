@@ -34,11 +34,16 @@ class DeviceOps {
   Tensor operator()(const Add& op, const Tensor& a, const Tensor& b);
   Tensor operator()(const SwiGlu& op, const Tensor& gate, const Tensor& up);
 
-  // attention_ops.cpp
+  // indexer_ops.cpp
   Tensor operator()(const Summarize& op, const Tensor& keys, const Tensor& z);
   Tensor operator()(const RegionScores& op, const Tensor& q, const Tensor& weights,
                     const Tensor& summaries);
   Tensor operator()(const SelectRegions& op, const Tensor& scores);
+  /// SelectRegions of RegionScores, with only a bounded tile of the scores in memory at a time.
+  Tensor choose(const RegionScores& op, const Tensor& q, const Tensor& weights,
+                const Tensor& summaries);
+
+  // attention_ops.cpp
   Tensor operator()(const SlidingAttention& op, const Tensor& q, const Tensor& keys,
                     const Tensor& values);
   Tensor operator()(const SparseAttention& op, const Tensor& q, const Tensor& keys,

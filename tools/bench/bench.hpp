@@ -1,6 +1,7 @@
 // Speeds, each beside a peer. Bits are checked before anything is timed.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -9,11 +10,17 @@ namespace step5::bench {
 
 struct Measurement {
   std::string work;
-  std::string unit;
+  std::string unit;  ///< a rate if it has "/s"; otherwise a time
   double ours = 0;
   std::string peer;
-  double peers = 0;
+  double peers = 0;    ///< NaN if the peer was skipped
+  double floor = NAN;  ///< the time that the bytes or the operations take at the ceilings
+  // A line may have one target. Missing it is no failure.
+  double least_speedup = NAN;  ///< our speed over the peer's
+  double most_time = NAN;
 };
+
+constexpr int repeats = 9;
 
 /// The median, over `count` runs, of the seconds that `timed` takes. `prepare` runs before each.
 double median_seconds(int count, const std::function<void()>& timed,

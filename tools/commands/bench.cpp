@@ -11,8 +11,8 @@ namespace step5::commands {
 namespace {
 
 void print(const std::vector<bench::Measurement>& results) {
-  for (const auto& [work, unit, ours, peer, peers] : results) {
-    fmt::print("{:<40}{:>8.2f}{:>9.2f}  {:<19}{}\n", work, ours, peers, unit, peer);
+  for (const bench::Measurement& m : results) {
+    fmt::print("{:<40}{:>8.2f}{:>9.2f}  {:<19}{}\n", m.work, m.ours, m.peers, m.unit, m.peer);
   }
   std::fflush(stdout);
 }

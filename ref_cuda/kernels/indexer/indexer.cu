@@ -111,7 +111,12 @@ void summarize(const Queue& queue, const Bf16* keys, const Bf16* z, Index region
 
 void region_scores(const Queue& queue, const Scoring& scoring, Alarm alarm, float* y) {
   const bool few = scoring.rows.count * scoring.indexer.heads.count <= FewHeads::tokens;
-  (few ? score_as<FewHeads> : score_as<ManyHeads>)(queue, scoring, alarm, y);
+  const Index count = scoring.rows.count * scoring.indexer.heads.count * scoring.queries.pitch / 2;
+  const Scratch<Bf16> queries = queue.scratch<Bf16>(count);
+  round_to_fp8(queue, reinterpret_cast<const Bf16*>(scoring.queries.data), count, queries.get());
+  Scoring rounded = scoring;
+  rounded.queries.data = reinterpret_cast<const std::byte*>(queries.get());
+  (few ? score_as<FewHeads> : score_as<ManyHeads>)(queue, rounded, alarm, y);
 }
 
 }  // namespace step5::cuda::kernels

@@ -12,7 +12,7 @@ void summarize(const Queue& queue, const Bf16* keys, const Bf16* z, Index region
 struct Scoring {
   IndexerConfig indexer;
   RowPositions rows;
-  Operand queries;  ///< a row for each head, rounded to E4M3
+  Operand queries;  ///< a row for each head, not yet rounded to E4M3
   const float* head_weights;
   Operand summaries;
   Index regions;
@@ -25,5 +25,8 @@ void region_scores(const Queue& queue, const Scoring& scoring, Alarm alarm, floa
 
 void select_regions(const Queue& queue, IndexerConfig indexer, RowPositions rows,
                     const float* scores, Index regions, int* y);
+
+/// Both steps, for as many rows at a time as a tile of scores holds.
+void choose_regions(const Queue& queue, const Scoring& scoring, Alarm alarm, int* y);
 
 }  // namespace step5::cuda::kernels
