@@ -34,6 +34,9 @@ class alignas(128) Tile {
   static_assert(row_chunks % 8 == 0);
 
   __device__ uint4* chunk(int row, int column) { return &chunks_[row][column ^ (row & 7)]; }
+  __device__ const uint4* chunk(int row, int column) const {
+    return &chunks_[row][column ^ (row & 7)];
+  }
 
   /// 16 rows of the 32 bytes numbered `column`.
   __device__ Fragment load_a(int first_row, int column) const {

@@ -12,8 +12,11 @@ namespace {
 template <Chain chain>
 using Large = std::conditional_t<chain == Chain::whole, TileShape<256, 128, 64, 4, 2, 4>,
                                  TileShape<128, 128, 128, 4, 2, 4>>;
-/// For products that have too few large tiles to fill the device.
-using Medium = TileShape<64, 64, 128, 2, 2, 3>;
+/// For products that have too few large tiles to fill the device. NVFP4 takes as many inputs
+/// at a time as have one chunk of scales.
+template <Chain chain>
+using Medium = std::conditional_t<chain == Chain::nvfp4, TileShape<64, 64, 256, 2, 2, 2>,
+                                  TileShape<64, 64, 128, 2, 2, 3>>;
 /// Bound by memory: few outputs, so that there are many blocks, and long reads.
 using Small = TileShape<32, 16, 256, 2, 2, 4>;
 
@@ -83,6 +86,8 @@ __global__ void __launch_bounds__(Shape::threads)
       batch.expert * ceil_div(product.outputs, fp8_block) + first_output / fp8_block;
   const TileWork work{
       .weights = {weights.values.row(first_output) + slot * weights.stride, weights.values.pitch},
+      .block_scales = {weights.block_scales.row(first_output) + slot * weights.block_scale_stride,
+                       weights.block_scales.pitch},
       .x = product.x,
       .outputs = least<int>(Shape::outputs, product.outputs - first_output),
       .tokens = batch.count,
@@ -142,24 +147,29 @@ template <Chain chain, class Output>
 void multiply(const Queue& queue, const Product& product, const Experts& experts, Output* y) {
   const Index rows_per_matrix =
       product.rows / (experts.uses.ids == nullptr ? 1 : experts.uses.experts);
-  if constexpr (chain != Chain::blocks) {  // a router is narrow
-    if (rows_per_matrix > Medium::tokens &&
+  if constexpr (chain == Chain::whole || chain == Chain::fp8_blocks) {
+    if (rows_per_matrix > Medium<chain>::tokens &&
         shared_bytes<Large<chain>, chain> <= queue.shared_bytes &&
         2 * block_count<Large<chain>>(product, experts) >= queue.multiprocessors) {
       return multiply_as<Large<chain>, chain>(queue, product, experts, y);
     }
   }
   if (rows_per_matrix > Small::tokens)
-    return multiply_as<Medium, chain>(queue, product, experts, y);
+    return multiply_as<Medium<chain>, chain>(queue, product, experts, y);
   multiply_as<Small, chain>(queue, product, experts, y);
+}
+
+void multiply_whole(const Queue& queue, const Product& product, const Experts& experts, Bf16* y) {
+  if (product.weights.format == WeightFormat::nvfp4)
+    return multiply<Chain::nvfp4>(queue, product, experts, y);
+  multiply<Chain::whole>(queue, product, experts, y);
 }
 
 }  // namespace
 
 void general_linear(const Queue& queue, const ProductInput& input, const Projection& projection) {
   const auto& [weights, y] = projection;
-  multiply<Chain::whole>(queue, {weights, input.x, input.rows, input.width, weights.outputs}, {},
-                         y);
+  multiply_whole(queue, {weights, input.x, input.rows, input.width, weights.outputs}, {}, y);
 }
 
 void general_router_logits(const Queue& queue, const ProductInput& input, const Matrices& router,
@@ -171,8 +181,7 @@ void general_expert_linear(const Queue& queue, const ProductInput& input, const 
                            const Projection& projection) {
   const auto& [weights, y] = projection;
   Product product{weights, input.x, input.rows * uses.per_input, input.width, weights.outputs};
-  if (weights.format != WeightFormat::e4m3)
-    return multiply<Chain::whole>(queue, product, {uses}, y);
+  if (weights.format != WeightFormat::e4m3) return multiply_whole(queue, product, {uses}, y);
   const QuantizedInput quantized = quantize(queue, input);
   product.x = quantized.x;
   multiply<Chain::fp8_blocks>(queue, product, {uses, quantized.scales.get()}, y);

@@ -11,6 +11,7 @@ enum class Chain {
   whole,       ///< one chain over all inputs
   blocks,      ///< a fresh chain for each 128 inputs, added up in FP32
   fp8_blocks,  ///< the same with E4M3 weights, and scales
+  nvfp4,       ///< one chain, with NVFP4 weights
 };
 
 /// A tile of Outputs × Tokens, shared out among a grid of warps, that takes Depth inputs a stage.
@@ -27,7 +28,8 @@ struct TileShape {
 
 /// What one tile multiplies. At the edges it has fewer outputs or tokens than its shape.
 struct TileWork {
-  Operand weights;  ///< from the tile's first output on
+  Operand weights;       ///< from the tile's first output on
+  Operand block_scales;  ///< NVFP4 only: likewise
   Operand x;
   int outputs;
   int tokens;
@@ -39,7 +41,9 @@ struct TileWork {
 template <class Mma, class Shape, Chain chain>
 class TileProduct {
   static constexpr bool is_fp8 = chain == Chain::fp8_blocks;
-  static constexpr int block_depth = chain == Chain::whole ? Shape::depth : fp8_block;
+  static constexpr bool is_nvfp4 = chain == Chain::nvfp4;
+  static constexpr bool is_whole = chain == Chain::whole || is_nvfp4;
+  static constexpr int block_depth = is_whole ? Shape::depth : fp8_block;
   static constexpr int stage_blocks = Shape::depth / block_depth;
   static constexpr int slice_depth = 2 * dot16_width;  // what one load of Bs covers
   static constexpr int block_slices = block_depth / slice_depth;
@@ -47,14 +51,17 @@ class TileProduct {
   static constexpr int warp_bs = Shape::tokens / Shape::token_warps / b_rows;
   static_assert(stage_blocks * block_depth == Shape::depth);
   static_assert(!is_fp8 || (fp8_block % Shape::outputs == 0 && Shape::tokens < Shape::threads));
+  static_assert(!is_nvfp4 ||
+                (Shape::depth == dot16_width * chunk_bytes && Shape::outputs <= Shape::threads));
 
-  using WeightTile = Tile<Shape::outputs, Shape::depth*(is_fp8 ? 1 : 2)>;
+  using WeightTile = Tile<Shape::outputs, Shape::depth*(is_nvfp4 ? 1 : is_fp8 ? 2 : 4) / 2>;
   using InputTile = Tile<Shape::tokens, Shape::depth * 2>;
   using WarpSums = Sums[warp_as][warp_bs];
 
   struct Stage {
     WeightTile weights;
     InputTile x;
+    uint4 block_scales[is_nvfp4 ? Shape::outputs : 1];
     float scales[stage_blocks][Shape::tokens + 1];  // each token's, then the weights'
   };
 
@@ -79,6 +86,7 @@ class TileProduct {
     Pipeline pipeline(shared.stages, [&](Stage& stage, int step) {
       weights.fill(stage.weights, step);
       x.fill(stage.x, step);
+      if constexpr (is_nvfp4) fill_block_scales(stage, work, step);
       for (int i = 0; i < stage_blocks; ++i) {
         const int block = step * stage_blocks + i;
         if (scales == nullptr || block >= blocks) continue;
@@ -100,11 +108,11 @@ class TileProduct {
         WarpSums fresh = {};
 #pragma unroll
         for (int slice = 0; slice < block_slices; ++slice) {
-          multiply(chain == Chain::whole ? totals : fresh, stage, block * block_slices + slice);
+          multiply(is_whole ? totals : fresh, stage, block * block_slices + slice);
           // Copies are issued once the tensor cores have something to do meanwhile.
           if (block == 0 && slice == 0) pipeline.refill();
         }
-        if constexpr (chain != Chain::whole) add_block(totals, fresh, stage.scales[block]);
+        if constexpr (!is_whole) add_block(totals, fresh, stage.scales[block]);
       }
     }
 
@@ -145,6 +153,39 @@ class TileProduct {
     return column == Shape::tokens ? work.weight_scales : nullptr;
   }
 
+  __device__ static void fill_block_scales(Stage& stage, const TileWork& work, int step) {
+    const int output = threadIdx.x;
+    if (output >= Shape::outputs) return;
+    const bool present = output < work.outputs && step * chunk_bytes < work.block_scales.pitch;
+    copy_chunk_async(&stage.block_scales[output],
+                     work.block_scales.row(present ? output : 0) + step * chunk_bytes, present);
+  }
+
+  /// The As of a slice's two steps.
+  __device__ static void load_weights(Fragment (&as)[2], const Stage& stage, int first_row,
+                                      int slice) {
+    if constexpr (is_nvfp4) {
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        const int row = first_row + Sums::a_row(2 * lower);
+        const uint4 chunk = *stage.weights.chunk(row, slice);
+        const std::uint32_t codes[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+        const auto* scales = reinterpret_cast<const std::uint32_t*>(&stage.block_scales[row]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          as[i / 2].words[i % 2 * 2 + lower] = widen_byte(
+              codes[i], lane_id() % 4, widen_scale(scales[slice / 2], slice % 2 * 2 + i / 2));
+        }
+      }
+    } else if constexpr (is_fp8) {
+      const Fragment codes = stage.weights.load_a(first_row, slice);
+      for (int half = 0; half < 2; ++half) as[half] = widen(codes, half);
+    } else {
+      for (int half = 0; half < 2; ++half)
+        as[half] = stage.weights.load_a(first_row, 2 * slice + half);
+    }
+  }
+
   /// Two steps of every chain.
   __device__ static void multiply(WarpSums& sums, const Stage& stage, int slice) {
     Fragment tokens[warp_bs];
@@ -152,14 +193,12 @@ class TileProduct {
     for (int b = 0; b < warp_bs; ++b) tokens[b] = stage.x.load_b(first_token() + b * b_rows, slice);
 #pragma unroll
     for (int a = 0; a < warp_as; ++a) {
-      const int row = first_output() + a * a_rows;
-      const Fragment codes = is_fp8 ? stage.weights.load_a(row, slice) : Fragment{};
+      Fragment weights[2];
+      load_weights(weights, stage, first_output() + a * a_rows, slice);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Fragment weights =
-            is_fp8 ? widen(codes, half) : stage.weights.load_a(row, 2 * slice + half);
 #pragma unroll
-        for (int b = 0; b < warp_bs; ++b) Mma::mma(sums[a][b], weights, tokens[b], half);
+        for (int b = 0; b < warp_bs; ++b) Mma::mma(sums[a][b], weights[half], tokens[b], half);
       }
     }
   }

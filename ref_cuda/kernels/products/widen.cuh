@@ -1,4 +1,4 @@
-// E4M3 weights stay one byte wide until they are in registers.
+// E4M3 and NVFP4 weights stay packed until they are in registers.
 #pragma once
 
 #include "ref_cuda/kernels/mma.cuh"
@@ -31,6 +31,24 @@ __device__ inline Fragment widen(const Fragment& codes, int which) {
   const std::uint32_t lower = codes.words[2 * which + 1];
   return {widen_odd_bytes(upper << 8), widen_odd_bytes(lower << 8), widen_odd_bytes(upper),
           widen_odd_bytes(lower)};
+}
+
+/// The E4M3 scale in one byte of a word, as BF16 in both halves.
+__device__ inline std::uint32_t widen_scale(std::uint32_t scales, int byte) {
+  return widen_odd_bytes(__byte_perm(scales, 0, 0x1111 * byte));
+}
+
+/// The E2M1 codes in the lowest four bits of each half, times BF16 scales. The product is exact.
+__device__ inline std::uint32_t widen_nibbles(std::uint32_t codes, std::uint32_t scales) {
+  constexpr std::uint32_t bias_gap = 0x7E807E80;  // 2^126
+  // Of the code's two copies, one gives the sign and the other the size.
+  const std::uint32_t moved = (codes & 0x000F000F) * 0x1040 & 0x81C081C0;
+  return fma_bf16_pair(fma_bf16_pair(moved, bias_gap, 0), scales, 0);
+}
+
+/// The two E2M1 codes in one byte of a word, times BF16 scales.
+__device__ inline std::uint32_t widen_byte(std::uint32_t codes, int byte, std::uint32_t scales) {
+  return widen_nibbles(__byte_perm(codes, 0, 0x4440 + byte) * 0x1001, scales);
 }
 
 }  // namespace step5::cuda::kernels
