@@ -48,6 +48,11 @@ class DeviceOps {
                     const Tensor& values);
   Tensor operator()(const SparseAttention& op, const Tensor& q, const Tensor& keys,
                     const Tensor& values, const Tensor& regions);
+  /// Attention and the HeadGate after it, at once.
+  Tensor gated(const SlidingAttention& op, const Tensor& q, const Tensor& keys,
+               const Tensor& values, const Tensor& gates);
+  Tensor gated(const SparseAttention& op, const Tensor& q, const Tensor& keys, const Tensor& values,
+               const Tensor& regions, const Tensor& gates);
 
   // expert_ops.cpp
   Tensor operator()(const RouterLogits& op, const Tensor& x);
@@ -72,7 +77,7 @@ class DeviceOps {
   Tensor rms_norm(const RmsNorm& op, const Tensor& x, bool round_input);
   Tensor norm_rope(kernels::Norm norm, Rope rope, const Tensor& x);
   Tensor attend(kernels::Attention attention, const Tensor& q, const Tensor& keys,
-                const Tensor& values);
+                const Tensor& values, const Tensor* gates);
 
   Stream stream_;  // first, so that it outlives all memory
   ResidentWeights weights_{stream_};

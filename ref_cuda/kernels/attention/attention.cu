@@ -38,6 +38,12 @@ struct Split {
 /// One segment's sums in scratch space: the maximum, Σe, and then Σ bf(e)·v.
 constexpr int partial_header = 2;
 
+/// One element of the result, from its head's finished sums.
+__device__ float finish(float weighted, float total, const Bf16* gates, Index head) {
+  const float value = bf(weighted / total);
+  return gates != nullptr ? gate_head(value, gates[head]) : value;
+}
+
 /// Which keys the queries of one group see. The whole warp must make each call.
 class Sight {
  public:
@@ -203,7 +209,8 @@ __global__ void __launch_bounds__(Queries* warp_size)
   running.for_each([&](int head, int d, float sum) {
     if (outputs[head] < 0 || first_dim + d >= dim) return;
     if (Queries > 1 || partials == nullptr) {
-      y[outputs[head] * dim + first_dim + d] = Bf16(sum / running.total[head]);
+      y[outputs[head] * dim + first_dim + d] =
+          Bf16(finish(sum, running.total[head], a.gates, outputs[head]));
       return;
     }
     float* partial =
@@ -230,9 +237,11 @@ void attend_as(const Queue& queue, const Attention& a, float* partials, Bf16* y)
 }
 
 /// Merging a first segment into nothing leaves its sums as they are, so these are the segments'.
-void merge_partials(const Queue& queue, const float* partials, Index heads, int segments, Index dim,
-                    Bf16* y) {
-  tabulate<1>(queue, y, heads * dim, [=] __device__(Index i) {
+void merge_partials(const Queue& queue, const Attention& a, const float* partials, Bf16* y) {
+  const int segments = static_cast<int>(a.segments);
+  const Index dim = a.heads.dim;
+  const Bf16* gates = a.gates;
+  tabulate<1>(queue, y, a.rows.count * a.heads.count * dim, [=] __device__(Index i) {
     const float* partial = partials + i / dim * segments * (partial_header + dim);
     const Index place = partial_header + i % dim;
     float top = -infinity();
@@ -247,23 +256,19 @@ void merge_partials(const Queue& queue, const float* partials, Index heads, int 
       total = empty ? total : merge(total, partial[1]);
       weighted = empty ? weighted : merged;
     }
-    return weighted / total;
+    return finish(weighted, total, gates, i / dim);
   });
 }
 
 }  // namespace
 
-Index attention_scratch(const Queue& queue, const Attention& a) {
+void attend(const Queue& queue, const Attention& a, Bf16* y) {
   const Index warps = a.rows.count * a.heads.groups * ceil_div(a.heads.per_group(), a_rows);
-  if (warps >= queue.multiprocessors || a.segments <= 1) return 0;
-  return a.rows.count * a.heads.count * a.segments * (partial_header + a.heads.dim);
-}
-
-void attend(const Queue& queue, const Attention& a, float* scratch, Bf16* y) {
-  if (attention_scratch(queue, a) > 0) {
-    attend_as<1>(queue, a, scratch, y);
-    merge_partials(queue, scratch, a.rows.count * a.heads.count, static_cast<int>(a.segments),
-                   a.heads.dim, y);
+  if (warps < queue.multiprocessors && a.segments > 1) {
+    const auto partials = queue.scratch<float>(a.rows.count * a.heads.count * a.segments *
+                                               (partial_header + a.heads.dim));
+    attend_as<1>(queue, a, partials.get(), y);
+    merge_partials(queue, a, partials.get(), y);
   } else if (a.regions == nullptr && a.rows.scattered == nullptr && a.rows.count > 1) {
     attend_as<neighbours>(queue, a, nullptr, y);
   } else {

@@ -17,12 +17,11 @@ struct Attention {
   Index window;
   const int* regions;  ///< [rows, groups, listed]
   Index listed;
-  int region_bits;  ///< log2 of a region's tokens
-  Index segments;   ///< no query has more
+  int region_bits;    ///< log2 of a region's tokens
+  Index segments;     ///< no query has more
+  const Bf16* gates;  ///< [rows, heads]; unless null, the op HeadGate is applied to the result
 };
 
-/// The floats of scratch space that attend() needs.
-Index attention_scratch(const Queue& queue, const Attention& attention);
-void attend(const Queue& queue, const Attention& attention, float* scratch, Bf16* y);
+void attend(const Queue& queue, const Attention& attention, Bf16* y);
 
 }  // namespace step5::cuda::kernels
