@@ -17,6 +17,13 @@ Device describe_device() { refuse(); }
 
 std::unique_ptr<Engine> make_engine(const Model& /*model*/, Dot16 /*mode*/) { refuse(); }
 
+std::unique_ptr<Engine> make_engine(const Model& /*model*/, Dot16 /*mode*/,
+                                    const MemoryOptions& /*options*/) {
+  refuse();
+}
+
+std::optional<MemoryUse> memory_use(const Engine& /*engine*/) { return std::nullopt; }
+
 Evaluator evaluator(Dot16 /*mode*/) { refuse(); }
 
 std::vector<float> dot16_steps(Dot16 /*mode*/, std::span<const float> /*acc*/,

@@ -23,7 +23,49 @@ std::string unavailable_reason();
 
 Device describe_device();
 
+/// How streamed experts leave the host.
+enum class Transfer {
+  automatic,  ///< pinned if they take at most half of the host's memory, and staged otherwise
+  pinned,     ///< straight from the mapped shards, which stay locked in memory
+  staged,     ///< through a small ring of pinned buffers
+};
+
+/// None of these changes a bit of any result.
+struct MemoryOptions {
+  Index device_bytes = 0;   ///< for all that the engine allocates; 0 for what is free
+  Index expert_slots = 0;   ///< above 0: stream the experts through at most this many matrices
+  bool host_cache = false;  ///< keep keys and values on the host even if they fit
+  Transfer transfer = Transfer::automatic;
+};
+
+/// Which weights stay on the device.
+enum class Residence {
+  all,
+  dense,      ///< all but the routed experts, which are streamed
+  one_layer,  ///< only those of the layer at work, and of its experts only those that are used
+};
+
+/// Counted in matrices: an expert has three.
+struct ExpertTraffic {
+  Index slots = 0;
+  Index hits = 0;
+  Index misses = 0;
+  Index bytes = 0;  ///< copied from the host; synthetic experts are generated on the device
+  bool pinned = false;
+};
+
+struct MemoryUse {
+  Residence weights = Residence::all;
+  Index peak_device_bytes = 0;
+  Index peak_host_cache_bytes = 0;
+  ExpertTraffic experts;
+};
+
 std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode = Dot16::probed);
+std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode, const MemoryOptions& options);
+
+/// Since the engine was made. Nothing for an engine of another back end.
+std::optional<MemoryUse> memory_use(const Engine& engine);
 
 /// Runs single ops on the device, from and to rows in host memory.
 Evaluator evaluator(Dot16 mode = Dot16::probed);

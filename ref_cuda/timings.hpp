@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "ref_cpu/base/index.hpp"
+
 namespace step5::cuda {
 
 /// Medians, measured on the device.
@@ -16,5 +18,10 @@ struct Timing {
   std::string peer;         ///< empty if the peer is measured elsewhere
   double peer_seconds = 0;  ///< NaN if the peer cannot run here
 };
+
+/// From pinned host memory to the device, in one long copy.
+double pinned_bytes_per_second();
+/// By every process, the driver's own share included.
+Index device_bytes_in_use();
 
 }  // namespace step5::cuda

@@ -5,6 +5,7 @@
 #include "ref_cuda/engine/score_watch.hpp"
 #include "ref_cuda/kernels/attention/attention.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
+#include "ref_cuda/memory/expert_cache.hpp"
 #include "ref_cuda/memory/rotations.hpp"
 #include "ref_cuda/memory/weights.hpp"
 
@@ -14,13 +15,19 @@ namespace step5::cuda {
 /// The layer sees to that in the engine, and the evaluator checks it.
 class DeviceOps {
  public:
-  explicit DeviceOps(bool emulated) : stream_(emulated) {}
+  explicit DeviceOps(bool emulated, Index budget = INT64_MAX) : stream_(emulated, budget) {}
   DeviceOps(const DeviceOps&) = delete;
   DeviceOps& operator=(const DeviceOps&) = delete;
 
   const Stream& stream() const { return stream_; }
   ResidentWeights& weights() { return weights_; }
   ScoreWatch& watch() { return watch_; }
+  const ExpertTraffic& traffic() const { return traffic_; }
+
+  /// From now on the experts of these stacks come through a cache, and no others may be used.
+  void stream_experts(std::span<const ExpertStack> stacks, CacheLimits limits, Transfer transfer);
+  /// Drops all weights, and the cache.
+  void unload();
 
   // row_ops.cpp
   Tensor operator()(const Embed& op, const Tensor& tokens);
@@ -33,6 +40,29 @@ class DeviceOps {
   Tensor operator()(const HeadGate& op, const Tensor& heads, const Tensor& gates);
   Tensor operator()(const Add& op, const Tensor& a, const Tensor& b);
   Tensor operator()(const SwiGlu& op, const Tensor& gate, const Tensor& up);
+
+  // The same in parts, which the engine puts together.
+  void project(const Tensor& x, std::span<kernels::Projection> projections);
+  Tensor scaled(const Tensor& x, float scale);
+
+  struct PreparedNorm {
+    kernels::HeadNorm norm;
+    Memory rotations;
+  };
+  PreparedNorm prepare(const NormRope& op, const Tensor& x, const Tensor& y);
+  PreparedNorm prepare(const LayerNormRope& op, const Tensor& x, const Tensor& y);
+  void norm_rope(std::span<const PreparedNorm> norms, Index rows);
+
+  /// residual + update, or residual + (RoutedSum + update).
+  struct Sum {
+    const Tensor* residual;
+    const Tensor* update;
+    const Tensor* expert_outputs;
+    const Tensor* expert_weights;
+  };
+  kernels::RowNorm prepare(const RmsNorm& op, bool round_input);
+  /// The sum, and its norm if there is one.
+  std::pair<Tensor, Tensor> add(const Sum& sum, kernels::RowNorm norm);
 
   // indexer_ops.cpp
   Tensor operator()(const Summarize& op, const Tensor& keys, const Tensor& z);
@@ -60,6 +90,12 @@ class DeviceOps {
   Tensor operator()(const RouterWeights& op, const Tensor& logits, const Tensor& ids);
   Tensor operator()(const ExpertLinear& op, const Tensor& x, const Tensor& ids);
   Tensor operator()(const RoutedSum& op, const Tensor& outputs, const Tensor& weights);
+  /// TopExperts and RouterWeights.
+  std::pair<Tensor, Tensor> route(const TopExperts& op, float scale, const Tensor& logits);
+  /// Two projections of the same input; nothing if they cannot go together.
+  std::optional<std::pair<Tensor, Tensor>> paired(const ExpertLinear& first,
+                                                  const ExpertLinear& second, const Tensor& x,
+                                                  const Tensor& ids);
 
  private:
   const Queue& queue() const { return stream_.queue(); }
@@ -75,7 +111,12 @@ class DeviceOps {
   }
 
   Tensor rms_norm(const RmsNorm& op, const Tensor& x, bool round_input);
-  Tensor norm_rope(kernels::Norm norm, Rope rope, const Tensor& x);
+  PreparedNorm prepare(kernels::HeadNorm norm, Rope rope, const Tensor& x, const Tensor& y);
+  template <class AnyNormRope>
+  Tensor norm_rope_alone(const AnyNormRope& op, const Tensor& x);
+  void multiply_experts(const ExpertStack& stack, const Tensor& x, const Tensor& ids,
+                        std::span<const kernels::Projection> projections);
+  const std::vector<int>& experts_among(const Tensor& ids);
   Tensor attend(kernels::Attention attention, const Tensor& q, const Tensor& keys,
                 const Tensor& values, const Tensor* gates);
 
@@ -83,6 +124,10 @@ class DeviceOps {
   ResidentWeights weights_{stream_};
   Rotations rotations_{stream_};
   ScoreWatch watch_{stream_};
+  ExpertTraffic traffic_;
+  std::optional<ExpertCache> expert_cache_;
+  Memory known_ids_;  // the last that the host has read
+  std::vector<int> known_experts_;
 };
 
 /// Kernels check no bounds, so shapes are checked before each launch.

@@ -1,103 +1,203 @@
-// The model of ref_cpu/model/layer.hpp, run by an executor whose values live on the device.
+// Takes a sequence through the layers, with weights, caches and residuals where the plan puts them.
 #include "ref_cpu/base/error.hpp"
-#include "ref_cpu/model/layer.hpp"
 #include "ref_cuda/engine/device.hpp"
-#include "ref_cuda/engine/device_ops.hpp"
+#include "ref_cuda/engine/pass.hpp"
+#include "ref_cuda/memory/plan.hpp"
 
 namespace step5::cuda {
 namespace {
 
-using Caches = std::map<TapId, History>;
+/// The driver needs some for the kernels' code and stacks.
+constexpr Index unplanned_bytes = 512 * mebibyte;
 
-/// Queues one layer's ops. It waits for the device only to show the sink a tap.
-class DeviceExecutor {
- public:
-  DeviceExecutor(const Model& model, Index layer, DeviceOps& ops, Caches& caches, TapSink& sink)
-      : model_(model), layer_(layer), ops_(ops), caches_(caches), sink_(sink) {}
-
-  template <class AnyOp, class... Values>
-  Tensor operator()(Tap tap, const AnyOp& op, const Values&... inputs) {
-    const TapId id{layer_, tap};
-    ops_.watch().enter(id);
-    Tensor result;
-    try {
-      result = ops_(op, inputs...);
-    } catch (const InputError& error) {
-      throw InputError("{}: {}: {}", model_.name, id.name(), error.what());
-    }
-    show(id, result);
-    return result;
-  }
-
-  const Tensor& history(Tap tap, const Tensor& latest, Reach reach) {
-    History& cache = caches_[{layer_, tap}];
-    cache.append(ops_.stream(), latest, reach.earliest(latest.places.first()));
-    return cache.rows();
-  }
-
- private:
-  void show(TapId id, const Tensor& value) {
-    const Positions wanted = sink_.wanted_among(id, value.places.on_host());
-    if (wanted.empty()) return;
-    ops_.watch().raise(model_.name);  // the sink sees nothing that the CPU would not have reached
-    sink_.take(id, download(ops_.stream(), select(ops_.stream(), value, wanted)));
-  }
-
-  const Model& model_;
-  Index layer_;
-  DeviceOps& ops_;
-  Caches& caches_;
-  TapSink& sink_;
-};
+Index budget_of(const MemoryOptions& options) {
+  const Index free = std::max(free_device_bytes() - unplanned_bytes, mebibyte);
+  return options.device_bytes > 0 ? std::min(options.device_bytes, free) : free;
+}
 
 class DeviceEngine : public Engine {
  public:
-  DeviceEngine(const Model& model, bool emulated) : Engine(model), ops_(emulated) {}
+  DeviceEngine(const Model& model, bool emulated, const MemoryOptions& options)
+      : Engine(model),
+        layers_(std::ssize(model.layers)),
+        options_(options),
+        budget_(budget_of(options)),
+        ops_(emulated, budget_),
+        caches_(ops_.stream(), model.config),
+        all_layers_(compile(model, -1, layers_ + 1)),
+        logits_(compile_logits(model)),
+        answer_(stream().allocate_on_host(model.config.vocabulary * size_of(DType::bf16))) {}
 
- private:
-  std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
-    ops_.watch().reset();
-    std::vector<Tensor> residuals;
-    DeviceExecutor embed(model(), -1, ops_, caches_, sink);
-    residuals.reserve(passes.size());
-    for (const Rows& tokens : passes) {
-      residuals.push_back(run_embed(embed, model(), upload(ops_.stream(), tokens, DType::i32)));
-    }
-    for (Index layer = 0; layer < std::ssize(model().layers); ++layer) {
-      DeviceExecutor run(model(), layer, ops_, caches_, sink);
-      for (Tensor& r : residuals) r = run_layer(run, model(), layer, r);
-    }
-
-    const Rows logits = download(ops_.stream(), last_logits(residuals, sink));
-    ops_.watch().raise(model().name);
-    return {logits.values().begin(), logits.values().end()};
+  MemoryUse memory_use() const {
+    return {plan_.weights, stream().pool().peak_bytes(), caches_.peak_host_bytes(), ops_.traffic()};
   }
 
-  /// Computes the logits of the last position, and of those that the sink wants.
-  Tensor last_logits(const std::vector<Tensor>& residuals, TapSink& sink) {
-    const Index layers = std::ssize(model().layers);
-    const Index last = residuals.back().places.last();
-    DeviceExecutor run(model(), layers, ops_, caches_, sink);
-    Tensor logits;
-    for (const Tensor& r : residuals) {
-      const Tensor x = run_final_norm(run, model(), r);
-      Positions rows = sink.wanted_among({layers, Tap::logits}, x.places.on_host());
-      if (x.places.last() == last && (rows.empty() || rows.back() != last)) rows.push_back(last);
-      if (!rows.empty()) logits = run_logits(run, model(), select(ops_.stream(), x, rows));
+ private:
+  const Stream& stream() const { return ops_.stream(); }
+
+  std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
+    const Index end = passes.back().positions().back() + 1;
+    const bool whole = whole_run() != nullptr;
+    if (position() == 0) adopt(plan_memory(model(), options_, budget_, end, whole));
+    caches_.expect(end, growing_cache_bytes(model().config, end, whole) > plan_.cache_bytes);
+    ops_.watch().reset();
+
+    const PassContext context{model(), ops_, caches_, sink};
+    std::vector<Tensor> values = post(passes);
+    if (values.size() == 1 && plan_.weights != Residence::one_layer) {
+      return answer(logits_of(run_pass(all_layers_, context, values[0]), end - 1, context));
     }
-    return select(ops_.stream(), logits, {last});
+    const Index first = whole && whole_run()->layer > 0 ? whole_run()->layer : -1;
+    const bool crowded =
+        (end - position()) * model().config.hidden * size_of(DType::f32) > plan_.waiting_bytes;
+    for (Index layer = first; layer < layers_; ++layer) {
+      const Program program = begin_layer(layer);
+      for (Tensor& value : values) {
+        const Tensor result = run_pass(program, context, input_for(layer, value));
+        value = crowded ? park(result, value) : result;
+      }
+    }
+    const Program final_norm = begin_layer(layers_);
+    Tensor logits;
+    for (const Tensor& value : values) {
+      logits =
+          logits_of(run_pass(final_norm, context, input_for(layers_, value)), end - 1, context);
+    }
+    return answer(logits);
   }
 
   void clear_caches() override { caches_.clear(); }
 
+  /// Weights stay loaded from one sequence to the next, unless the plan moves them.
+  void adopt(const MemoryPlan& plan) {
+    const bool same = is_planned_ && plan.weights == plan_.weights &&
+                      (plan.weights != Residence::dense || plan.slot_bytes >= plan_.slot_bytes);
+    const Index held_slot_bytes = plan_.slot_bytes;
+    plan_ = plan;
+    if (same) {
+      if (plan.weights == Residence::dense) plan_.slot_bytes = held_slot_bytes;
+      return;
+    }
+    is_planned_ = false;
+    ops_.unload();
+    if (plan.weights == Residence::dense) stream_experts(0, layers_, options_.transfer);
+    is_planned_ = true;
+  }
+
+  void stream_experts(Index first, Index end, Transfer transfer) {
+    Index slots = options_.expert_slots > 0 ? options_.expert_slots : INT64_MAX;
+    if (plan_.weights == Residence::one_layer)
+      slots = std::min(slots, 3 * model().config.slots * fed_tokens_);
+    ops_.stream_experts(stacks_of(model(), first, end), {plan_.slot_bytes, slots}, transfer);
+  }
+
+  Program begin_layer(Index layer) {
+    if (whole_run() != nullptr) caches_.clear();
+    if (plan_.weights == Residence::one_layer) {
+      ops_.unload();
+      // Pinning would read the experts that no token uses.
+      if (layer >= 0 && layer < layers_) stream_experts(layer, layer + 1, Transfer::staged);
+    }
+    return compile(model(), layer, layer + 1);
+  }
+
+  /// The tokens of each pass, in host memory where the embedding's kernel reads them.
+  std::vector<Tensor> post(const std::vector<Rows>& passes) {
+    const Index count = passes.back().positions().back() + 1 - position();
+    stream().wait();  // an earlier pass may have ended in an error
+    if (count > token_capacity_) {
+      tokens_ = stream().allocate_on_host(count * size_of(DType::i32));
+      token_capacity_ = count;
+    }
+    std::vector<Tensor> columns;
+    for (const Rows& pass : passes) {
+      const Memory ids = tokens_.from((pass.position(0) - position()) * size_of(DType::i32));
+      std::ranges::copy(pass.values(), ids.as<int>());
+      for (Index done = 0; done < pass.size(); done += plan_.pass_rows) {
+        const Places places(pass.position(done), std::min(plan_.pass_rows, pass.size() - done));
+        columns.push_back({places, 1, DType::i32, ids.from(done * size_of(DType::i32))});
+      }
+    }
+    parking_ = {};
+    fed_tokens_ = count;
+    return columns;
+  }
+
+  Tensor input_for(Index layer, const Tensor& waiting) const {
+    if (whole_run() != nullptr && layer > 0 && layer == whole_run()->layer) {
+      const Rows rows = whole_run()->residual(waiting.places.on_host());
+      Tensor residual = upload(stream(), rows, DType::f32);
+      require_shape(residual, waiting.rows(), model().config.hidden);
+      return residual;
+    }
+    if (layer < 0 || parking_.as() == nullptr) return waiting;
+    Tensor fetched = allocate(stream(), waiting.places, waiting.width, waiting.type);
+    stream().copy(fetched.memory, waiting.memory, waiting.rows() * waiting.row_bytes());
+    return fetched;
+  }
+
+  /// Moves a residual to the host until the next layer.
+  Tensor park(const Tensor& residual, const Tensor& before) {
+    const Index row_bytes = residual.width * size_of(DType::f32);
+    if (parking_.as() == nullptr) parking_ = stream().allocate_on_host(fed_tokens_ * row_bytes);
+    Tensor parked = residual;
+    parked.memory = parking_.from((before.places.first() - position()) * row_bytes);
+    stream().copy(parked.memory, residual.memory, residual.rows() * residual.row_bytes());
+    return parked;
+  }
+
+  /// Computes the logits that the sink wants, and returns those at `last` if it is in this pass.
+  Tensor logits_of(const Tensor& x, Index last, const PassContext& context) const {
+    const TapId tap{layers_, Tap::logits};
+    Positions rows;
+    if (context.sink.may_want(tap)) rows = context.sink.wanted_among(tap, x.places.on_host());
+    const bool has_last = x.places.last() == last;
+    if (has_last && (rows.empty() || rows.back() != last)) rows.push_back(last);
+    if (rows.empty()) return {};
+    const Tensor logits = run_pass(logits_, context, select(stream(), x, rows));
+    return has_last ? select(stream(), logits, {last}) : Tensor{};
+  }
+
+  std::vector<float> answer(const Tensor& logits) {
+    stream().copy(answer_, logits.memory, logits.row_bytes());
+    std::vector<float> values(logits.width);  // while the device works
+    ops_.watch().raise(model().name);
+    decode_floats(DType::bf16, answer_.as(), values);
+    parking_ = {};
+    return values;
+  }
+
+  Index layers_;
+  MemoryOptions options_;
+  Index budget_;
   DeviceOps ops_;
   Caches caches_;
+  Program all_layers_;
+  Program logits_;
+  MemoryPlan plan_;
+  bool is_planned_ = false;
+  Index fed_tokens_ = 0;  // in the present call
+
+  // In pinned host memory.
+  Memory answer_;
+  Memory tokens_;
+  Index token_capacity_ = 0;
+  Memory parking_;
 };
 
 }  // namespace
 
 std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode) {
-  return std::make_unique<DeviceEngine>(model, needs_emulation(mode));
+  return make_engine(model, mode, {});
+}
+
+std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode, const MemoryOptions& options) {
+  return std::make_unique<DeviceEngine>(model, needs_emulation(mode), options);
+}
+
+std::optional<MemoryUse> memory_use(const Engine& engine) {
+  const auto* device = dynamic_cast<const DeviceEngine*>(&engine);
+  return device != nullptr ? std::optional(device->memory_use()) : std::nullopt;
 }
 
 }  // namespace step5::cuda

@@ -11,6 +11,8 @@
 namespace step5::cuda {
 namespace {
 
+constexpr Index evaluator_slot_bytes = 1024 * mebibyte;
+
 void require_ids(const Rows& ids, Index least, Index end) {
   for (Index row = 0; row < ids.size(); ++row) {
     for (const float id : ids[row]) {
@@ -82,7 +84,11 @@ class Uploader {
     return ops_(op, f32(logits), ids(chosen, 0, logits.width()));
   }
 
+  /// Only the experts that are used are read.
   Tensor operator()(const ExpertLinear& op, const Rows& x, const Rows& chosen) const {
+    ops_.stream_experts({&op.stack, 1},
+                        {evaluator_slot_bytes, std::max<Index>(2 * std::ssize(chosen.values()), 1)},
+                        Transfer::staged);
     return ops_(op, bf16(x), ids(chosen, 0, op.stack.values.spec.shape[0]));
   }
 
@@ -144,7 +150,7 @@ class DeviceEvaluator {
 
   Rows evaluate(const Op& op, const Inputs& inputs) {
     const std::lock_guard lock(mutex_);
-    ops_.weights().clear();  // an earlier op's source may be gone, and another have its address
+    ops_.unload();  // an earlier op's source may be gone, and another have its address
     ops_.watch().reset();
     const Tensor result =
         std::visit([&](const auto& known) { return spread(Uploader(ops_), known, inputs); }, op);

@@ -1,4 +1,4 @@
-// The mixture of experts. The host never learns which experts were chosen.
+// The mixture of experts. The host learns which experts were chosen only if it has to fetch them.
 #include "ref_cuda/engine/device_ops.hpp"
 
 namespace step5::cuda {
@@ -11,45 +11,104 @@ Tensor DeviceOps::operator()(const RouterLogits& op, const Tensor& x) {
   return y;
 }
 
-Tensor DeviceOps::operator()(const TopExperts& op, const Tensor& logits) {
+std::pair<Tensor, Tensor> DeviceOps::route(const TopExperts& op, float scale,
+                                           const Tensor& logits) {
   require_shape(logits, logits.rows(), op.bias.spec.elements());
-  Tensor ids = result_for(logits, op.slots, DType::i32);
-  kernels::top_experts(queue(), {logits.f32(), weights_.floats(op.bias), logits.width, op.slots},
-                       logits.places.on_device(), watch_.arm(), ids.i32());
-  return ids;
+  const Tensor ids = result_for(logits, op.slots, DType::i32);
+  const Tensor shares = result_for(logits, op.slots, DType::f32);
+  kernels::top_experts(queue(),
+                       {logits.f32(), weights_.floats(op.bias), logits.width, op.slots, scale},
+                       logits.places.on_device(), watch_.arm(), ids.i32(), shares.f32());
+  return {ids, shares};
+}
+
+Tensor DeviceOps::operator()(const TopExperts& op, const Tensor& logits) {
+  return route(op, 1, logits).first;
 }
 
 Tensor DeviceOps::operator()(const RouterWeights& op, const Tensor& logits, const Tensor& ids) {
   require_shape(logits, ids.rows(), op.bias.spec.elements());
   Tensor y = result_for(ids, ids.width, DType::f32);
-  kernels::router_weights(queue(),
-                          {logits.f32(), weights_.floats(op.bias), logits.width, ids.width},
-                          ids.i32(), op.scale, ids.rows(), y.f32());
+  kernels::router_weights(
+      queue(), {logits.f32(), weights_.floats(op.bias), logits.width, ids.width, op.scale},
+      ids.i32(), ids.rows(), y.f32());
   return y;
 }
 
-Tensor DeviceOps::operator()(const ExpertLinear& op, const Tensor& x, const Tensor& ids) {
-  const Index inputs = op.stack.inputs();
-  const Index uses = ids.elements();
-  const Index uses_per_input = x.width == inputs ? ids.width : 1;
-  require_shape(x, ids.rows(), ids.width / uses_per_input * inputs);
+void DeviceOps::stream_experts(std::span<const ExpertStack> stacks, CacheLimits limits,
+                               Transfer transfer) {
+  expert_cache_.reset();
+  if (!stacks.empty()) expert_cache_.emplace(stream_, stacks, limits, transfer, traffic_);
+}
 
+void DeviceOps::unload() {
+  expert_cache_.reset();
+  weights_.clear();
+}
+
+const std::vector<int>& DeviceOps::experts_among(const Tensor& ids) {
+  if (ids.memory.as() == known_ids_.as()) return known_experts_;
+  known_ids_ = {};
+  known_experts_.resize(ids.elements());
+  stream_.read(ids.typed(DType::i32), std::as_writable_bytes(std::span(known_experts_)));
+  std::ranges::sort(known_experts_);
+  known_experts_.erase(std::ranges::unique(known_experts_).begin(), known_experts_.end());
+  known_ids_ = ids.memory;
+  return known_experts_;
+}
+
+void DeviceOps::multiply_experts(const ExpertStack& stack, const Tensor& x, const Tensor& ids,
+                                 std::span<const kernels::Projection> projections) {
+  const Index inputs = stack.inputs();
+  const Index per_input = x.width == inputs ? ids.width : 1;
+  require_shape(x, ids.rows(), ids.width / per_input * inputs);
   const PaddedRows input = operand(x, inputs);
+  kernels::expert_linear(queue(), {input, ids.elements() / per_input, inputs},
+                         {stack.values.spec.shape[0], ids.i32(), static_cast<int>(per_input)},
+                         projections);
+}
+
+Tensor DeviceOps::operator()(const ExpertLinear& op, const Tensor& x, const Tensor& ids) {
   Tensor y = result_for(x, ids.width * op.stack.outputs());
-  const kernels::Projection projection{weights_.stack(op.stack), y.bf16()};
-  kernels::expert_linear(
-      queue(), {input, uses / uses_per_input, inputs},
-      {op.stack.values.spec.shape[0], ids.i32(), static_cast<int>(uses_per_input)},
-      {&projection, 1});
+  if (ids.rows() == 0) return y;
+  const auto multiply = [&](const kernels::Matrices& weights) {
+    multiply_experts(op.stack, x, ids, std::array{kernels::Projection{weights, y.bf16()}});
+  };
+  if (!expert_cache_) {
+    multiply(weights_.stack(op.stack));
+    return y;
+  }
+  const float* scales = weights_.scales(op.stack);
+  expert_cache_->for_each_wave(op.stack, experts_among(ids), [&](kernels::Matrices wave) {
+    wave.scales = scales;
+    multiply(wave);
+  });
   return y;
+}
+
+std::optional<std::pair<Tensor, Tensor>> DeviceOps::paired(const ExpertLinear& first,
+                                                           const ExpertLinear& second,
+                                                           const Tensor& x, const Tensor& ids) {
+  if (expert_cache_ || first.stack.is_fp8() != second.stack.is_fp8() ||
+      first.stack.is_nvfp4() != second.stack.is_nvfp4()) {
+    return std::nullopt;
+  }
+  const Index width = ids.width * first.stack.outputs();
+  const std::pair results{result_for(x, width), result_for(x, width)};
+  multiply_experts(
+      first.stack, x, ids,
+      std::array{kernels::Projection{weights_.stack(first.stack), results.first.bf16()},
+                 kernels::Projection{weights_.stack(second.stack), results.second.bf16()}});
+  return results;
 }
 
 Tensor DeviceOps::operator()(const RoutedSum& /*op*/, const Tensor& outputs,
                              const Tensor& weights) {
   Tensor y = result_for(outputs, outputs.width / weights.width);
   require_shape(outputs, weights.rows(), weights.width * y.width);
-  kernels::routed_sum(queue(), outputs.bf16(), weights.f32(), y.rows(), weights.width, y.width,
-                      y.bf16());
+  const kernels::RowSum sum{
+      .routed = {outputs.bf16(), weights.f32(), static_cast<int>(weights.width)}};
+  kernels::sum_rows(queue(), sum, y.rows(), y.width, nullptr, {}, y.bf16());
   return y;
 }
 

@@ -18,11 +18,15 @@ Tensor DeviceOps::operator()(const Embed& op, const Tensor& tokens) {
   return y;
 }
 
+kernels::RowNorm DeviceOps::prepare(const RmsNorm& op, bool round_input) {
+  return {weights_.floats(op.weight), op.eps, round_input};
+}
+
 Tensor DeviceOps::rms_norm(const RmsNorm& op, const Tensor& x, bool round_input) {
   require_shape(x, x.rows(), op.weight.spec.elements());
   Tensor y = result_for(x, x.width);
-  kernels::rms_norm(queue(), {weights_.floats(op.weight), nullptr, x.width, op.eps}, x.floats(),
-                    round_input, x.rows(), y.bf16());
+  kernels::sum_rows(queue(), {x.floats()}, x.rows(), x.width, nullptr, prepare(op, round_input),
+                    y.bf16());
   return y;
 }
 
@@ -32,42 +36,78 @@ Tensor DeviceOps::operator()(const FinalNorm& op, const Tensor& x) {
   return rms_norm(op.norm, x, true);
 }
 
-Tensor DeviceOps::norm_rope(kernels::Norm norm, Rope rope, const Tensor& x) {
-  const Index heads = x.width / norm.width;
-  require_shape(x, x.rows(), heads * norm.width);
+DeviceOps::PreparedNorm DeviceOps::prepare(kernels::HeadNorm norm, Rope rope, const Tensor& x,
+                                           const Tensor& y) {
+  norm.heads = static_cast<int>(x.width / norm.width);
+  require_shape(x, x.rows(), Index{norm.heads} * norm.width);
   const Memory rotations = rotations_.at(rope, x.places);
+  norm.pairs = static_cast<int>(rope.span / 2);
+  norm.rotations = rotations.as<Rotation>();
+  norm.x = x.bf16();
+  norm.y = y.bf16();
+  return {norm, rotations};
+}
+
+DeviceOps::PreparedNorm DeviceOps::prepare(const NormRope& op, const Tensor& x, const Tensor& y) {
+  const auto& [weight, eps] = op.norm;
+  return prepare({weights_.floats(weight), nullptr, eps, static_cast<int>(weight.spec.elements())},
+                 op.rope, x, y);
+}
+
+DeviceOps::PreparedNorm DeviceOps::prepare(const LayerNormRope& op, const Tensor& x,
+                                           const Tensor& y) {
+  return prepare({weights_.floats(op.weight), weights_.floats(op.bias), op.eps,
+                  static_cast<int>(op.weight.spec.elements())},
+                 op.rope, x, y);
+}
+
+void DeviceOps::norm_rope(std::span<const PreparedNorm> norms, Index rows) {
+  std::array<kernels::HeadNorm, kernels::most_head_norms> list{};
+  for (std::size_t i = 0; i < norms.size(); ++i) list.at(i) = norms[i].norm;
+  kernels::norm_rope(queue(), std::span(list).first(norms.size()), rows);
+}
+
+template <class AnyNormRope>
+Tensor DeviceOps::norm_rope_alone(const AnyNormRope& op, const Tensor& x) {
   Tensor y = result_for(x, x.width);
-  kernels::norm_rope(queue(), norm, rotations.as<Rotation>(), rope.span / 2, x.bf16(), x.rows(),
-                     heads, y.bf16());
+  if (x.rows() > 0) norm_rope(std::array{prepare(op, x, y)}, x.rows());
   return y;
 }
 
-Tensor DeviceOps::operator()(const NormRope& op, const Tensor& x) {
-  const Weight& weight = op.norm.weight;
-  return norm_rope({weights_.floats(weight), nullptr, weight.spec.elements(), op.norm.eps}, op.rope,
-                   x);
-}
+Tensor DeviceOps::operator()(const NormRope& op, const Tensor& x) { return norm_rope_alone(op, x); }
 
 Tensor DeviceOps::operator()(const LayerNormRope& op, const Tensor& x) {
-  return norm_rope(
-      {weights_.floats(op.weight), weights_.floats(op.bias), op.weight.spec.elements(), op.eps},
-      op.rope, x);
+  return norm_rope_alone(op, x);
+}
+
+void DeviceOps::project(const Tensor& x, std::span<kernels::Projection> projections) {
+  if (x.rows() == 0) return;
+  const PaddedRows input = operand(x, x.width);
+  const auto packed = std::ranges::stable_partition(projections, [](const kernels::Projection& p) {
+    return p.weights.format == kernels::WeightFormat::bf16;
+  });
+  for (const auto alike :
+       {projections.first(projections.size() - packed.size()), projections.last(packed.size())}) {
+    if (!alike.empty()) kernels::linear(queue(), {input, x.rows(), x.width}, alike);
+  }
 }
 
 Tensor DeviceOps::operator()(const Linear& op, const Tensor& x) {
   require_shape(x, x.rows(), op.weight.spec.columns());
   Tensor y = result_for(x, op.weight.spec.rows());
-  const PaddedRows input = operand(x, op.weight.spec.columns());
-  const kernels::Projection projection{weights_.matrix(op.weight), y.bf16()};
-  kernels::linear(queue(), {input, x.rows(), x.width}, {&projection, 1});
+  kernels::Projection projection{weights_.matrix(op.weight), y.bf16()};
+  project(x, {&projection, 1});
+  return y;
+}
+
+Tensor DeviceOps::scaled(const Tensor& x, float scale) {
+  Tensor y = result_for(x, x.width, DType::f32);
+  kernels::scale(queue(), x.bf16(), scale, y.elements(), y.f32());
   return y;
 }
 
 Tensor DeviceOps::operator()(const ScaledLinear& op, const Tensor& x) {
-  const Tensor product = (*this)(op.linear, x);
-  Tensor y = result_for(x, product.width, DType::f32);
-  kernels::scale(queue(), product.bf16(), op.scale, y.elements(), y.f32());
-  return y;
+  return scaled((*this)(op.linear, x), op.scale);
 }
 
 Tensor DeviceOps::operator()(const HeadGate& /*op*/, const Tensor& heads, const Tensor& gates) {
@@ -78,11 +118,22 @@ Tensor DeviceOps::operator()(const HeadGate& /*op*/, const Tensor& heads, const 
   return y;
 }
 
+std::pair<Tensor, Tensor> DeviceOps::add(const Sum& sum, kernels::RowNorm norm) {
+  const Tensor& x = *sum.residual;
+  require_shape(*sum.update, x.rows(), x.width);
+  kernels::RowSum terms{x.floats(), sum.update->floats()};
+  if (sum.expert_outputs != nullptr) {
+    terms.routed = {sum.expert_outputs->bf16(), sum.expert_weights->f32(),
+                    static_cast<int>(sum.expert_weights->width)};
+  }
+  const Tensor total = result_for(x, x.width, DType::f32);
+  const Tensor normed = norm.weight != nullptr ? result_for(x, x.width) : Tensor{};
+  kernels::sum_rows(queue(), terms, x.rows(), x.width, total.f32(), norm, normed.bf16());
+  return {total, normed};
+}
+
 Tensor DeviceOps::operator()(const Add& /*op*/, const Tensor& a, const Tensor& b) {
-  require_shape(b, a.rows(), a.width);
-  Tensor y = result_for(a, a.width, DType::f32);
-  kernels::add(queue(), a.floats(), b.floats(), y.elements(), y.f32());
-  return y;
+  return add({&a, &b}, {}).first;
 }
 
 Tensor DeviceOps::operator()(const SwiGlu& op, const Tensor& gate, const Tensor& up) {

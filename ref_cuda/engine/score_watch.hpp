@@ -22,11 +22,13 @@ class ScoreWatch {
 
   /// Waits for the device, and throws the InputError of the first check that failed. Given a
   /// model's name, the message starts with it and the tap's.
-  void raise(const std::string& model_name = "") const;
+  void raise(const std::string& model_name = "");
 
  private:
   const Stream& stream_;
   Memory word_;
+  Memory word_on_host_;
+  bool may_be_set_ = true;
   TapId current_;
   std::vector<TapId> checks_;
 };

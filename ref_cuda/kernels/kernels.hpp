@@ -2,6 +2,8 @@
 // row-major. ref_cpu/scalar defines what each computes.
 #pragma once
 
+#include <span>
+
 #include "fixtures/draw.hpp"
 #include "ref_cpu/checkpoint/config.hpp"
 #include "ref_cpu/formats/dtype.hpp"
@@ -14,11 +16,13 @@ namespace step5::cuda::kernels {
 
 /// Draws a synthetic tensor, rounds it to `rounded_to` and stores it as `stored_as`.
 void draw(const Queue& queue, Distribution values, DType rounded_to, DType stored_as, Index count,
-          void* y);
+          void* y, Index first = 0);
+/// Whole chunks, from and to the device or pinned memory. Unlike a copy by the driver, it lets the
+/// next kernel start early.
+void copy_chunks(const Queue& queue, const std::byte* from, Index bytes, std::byte* to);
 /// Reads memory for no other purpose than to put it in the cache, in place of what was there.
 void read_through(const Queue& queue, std::byte* data, Index bytes);
 void embed(const Queue& queue, Operand table, const int* tokens, Index rows, Index width, Bf16* y);
-void add(const Queue& queue, Floats a, Floats b, Index count, float* y);
 void scale(const Queue& queue, const Bf16* x, float factor, Index count, float* y);
 void round_to_fp8(const Queue& queue, const Bf16* x, Index count, Bf16* y);
 void swiglu(const Queue& queue, const Bf16* gate, const Bf16* up, float limit, Index count,
@@ -26,20 +30,53 @@ void swiglu(const Queue& queue, const Bf16* gate, const Bf16* up, float limit, I
 void gate_heads(const Queue& queue, const Bf16* x, const Bf16* gates, Index heads, Index dim,
                 Bf16* y);
 
-// norms.cu
+// residual.cu
 
-struct Norm {
-  const float* weight;
-  const float* bias;  ///< a LayerNorm's; null for an RMS norm
-  Index width;
-  float eps;
+struct RoutedOutputs {
+  const Bf16* outputs;  ///< [rows, slots, width]
+  const float* weights;
+  int slots;
 };
 
-/// With `round_input`, x is rounded to BF16 first.
-void rms_norm(const Queue& queue, Norm norm, Floats x, bool round_input, Index rows, Bf16* y);
-/// `rotations` is [rows, pairs].
-void norm_rope(const Queue& queue, Norm norm, const Rotation* rotations, Index pairs, const Bf16* x,
-               Index rows, Index heads, Bf16* y);
+/// residual + (routed sum + update). Without `update` it is the residual, and without `residual`
+/// the routed sum.
+struct RowSum {
+  Floats residual;
+  Floats update;
+  RoutedOutputs routed;
+};
+
+struct RowNorm {
+  const float* weight;  ///< null for no norm
+  float eps;
+  bool round_input;  ///< to BF16
+};
+
+/// Writes the sum to `total`, and its norm, or else the sum rounded, to `y`. Either may be null.
+void sum_rows(const Queue& queue, const RowSum& sum, Index rows, Index width, float* total,
+              RowNorm norm, Bf16* y);
+
+// rope.cu
+
+void rotations(const Queue& queue, const float* frequencies, Index pairs, RowPositions rows,
+               Rotation* y);
+
+struct HeadNorm {
+  const float* weight;
+  const float* bias;  ///< a LayerNorm's; null for an RMS norm
+  float eps;
+  int width;
+  int heads;
+  int pairs;
+  const Rotation* rotations;  ///< [rows, pairs]
+  const Bf16* x;
+  Bf16* y;
+};
+
+/// As many as a layer has.
+constexpr int most_head_norms = 4;
+
+void norm_rope(const Queue& queue, std::span<const HeadNorm> norms, Index rows);
 
 // routing.cu
 
@@ -48,13 +85,12 @@ struct Router {
   const float* bias;
   Index experts;
   Index slots;
+  float scale;
 };
 
-void top_experts(const Queue& queue, Router router, RowPositions rows, Alarm alarm, int* ids);
-void router_weights(const Queue& queue, Router router, const int* ids, float scale, Index rows,
-                    float* y);
-void routed_sum(const Queue& queue, const Bf16* outputs, const float* weights, Index rows,
-                Index slots, Index width, Bf16* y);
+void top_experts(const Queue& queue, Router router, RowPositions rows, Alarm alarm, int* ids,
+                 float* weights);
+void router_weights(const Queue& queue, Router router, const int* ids, Index rows, float* y);
 
 // dot16.cu
 

@@ -28,6 +28,20 @@ __device__ Value fold_lanes(Value value, Combine combine) {
   return value;
 }
 
+static_assert(norm_lanes == warp_size);
+
+__device__ inline float mean_of_lanes(float lane_sum, int width) {
+  return fold_lanes(lane_sum, [](float a, float b) { return a + b; }) / static_cast<float>(width);
+}
+
+/// A warp asks for the start of an array to be brought to L2. That is allowed at any time.
+template <class Element>
+__device__ void prefetch_lines(const Element* data, int count) {
+  constexpr int line_elements = 128 / sizeof(Element);
+  const int first = lane_id() * line_elements;
+  if (first < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + first));
+}
+
 __device__ inline float warp_maximum(float value) {
   return fold_lanes(value, [](float a, float b) { return maximum(a, b); });
 }

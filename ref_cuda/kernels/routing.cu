@@ -1,74 +1,95 @@
-// What surrounds the experts' products: choosing experts, and adding up their outputs.
+// Choosing experts, and weighing them.
 #include "ref_cuda/kernels/launch.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
 
-/// Higher for a better score, then for a lower id. No two are equal, whatever the scores are.
-__device__ std::uint64_t rank_of(float score, int expert) {
-  return std::uint64_t{radix_key(score)} << 32 | ~static_cast<std::uint32_t>(expert);
+constexpr int routing_threads = 128;
+/// Below the key of every score, NaN included.
+constexpr std::uint32_t taken = 0;
+
+__device__ float score_of(const Router& router, Index row, int expert) {
+  return sigmoid(router.logits[row * router.experts + expert]) + router.bias[expert];
 }
 
-/// A warp for each row. Each slot takes the best rank below the previous slot's.
-__global__ void top_experts_kernel(Router router, RowPositions rows, Alarm alarm, int* ids) {
-  begin_kernel();
-  float* scores = &shared_memory<float>();  // each lane reads only what it wrote
-  const Index row = blockIdx.x;
-  const int experts = static_cast<int>(router.experts);
-#pragma unroll 4
-  for (int expert = lane_id(); expert < experts; expert += warp_size) {
-    scores[expert] = sigmoid(router.logits[row * experts + expert]) + router.bias[expert];
+/// By one warp. `score(expert)` is called for the chosen ones.
+template <class Score>
+__device__ void weigh(const Router& router, const int* ids, Score score, float* weights) {
+  const auto share = [&](int slot) { return score(ids[slot]) - router.bias[ids[slot]]; };
+  const int slots = static_cast<int>(router.slots);
+  float total = 0.0F;
+  for (int first = 0; first < slots; first += warp_size) {
+    const float own = share(least(first + lane_id(), slots - 1));
+    for (int lane = 0; lane < least(warp_size, slots - first); ++lane) {
+      total += __shfl_sync(all_lanes, own, lane);
+    }
   }
-  for (int expert = lane_id(); expert < experts; expert += warp_size) {
+  for (int slot = lane_id(); slot < slots; slot += warp_size) {
+    weights[slot] = share(slot) / (total + 1e-20F) * router.scale;
+  }
+}
+
+/// A block for each row. All warps work out the scores, and the first one takes the best in turn.
+__global__ void __launch_bounds__(routing_threads)
+    route_kernel(Router router, RowPositions rows, Alarm alarm, int* ids, float* weights) {
+  const int experts = static_cast<int>(router.experts);
+  float* scores = &shared_memory<float>();
+  auto* keys = reinterpret_cast<std::uint32_t*>(scores + experts);
+  int* chosen = reinterpret_cast<int*>(keys + experts);
+  const Index row = blockIdx.x;
+  admit_next_kernel();
+  if (row == 0) prefetch_lines(router.bias, experts);
+  await_inputs();
+#pragma unroll 3
+  for (int expert = threadIdx.x; expert < experts; expert += routing_threads) {
+    scores[expert] = score_of(router, row, expert);
+  }
+  for (int expert = threadIdx.x; expert < experts; expert += routing_threads) {
+    keys[expert] = radix_key(scores[expert]);
     require_finite(scores[expert], rows[row], alarm);
   }
+  __syncthreads();
+  if (warp_id() > 0) return;
 
-  std::uint64_t previous = 0;
   for (int slot = 0; slot < router.slots; ++slot) {
-    std::uint64_t best = 0;
+    std::uint32_t best = taken;
+    int id = experts;
+#pragma unroll 4
     for (int expert = lane_id(); expert < experts; expert += warp_size) {
-      const std::uint64_t rank = rank_of(scores[expert], expert);
-      if ((slot == 0 || rank < previous) && rank > best) best = rank;
+      if (keys[expert] > best) id = expert;
+      best = max(best, keys[expert]);
     }
-    previous = fold_lanes(best, [](std::uint64_t a, std::uint64_t b) { return a > b ? a : b; });
-    if (lane_id() == 0) ids[row * router.slots + slot] = static_cast<int>(~previous);
+    const bool is_best = best == __reduce_max_sync(all_lanes, best);
+    if (id == __reduce_min_sync(all_lanes, is_best ? id : experts) && id < experts) {
+      keys[id] = taken;  // only this lane reads it
+      ids[row * router.slots + slot] = chosen[slot] = id;
+    }
   }
+  __syncwarp();
+  weigh(
+      router, chosen, [&](int expert) { return scores[expert]; }, weights + row * router.slots);
+}
+
+/// A warp for each row.
+__global__ void weigh_kernel(Router router, const int* ids, Index rows, float* weights) {
+  begin_kernel();
+  const Index row = warp_item();
+  if (row >= rows) return;
+  weigh(
+      router, ids + row * router.slots, [&](int expert) { return score_of(router, row, expert); },
+      weights + row * router.slots);
 }
 
 }  // namespace
 
-void top_experts(const Queue& queue, Router router, RowPositions rows, Alarm alarm, int* ids) {
-  launch(queue, {rows.count, warp_size, router.experts * sizeof(float)}, top_experts_kernel, router,
-         rows, alarm, ids);
+void top_experts(const Queue& queue, Router router, RowPositions rows, Alarm alarm, int* ids,
+                 float* weights) {
+  launch(queue, {rows.count, routing_threads, (2 * router.experts + router.slots) * sizeof(float)},
+         route_kernel, router, rows, alarm, ids, weights);
 }
 
-void router_weights(const Queue& queue, Router router, const int* ids, float scale, Index rows,
-                    float* y) {
-  tabulate<1>(queue, y, rows * router.slots, [=] __device__(Index use) {
-    const Index row = use / router.slots;
-    const auto share = [&](int expert) {
-      const float bias = router.bias[expert];
-      return (sigmoid(router.logits[row * router.experts + expert]) + bias) - bias;
-    };
-    float total = 0.0F;
-    for (Index slot = 0; slot < router.slots; ++slot)
-      total += share(ids[row * router.slots + slot]);
-    return share(ids[use]) / (total + 1e-20F) * scale;
-  });
-}
-
-void routed_sum(const Queue& queue, const Bf16* outputs, const float* weights, Index rows,
-                Index slots, Index width, Bf16* y) {
-  tabulate<1>(queue, y, rows * width, [=] __device__(Index i) {
-    const Index first_use = i / width * slots;
-    const Bf16* column = outputs + first_use * width + i % width;
-    float sum = 0.0F;
-#pragma unroll 8
-    for (int slot = 0; slot < static_cast<int>(slots); ++slot) {
-      sum = fmaf(column[slot * width], weights[first_use + slot], sum);
-    }
-    return sum;
-  });
+void router_weights(const Queue& queue, Router router, const int* ids, Index rows, float* y) {
+  launch(queue, warp_for_each(rows), weigh_kernel, router, ids, rows, y);
 }
 
 }  // namespace step5::cuda::kernels

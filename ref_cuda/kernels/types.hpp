@@ -37,7 +37,13 @@ struct Queue {
 class Bf16 {
  public:
   Bf16() = default;
-  STEP5_HOST_DEVICE explicit Bf16(float value) : code_(encode_bf16(value)) {}
+  STEP5_HOST_DEVICE explicit Bf16(float value) {
+#ifdef __CUDA_ARCH__
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(code_) : "f"(value));
+#else
+    code_ = encode_bf16(value);
+#endif
+  }
   STEP5_HOST_DEVICE operator float() const { return decode_bf16(code_); }
 
  private:

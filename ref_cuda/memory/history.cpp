@@ -1,30 +1,33 @@
 #include "ref_cuda/memory/history.hpp"
 
 namespace step5::cuda {
-namespace {
 
-/// Growing by a share keeps the cost of moving constant for each row.
-Index spare_for(Index rows) { return rows / 4 + 64; }
-
-}  // namespace
-
-void History::append(const Stream& stream, const Tensor& latest, Index earliest) {
-  if (latest.rows() == 0) return;
-  const Index row_bytes = latest.row_bytes();
-  const Index kept = std::clamp<Index>(latest.places.first() - earliest, 0, rows_.rows());
-  const Index total = kept + latest.rows();
+Tensor History::extend(const Stream& stream, const Places& places, Index width, DType type,
+                       Keeping keeping) {
+  const Index row_bytes = width * size_of(type);
+  const Index kept = std::clamp<Index>(places.first() - keeping.earliest, 0, rows_.rows());
+  const Index total = kept + places.size();
 
   Memory memory = rows_.memory.from((rows_.rows() - kept) * row_bytes);
-  if (latest.rows() > spare_rows_) {
-    const Memory larger = stream.allocate((total + spare_for(total)) * row_bytes);
+  if (places.size() > spare_rows_ || keeping.on_host != on_host_) {
+    const Index capacity = capacity_for(std::max(total, keeping.expected_rows));
+    const Memory larger = keeping.on_host ? stream.allocate_on_host(capacity * row_bytes)
+                                          : stream.allocate(capacity * row_bytes);
     stream.copy(larger, memory, kept * row_bytes);
     memory = larger;
-    spare_rows_ = spare_for(total);
+    spare_rows_ = capacity - total;
+    on_host_ = keeping.on_host;
   } else {
-    spare_rows_ -= latest.rows();
+    spare_rows_ -= places.size();
   }
-  stream.copy(memory.from(kept * row_bytes), latest.memory, latest.rows() * row_bytes);
-  rows_ = {Places(latest.places.first() - kept, total), latest.width, latest.type, memory};
+  rows_ = {Places(places.first() - kept, total), width, type, memory};
+  return {places, width, type, memory.from(kept * row_bytes)};
+}
+
+void History::append(const Stream& stream, const Tensor& latest, Keeping keeping) {
+  if (latest.rows() == 0) return;
+  const Tensor end = extend(stream, latest.places, latest.width, latest.type, keeping);
+  stream.copy(end.memory, latest.memory, latest.rows() * latest.row_bytes());
 }
 
 }  // namespace step5::cuda

@@ -4,17 +4,31 @@
 
 namespace step5::cuda {
 
-/// A cache of consecutive rows that grows at its end and forgets at its start.
+/// A cache of consecutive rows that grows at its end and forgets at its start. Kernels read the
+/// rows as one piece, so where a ring would wrap around, the rows that are still needed are moved.
 class History {
  public:
-  const Tensor& rows() const { return rows_; }
+  struct Keeping {
+    Index earliest = 0;       ///< rows before this position are forgotten
+    Index expected_rows = 0;  ///< how many it will soon hold, if that is known
+    bool on_host = false;     ///< in pinned memory, which kernels can read too
+  };
 
-  /// Forgets the rows before `earliest`, and adds rows that follow the present ones.
-  void append(const Stream& stream, const Tensor& latest, Index earliest = 0);
+  /// Growing by a share keeps the cost of moving constant for each row.
+  static Index capacity_for(Index rows) { return rows + rows / 16 + 256; }
+
+  const Tensor& rows() const { return rows_; }
+  bool on_host() const { return on_host_; }
+
+  /// Adds rows that follow the present ones, and returns them for the caller to write.
+  Tensor extend(const Stream& stream, const Places& places, Index width, DType type,
+                Keeping keeping);
+  void append(const Stream& stream, const Tensor& latest, Keeping keeping);
 
  private:
   Tensor rows_;
   Index spare_rows_ = 0;  // allocated after the last one
+  bool on_host_ = false;
 };
 
 }  // namespace step5::cuda

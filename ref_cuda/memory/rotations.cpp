@@ -1,38 +1,35 @@
 #include "ref_cuda/memory/rotations.hpp"
 
 #include "ref_cpu/scalar/rope.hpp"
+#include "ref_cuda/kernels/kernels.hpp"
 
 namespace step5::cuda {
 namespace {
 
-/// So that few decode steps have to extend a table, and none by much.
-constexpr Index rows_ahead = 64;
+/// So that few decode steps have to build a stretch.
+constexpr Index rows_ahead = 256;
 
 }  // namespace
 
 Memory Rotations::at(Rope rope, const Places& places) {
-  History& table = tables_[{rope.span, rope.theta}];
-  const Index built = table.rows().rows();
-  // Single ops may ask for any position, which is no reason to build all before it.
-  if (!places.consecutive() || places.first() > built) return build(rope, places.on_host()).memory;
-
-  if (places.last() >= built) {
-    table.append(stream_, build(rope, position_range(built, places.last() + 1 + rows_ahead)));
+  Table& table = tables_[{rope.span, rope.theta}];
+  if (table.frequencies.as() == nullptr) {
+    table.frequencies = stream_.upload<float>(RopeTable(rope).frequencies());
   }
-  return table.rows().memory.from(places.first() * table.rows().row_bytes());
+  if (!places.consecutive()) return build(table, rope, places).memory;
+
+  const Tensor& stretch = table.stretch;
+  if (places.first() < stretch.places.first() || places.last() > stretch.places.last()) {
+    table.stretch = build(table, rope, Places(places.first(), places.size() + rows_ahead));
+  }
+  return stretch.memory.from(stretch.places.row_of(places.first()) * stretch.row_bytes());
 }
 
-Tensor Rotations::build(Rope rope, const Positions& positions) const {
-  const RopeTable table(rope);
-  Rows rows(positions, rope.span);
-  for (Index row = 0; row < rows.size(); ++row) {
-    auto out = rows[row].begin();
-    for (const auto [cosine, sine] : table.at(positions[row])) {
-      *out++ = cosine;
-      *out++ = sine;
-    }
-  }
-  return upload(stream_, rows, DType::f32);
+Tensor Rotations::build(const Table& table, Rope rope, const Places& places) const {
+  Tensor rows = allocate(stream_, places, rope.span, DType::f32);
+  kernels::rotations(stream_.queue(), table.frequencies.as<float>(), rope.span / 2,
+                     places.on_device(), rows.memory.as<Rotation>());
+  return rows;
 }
 
 }  // namespace step5::cuda

@@ -3,11 +3,11 @@
 #include <map>
 
 #include "ref_cpu/checkpoint/config.hpp"
-#include "ref_cuda/memory/history.hpp"
+#include "ref_cuda/memory/tensor.hpp"
 
 namespace step5::cuda {
 
-/// RoPE tables, built on the host and kept on the device from position 0 on.
+/// RoPE tables. Of each, only the stretch around the latest pass is kept.
 class Rotations {
  public:
   explicit Rotations(const Stream& stream) : stream_(stream) {}
@@ -16,10 +16,15 @@ class Rotations {
   Memory at(Rope rope, const Places& places);
 
  private:
-  Tensor build(Rope rope, const Positions& positions) const;
+  struct Table {
+    Memory frequencies;
+    Tensor stretch;
+  };
+
+  Tensor build(const Table& table, Rope rope, const Places& places) const;
 
   const Stream& stream_;
-  std::map<std::pair<Index, float>, History> tables_;
+  std::map<std::pair<Index, float>, Table> tables_;
 };
 
 }  // namespace step5::cuda

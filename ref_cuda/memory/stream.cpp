@@ -1,28 +1,18 @@
 #include "ref_cuda/memory/stream.hpp"
 
-#include <limits>
-
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
 
 namespace step5::cuda {
 namespace {
 
-constexpr Index mebibyte = 1 << 20;
+/// Longer copies are left to the driver.
+constexpr Index longest_kernel_copy = mebibyte;
 
 Index attribute_of(int device, cudaDeviceAttr attribute) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, attribute, device), "asking for the device's limits");
   return value;
-}
-
-[[noreturn]] void refuse_memory(Index bytes) {
-  std::size_t free = 0;
-  std::size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "asking for the device's memory");
-  throw EnvironmentError(
-      "cuda: out of device memory: {} MiB more are needed, {} of {} MiB are free",
-      ceil_div(bytes, mebibyte), free / mebibyte, total / mebibyte);
 }
 
 }  // namespace
@@ -34,32 +24,21 @@ void check(cudaError_t status, const char* action) {
 
 // Releases cannot throw. They fail only on a broken device, which the next checked call reports.
 
-void Stream::Destroy::operator()(cudaStream_t stream) const {
+void DestroyStream::operator()(cudaStream_t stream) const {
   cudaStreamSynchronize(stream);
   cudaStreamDestroy(stream);
 }
 
-void Stream::Destroy::operator()(cudaMemPool_t pool) const { cudaMemPoolDestroy(pool); }
-
-Stream::Stream(bool emulated) {
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the device");
-
-  cudaMemPoolProps properties{};
-  properties.allocType = cudaMemAllocationTypePinned;
-  properties.location = {cudaMemLocationTypeDevice, device};
-  cudaMemPool_t pool = nullptr;
-  check(cudaMemPoolCreate(&pool, &properties), "creating a memory pool");
-  pool_.reset(pool);
-  // The pool keeps what is freed, so that a warm pass never waits for the driver.
-  std::uint64_t kept = std::numeric_limits<std::uint64_t>::max();
-  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept),
-        "setting up the memory pool");
-
+OwnedStream new_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  stream_.reset(stream);
-  queue_ = {stream,
+  return OwnedStream(stream);
+}
+
+Stream::Stream(bool emulated, Index budget) : stream_(new_stream()), pool_(stream_.get(), budget) {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the device");
+  queue_ = {stream_.get(),
             emulated,
             attribute_of(device, cudaDevAttrMultiProcessorCount),
             attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
@@ -69,12 +48,23 @@ Stream::Stream(bool emulated) {
 
 Memory Stream::allocate(Index bytes) const {
   if (bytes == 0) return {};
+  return Memory(
+      {pool_.take(bytes), [this, bytes](std::byte* owned) { pool_.give_back(owned, bytes); }});
+}
+
+Memory Stream::allocate_on_host(Index bytes) const {
+  if (bytes == 0) return {};
   void* data = nullptr;
-  const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream_.get());
-  if (status == cudaErrorMemoryAllocation) refuse_memory(bytes);
-  check(status, "allocating device memory");
-  return Memory({static_cast<std::byte*>(data),
-                 [stream = stream_.get()](std::byte* owned) { cudaFreeAsync(owned, stream); }});
+  const cudaError_t status = cudaHostAlloc(&data, bytes, cudaHostAllocMapped);
+  if (status == cudaErrorMemoryAllocation) {
+    throw EnvironmentError("cuda: out of host memory: {} MiB cannot be pinned",
+                           ceil_div(bytes, mebibyte));
+  }
+  check(status, "allocating pinned memory");
+  return Memory({static_cast<std::byte*>(data), [stream = stream_.get()](std::byte* owned) {
+                   cudaStreamSynchronize(stream);
+                   cudaFreeHost(owned);
+                 }});
 }
 
 void Stream::write(const Memory& to, std::span<const std::byte> bytes) const {
@@ -95,8 +85,13 @@ void Stream::wait() const { check(cudaStreamSynchronize(stream_.get()), "waiting
 
 void Stream::copy(const Memory& to, const Memory& from, Index bytes) const {
   if (bytes == 0) return;
-  check(cudaMemcpyAsync(to.as(), from.as(), bytes, cudaMemcpyDeviceToDevice, stream_.get()),
-        "copying on the device");
+  const auto ends =
+      reinterpret_cast<std::uintptr_t>(to.as()) | reinterpret_cast<std::uintptr_t>(from.as());
+  if (bytes <= longest_kernel_copy && (ends | bytes) % chunk_bytes == 0) {
+    return kernels::copy_chunks(queue_, from.as(), bytes, to.as());
+  }
+  check(cudaMemcpyAsync(to.as(), from.as(), bytes, cudaMemcpyDefault, stream_.get()),
+        "copying rows");
 }
 
 void Stream::fill(const Memory& to, std::uint8_t byte, Index bytes) const {
@@ -109,7 +104,7 @@ PaddedRows Stream::padded(const Memory& dense, Index rows, Index row_bytes) cons
   const Memory wider = allocate(rows * pitch);
   fill(wider, 0, rows * pitch);
   check(cudaMemcpy2DAsync(wider.as(), pitch, dense.as(), row_bytes, row_bytes, rows,
-                          cudaMemcpyDeviceToDevice, stream_.get()),
+                          cudaMemcpyDefault, stream_.get()),
         "padding rows");
   return {wider, pitch};
 }

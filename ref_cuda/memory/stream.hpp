@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "ref_cuda/kernels/types.hpp"
+#include "ref_cuda/memory/pool.hpp"
 
 namespace step5::cuda {
 
@@ -37,16 +37,26 @@ struct PaddedRows {
   operator Operand() const { return {memory.as(), pitch}; }
 };
 
+struct DestroyStream {
+  /// Waits for its work first.
+  void operator()(cudaStream_t stream) const;
+};
+using OwnedStream = std::unique_ptr<CUstream_st, DestroyStream>;
+OwnedStream new_stream();
+
 class Stream {
  public:
-  explicit Stream(bool emulated);
+  explicit Stream(bool emulated, Index budget = INT64_MAX);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   const Queue& queue() const { return queue_; }
+  const Pool& pool() const { return pool_; }
 
   /// Uninitialised. An EnvironmentError when the device has too little.
   Memory allocate(Index bytes) const;
+  /// Pinned memory, which kernels can reach too. Slow to get and to give back.
+  Memory allocate_on_host(Index bytes) const;
 
   template <class Element>
   Memory upload(std::span<const Element> values) const {
@@ -67,13 +77,8 @@ class Stream {
   PaddedRows padded(const Memory& dense, Index rows, Index row_bytes) const;
 
  private:
-  struct Destroy {
-    void operator()(cudaStream_t stream) const;
-    void operator()(cudaMemPool_t pool) const;
-  };
-
-  std::unique_ptr<CUmemPoolHandle_st, Destroy> pool_;
-  std::unique_ptr<CUstream_st, Destroy> stream_;
+  OwnedStream stream_;
+  mutable Pool pool_;
   Queue queue_;
 };
 

@@ -3,13 +3,12 @@
 #include <map>
 #include <tuple>
 
-#include "ref_cpu/checkpoint/weight.hpp"
-#include "ref_cuda/kernels/products/products.hpp"
+#include "ref_cuda/memory/layout.hpp"
 #include "ref_cuda/memory/stream.hpp"
 
 namespace step5::cuda {
 
-/// Weights on the device. Each is loaded when it is first asked for, and stays.
+/// Weights on the device. Each is loaded when it is first asked for, and stays until clear().
 class ResidentWeights {
  public:
   explicit ResidentWeights(const Stream& stream) : stream_(stream) {}
@@ -17,17 +16,24 @@ class ResidentWeights {
   /// Widened to FP32.
   const float* floats(const Weight& weight);
   kernels::Matrices matrix(const Weight& weight);
+  /// Every expert.
   kernels::Matrices stack(const ExpertStack& stack);
+  /// Matrices::scales alone, for a stack whose experts are streamed.
+  const float* scales(const ExpertStack& stack);
 
-  void clear() { loaded_.clear(); }
+  void clear();
 
  private:
-  const PaddedRows& find(const Weight& weight, DType type);
-  Memory load(const Weight& weight, DType type) const;
+  using Key = std::tuple<const WeightSource*, std::string, bool>;
+
+  struct Loaded {
+    Memory memory;
+    kernels::Matrices matrices;
+  };
 
   const Stream& stream_;
-  std::map<std::tuple<const WeightSource*, std::string, bool, DType>, PaddedRows, std::less<>>
-      loaded_;
+  std::map<Key, Memory, std::less<>> floats_;
+  std::map<Key, Loaded, std::less<>> matrices_;
 };
 
 }  // namespace step5::cuda

@@ -2,65 +2,10 @@
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/tests/support/nvfp4.hpp"
-#include "ref_cpu/vector/cpu.hpp"
-#include "ref_cuda/tests/support.hpp"
+#include "ref_cuda/tests/runs.hpp"
 
 namespace step5::testing {
 namespace {
-
-using Passes = std::vector<Index>;
-
-/// No width is a multiple of 8. Layer 0 has FP8 experts and layer 1 BF16 experts.
-constexpr std::string_view ragged_config = R"({
-  "hidden_size": 139, "intermediate_size": 75, "vocab_size": 301, "num_hidden_layers": 3,
-  "max_position_embeddings": 1000, "rms_norm_eps": 1e-5, "sliding_window": 11,
-  "num_attention_heads": 6, "num_attention_groups": 2, "head_dim": 20, "rope_theta": 10000,
-  "layer_types": ["sliding_attention", "full_attention", "full_attention"],
-  "partial_rotary_factors": [1.0, 0.3, 0.0], "swiglu_limits": 2.0, "swiglu_limits_shared": 1.5,
-  "moe_layer_list": [0, 1], "moe_num_experts": 7, "moe_top_k": 3, "moe_intermediate_size": 133,
-  "share_expert_dim": 19, "moe_router_scaling_factor": 3.0,
-  "sparse_config": {"proxy_dim": 22, "sparse_indexer_num_heads": 6, "sparse_indexer_rope_dim": 6,
-                    "region_block_size": 2, "topk": 5},
-  "quantization_config": {"modules_to_not_convert": ["model.layers.1.moe.experts.w13_weight"]}
-})";
-
-/// Keeps all that it is given, in order: every tap of every `stride`-th position, and of `logits`
-/// only a few.
-class Recorder : public TapSink {
- public:
-  explicit Recorder(Index stride = 1) : stride_(stride) {}
-
-  bool wants(TapId tap, Index position) const override {
-    return position % (tap.tap == Tap::logits ? 37 * stride_ : stride_) == 0;
-  }
-  void take(TapId tap, const Rows& rows) override { taken_.emplace_back(tap, rows); }
-
-  /// Empty when both were given the same.
-  std::string difference_from(const Recorder& expected, Nans nans = Nans::fail) const {
-    if (taken_.empty() || taken_.size() != expected.taken_.size()) {
-      return fmt::format("{} taps, expected {}", taken_.size(), expected.taken_.size());
-    }
-    for (std::size_t i = 0; i < taken_.size(); ++i) {
-      const auto& [tap, rows] = expected.taken_[i];
-      if (taken_[i].first != tap) return taken_[i].first.name() + ", expected " + tap.name();
-      const std::string found = difference(taken_[i].second, rows, nans);
-      if (!found.empty()) return tap.name() + ": " + found;
-    }
-    return "";
-  }
-
- private:
-  Index stride_;
-  std::vector<std::pair<TapId, Rows>> taken_;
-};
-
-bool same_logits(const std::vector<float>& a, const std::vector<float>& b) {
-  return std::ranges::all_of(a, is_finite) && std::ranges::equal(a, b, {}, bits_of, bits_of);
-}
-
-std::vector<Token> tokens_for(const Model& model, const Passes& passes) {
-  return random_tokens(model.config, default_seed, std::reduce(passes.begin(), passes.end()));
-}
 
 /// Each split is run with taps, and then without them and with a call for each pass.
 void check_engine(const Model& model, const std::vector<Passes>& splits, Index stride = 1) {
@@ -99,6 +44,32 @@ TEST_CASE("every tap matches on a model of odd sizes") {
 
 TEST_CASE("every tap matches on an NVFP4 model", "[nvfp4]") {
   check_engine(in_nvfp4(blockable_model(3)), {{1, 1, 9, 1, 70, 1}});
+}
+
+TEST_CASE("each tap alone matches, whatever is fused around it", "[slow]") {
+  class OneTap : public Recorder {
+   public:
+    explicit OneTap(Tap tap) : tap_(tap) {}
+    bool wants(TapId id, Index position) const override {
+      return id.tap == tap_ && position % 3 == 0;
+    }
+
+   private:
+    Tap tap_;
+  };
+  const Model model = synthetic_model("odd", ragged_config, 3);
+  const Passes passes{19};
+  const std::vector<Token> tokens = tokens_for(model, passes);
+  const auto device = cuda::make_engine(model);
+  for (int tap = 0; tap <= static_cast<int>(Tap::logits); ++tap) {
+    INFO(step5::name_of(static_cast<Tap>(tap)));
+    OneTap expected(static_cast<Tap>(tap));
+    OneTap got(static_cast<Tap>(tap));
+    device->reset();
+    CHECK(same_logits(device->feed(tokens, &got),
+                      make_host_engine(model, cpu::evaluator())->feed(tokens, &expected)));
+    CHECK_THAT(got.difference_from(expected), Catch::Equals(""));
+  }
 }
 
 TEST_CASE("every tap matches while decoding outgrows the caches", "[slow]") {

@@ -5,6 +5,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/text/generation.hpp"
 #include "ref_cpu/text/reply_parser.hpp"
+#include "tools/cli/device_options.hpp"
 #include "tools/cli/text_io.hpp"
 #include "tools/commands/commands.hpp"
 
@@ -25,6 +26,7 @@ struct GenerateOptions {
   std::string backend = "cpu";
   std::optional<Index> max_tokens;
   std::string json;
+  DeviceOptions device;
 };
 
 struct Request {
@@ -89,9 +91,9 @@ ExitStatus run(const GenerateOptions& options) {
     if (json_only) return;
     write_out(tokenizer.bytes_of(id).empty() ? fmt::format("<id {}>", id) : characters);
   };
-  const Generation generation =
-      text::generate(*make_engine(backend, model), tokenizer, prompt,
-                     options.max_tokens.value_or(default_max_tokens), show);
+  const auto engine = options.device.make_engine(backend, model);
+  const Generation generation = text::generate(
+      *engine, tokenizer, prompt, options.max_tokens.value_or(default_max_tokens), show);
   const Reply reply = parse_output(request, generation.text);
   const std::string hash = hash_of(generation.logits);
   const std::string summary =
@@ -104,6 +106,7 @@ ExitStatus run(const GenerateOptions& options) {
       .add("end", Value::string(name_of(generation.end)))
       .add("logits_hash", Value::string(hash));
   write_out(json_only ? to_json(result) + "\n" : summary);
+  options.device.report(*engine);
   if (json_file) json_file->commit(to_json(result) + "\n");
   return exit_passed;
 }
@@ -124,6 +127,7 @@ Action generate(Command& command) {
   command.add("--max-tokens", o->max_tokens, 1, INT64_MAX, "Stop after this many (default: 64)");
   command.add("--backend", o->backend, "scalar, cpu (default) or cuda").value("NAME");
   command.add("--json", o->json, "Write the result as JSON; - is standard output").value("FILE");
+  o->device.declare(command);
   command.add_threads();
   return [o] { return run(*o); };
 }

@@ -1,0 +1,49 @@
+#include "ref_cuda/engine/caches.hpp"
+
+namespace step5::cuda {
+
+void Caches::expect(Index tokens, bool on_host) {
+  tokens_ = tokens;
+  on_host_ = on_host;
+}
+
+History::Keeping Caches::keeping(const Step& history, const Places& latest) const {
+  if (history.reach.kind != Reach::Kind::everything)
+    return {history.reach.earliest(latest.first())};
+  // Every query reads all summaries, and only a few of the keys and values.
+  if (history.tap.tap == Tap::summaries) return {0, tokens_ / config_.indexer.region};
+  return {0, tokens_, on_host_};
+}
+
+std::optional<Tensor> Caches::reserve(const Step& history, const Places& places, Index width) {
+  const History::Keeping kept = keeping(history, places);
+  if (kept.on_host || width * size_of(DType::bf16) % chunk_bytes != 0) return std::nullopt;
+  return histories_[history.tap].extend(stream_, places, width, DType::bf16, kept);
+}
+
+void Caches::append(const Step& history, const Tensor& latest) {
+  histories_[history.tap].append(stream_, latest, keeping(history, latest.places));
+  if (!on_host_) return;
+  Index bytes = 0;
+  for (const auto& [tap, cache] : histories_) {
+    if (cache.on_host()) bytes += cache.rows().rows() * cache.rows().row_bytes();
+  }
+  peak_host_bytes_ = std::max(peak_host_bytes_, bytes);
+}
+
+// Kernels can gather keys from the host. For many queries, one copy of all of them moves less.
+Tensor Caches::read(const Step& history, Index queries) {
+  const History& cache = histories_[history.tap];
+  Tensor rows = cache.rows();
+  if (!cache.on_host()) return rows;
+  const Index bytes = rows.rows() * rows.row_bytes();
+  const Index gathered =
+      queries * std::min(rows.rows(), (config_.indexer.topk + 1) * config_.indexer.region);
+  if (gathered > 2 * rows.rows() && 2 * bytes < stream_.pool().room()) {
+    rows.memory = stream_.allocate(bytes);
+    stream_.copy(rows.memory, cache.rows().memory, bytes);
+  }
+  return rows;
+}
+
+}  // namespace step5::cuda

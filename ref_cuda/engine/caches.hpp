@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+
+#include "ref_cuda/engine/program.hpp"
+#include "ref_cuda/memory/history.hpp"
+
+namespace step5::cuda {
+
+/// The histories of one sequence, and where they are kept.
+class Caches {
+ public:
+  Caches(const Stream& stream, const Config& config) : stream_(stream), config_(config) {}
+
+  /// The sequence is about to reach `tokens`. The full layers' keys and values may go to the host.
+  void expect(Index tokens, bool on_host);
+  void clear() { histories_.clear(); }
+
+  /// Where the next rows of `history` can be written directly; nothing if they must be appended.
+  std::optional<Tensor> reserve(const Step& history, const Places& places, Index width);
+  void append(const Step& history, const Tensor& latest);
+  /// All rows, for a pass of `queries` to read.
+  Tensor read(const Step& history, Index queries);
+
+  /// The most that has been in host memory.
+  Index peak_host_bytes() const { return peak_host_bytes_; }
+
+ private:
+  History::Keeping keeping(const Step& history, const Places& latest) const;
+
+  const Stream& stream_;
+  const Config& config_;
+  std::map<TapId, History> histories_;
+  Index tokens_ = 0;
+  bool on_host_ = false;
+  Index peak_host_bytes_ = 0;
+};
+
+}  // namespace step5::cuda

@@ -1,0 +1,111 @@
+#include "ref_cuda/memory/expert_cache.hpp"
+
+namespace step5::cuda {
+namespace {
+
+/// A long pass multiplies one wave while the next is on its way.
+constexpr Index largest_wave = 64;
+
+}  // namespace
+
+ExpertCache::ExpertCache(const Stream& stream, std::span<const ExpertStack> stacks,
+                         CacheLimits limits, Transfer transfer, ExpertTraffic& traffic)
+    : stream_(stream),
+      traffic_(traffic),
+      layouts_(stacks.begin(), stacks.end()),
+      courier_(stream, layouts_, transfer) {
+  struct Demand {
+    Index matrices = 0;
+    Index slot_bytes = 0;
+  };
+  std::map<kernels::WeightFormat, Demand> demands;
+  for (const MatrixLayout& layout : layouts_) {
+    stack_named_.emplace(layout.weight.spec.name, std::ssize(stack_named_));
+    Demand& demand = demands[layout.format];
+    demand = {demand.matrices + layout.count, std::max(demand.slot_bytes, layout.bytes)};
+    vetted_.resize(vetted_.size() + layout.count);
+  }
+  double all_bytes = 0;
+  for (const auto& [format, demand] : demands) {
+    all_bytes += static_cast<double>(demand.matrices * demand.slot_bytes);
+  }
+
+  const double share = std::min(static_cast<double>(limits.bytes) / all_bytes, 1.0);
+  traffic_.slots = 0;
+  for (const auto& [format, demand] : demands) {
+    const auto affordable = static_cast<Index>(share * static_cast<double>(demand.matrices));
+    const Index slots = std::clamp<Index>(affordable, 1, limits.slots);
+    shelves_.emplace(format,
+                     Shelf{demand.slot_bytes, LruSlots(slots),
+                           stream.allocate(slots * demand.slot_bytes), std::vector<Index>(slots)});
+    traffic_.slots += slots;
+  }
+  traffic_.pinned = courier_.is_pinned();
+  stream.wait();  // the courier's streams do not know when the memory's last owner is done
+}
+
+void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> experts,
+                                const std::function<void(const kernels::Matrices&)>& multiply) {
+  const Index index = stack_named_.at(stack.values.spec.name);
+  const MatrixLayout& layout = layouts_[index];
+  LruSlots& slots = shelves_.at(layout.format).slots;
+  std::vector<int> order(experts.begin(), experts.end());
+  std::ranges::stable_partition(
+      order, [&](int expert) { return slots.holds(index * layout.count + expert); });
+
+  // With half of the slots, a wave can arrive while the one before it is read.
+  const Index wave = std::clamp<Index>(slots.size() / 2, 1, largest_wave);
+  try {
+    for (Index done = 0; done < std::ssize(order); done += wave) {
+      run_wave(index, std::span(order).subspan(done, std::min(wave, std::ssize(order) - done)),
+               multiply);
+    }
+  } catch (...) {
+    slots.forget_all();  // some may have been promised and never filled
+    throw;
+  }
+}
+
+void ExpertCache::run_wave(Index stack, std::span<const int> experts,
+                           const std::function<void(const kernels::Matrices&)>& multiply) {
+  const MatrixLayout& layout = layouts_[stack];
+  Shelf& shelf = shelves_.at(layout.format);
+  const Index wave = ++waves_;
+  std::vector<int> slot_of(layout.count, -1);
+  std::vector<Delivery> missing;
+  Index last_reader = 0;
+  for (const int expert : experts) {
+    const Index key = stack * layout.count + expert;
+    const bool present = shelf.slots.holds(key);
+    const Index slot = shelf.slots.use(key);
+    if (!present) {
+      missing.push_back({expert, shelf.memory.as() + slot * shelf.slot_bytes});
+      last_reader = std::max(last_reader, shelf.last_wave[slot]);
+    }
+    slot_of[expert] = static_cast<int>(slot);
+    shelf.last_wave[slot] = wave;
+  }
+  traffic_.hits += std::ssize(experts) - std::ssize(missing);
+  traffic_.misses += std::ssize(missing);
+
+  const Memory table = stream_.upload<int>(slot_of);
+  if (!missing.empty()) {
+    const Index oldest_event = wave - std::ssize(wave_ends_);
+    if (last_reader > 0) courier_.wait_for(end_of(std::max(last_reader, oldest_event)));
+    traffic_.bytes += courier_.deliver(layout, missing);
+  }
+  kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);
+  matrices.slots = table.as<int>();
+  multiply(matrices);
+  end_of(wave).record(stream_.queue().stream);
+
+  // Only now, so that the device need not wait for it.
+  for (const auto [expert, to] : missing) {
+    if (vetted_[stack * layout.count + expert]) continue;
+    require_sound_block_scales(layout, expert);
+    layout.weight.global_scale(expert);  // refuses one that is not finite
+    vetted_[stack * layout.count + expert] = true;
+  }
+}
+
+}  // namespace step5::cuda

@@ -1,0 +1,56 @@
+// Experts that do not all fit on the device. A slot holds one projection of one expert.
+#pragma once
+
+#include <map>
+
+#include "ref_cuda/memory/courier.hpp"
+#include "ref_cuda/memory/slots.hpp"
+
+namespace step5::cuda {
+
+struct CacheLimits {
+  Index bytes;
+  Index slots;  ///< for each format
+};
+
+class ExpertCache {
+ public:
+  /// Serves these stacks. Formats get slots in proportion to their experts, and at least one.
+  ExpertCache(const Stream& stream, std::span<const ExpertStack> stacks, CacheLimits limits,
+              Transfer transfer, ExpertTraffic& traffic);
+  ExpertCache(const ExpertCache&) = delete;
+  ExpertCache& operator=(const ExpertCache&) = delete;
+
+  /// Has `multiply` queue its work for all of the distinct `experts`, a wave of them at a time:
+  /// those that are present first, and each later wave as it arrives. Matrices::scales is left
+  /// null.
+  void for_each_wave(const ExpertStack& stack, std::span<const int> experts,
+                     const std::function<void(const kernels::Matrices&)>& multiply);
+
+ private:
+  /// The slots of one format.
+  struct Shelf {
+    Index slot_bytes;
+    LruSlots slots;
+    Memory memory;
+    std::vector<Index> last_wave;  // that read each slot
+  };
+
+  /// Waves are numbered from 1. An event is reused, and then stands for a later wave, which is
+  /// safe.
+  const Event& end_of(Index wave) const { return wave_ends_.at(wave % wave_ends_.size()); }
+  void run_wave(Index stack, std::span<const int> experts,
+                const std::function<void(const kernels::Matrices&)>& multiply);
+
+  const Stream& stream_;
+  ExpertTraffic& traffic_;
+  std::vector<MatrixLayout> layouts_;
+  std::map<std::string, Index> stack_named_;
+  std::map<kernels::WeightFormat, Shelf> shelves_;
+  std::vector<bool> vetted_;  // by key
+  std::array<Event, 64> wave_ends_;
+  Index waves_ = 0;
+  Courier courier_;  // last, so that its copies end before the shelves go
+};
+
+}  // namespace step5::cuda
