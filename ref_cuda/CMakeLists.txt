@@ -43,6 +43,6 @@ add_library(step5_cuda $<TARGET_OBJECTS:step5_kernels> ${sources})
 set_target_properties(step5_cuda PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(step5_cuda PUBLIC step5_fixtures PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 
-step5_add_tests(ref_cuda step5_cuda)
+step5_add_tests(ref_cuda step5_cuda CUDA::cudart_static)
 # It includes Catch2 with other settings, so it cannot share a unit with the rest.
 set_source_files_properties(tests/support.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -1,6 +1,7 @@
 // Takes the engine's place in a build without nvcc.
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/cuda.hpp"
+#include "ref_cuda/timings.hpp"
 
 namespace step5::cuda {
 namespace {
@@ -23,5 +24,9 @@ std::vector<float> dot16_steps(Dot16 /*mode*/, std::span<const float> /*acc*/,
                                std::span<const float> /*a*/, std::span<const float> /*b*/) {
   refuse();
 }
+
+Ceilings measure_ceilings() { refuse(); }
+
+std::vector<Timing> time_indexer() { refuse(); }
 
 }  // namespace step5::cuda

@@ -17,4 +17,17 @@ struct Timing {
   double peer_seconds = 0;  ///< NaN if the peer cannot run here
 };
 
+/// The rates that no kernel is expected to pass by much.
+struct Ceilings {
+  double bytes = 0;       ///< a second, read plus written, in a large copy
+  double operations = 0;  ///< a second, in a large cuBLAS product; NaN without cuBLAS
+};
+
+Ceilings measure_ceilings();
+
+/// Scores and selection, from one query to a long prefill; and selection alone.
+std::vector<Timing> time_indexer();
+constexpr const char* longest_query_work = "indexer, one query at 1M tokens";
+constexpr const char* selection_work = "selection, 4096 rows of 131072";
+
 }  // namespace step5::cuda

@@ -41,7 +41,7 @@ class DeviceOps {
   Tensor operator()(const SelectRegions& op, const Tensor& scores);
   /// SelectRegions of RegionScores, with only a bounded tile of the scores in memory at a time.
   Tensor choose(const RegionScores& op, const Tensor& q, const Tensor& weights,
-                const Tensor& summaries);
+                const Tensor& summaries, Index tile_bytes = Index{256} << 20);
 
   // attention_ops.cpp
   Tensor operator()(const SlidingAttention& op, const Tensor& q, const Tensor& keys,

@@ -53,7 +53,7 @@ Tensor DeviceOps::operator()(const RegionScores& op, const Tensor& q, const Tens
   Tensor y = result_for(q, op.indexer.heads.groups * summaries.rows(), DType::f32);
   kernels::region_scores(
       queue(),
-      {op.indexer, q.places.on_device(), queries, weights.f32(), candidates, summaries.rows()},
+      {{op.indexer, q.places.on_device(), summaries.rows()}, queries, weights.f32(), candidates},
       watch_.arm(), y.f32());
   return y;
 }
@@ -64,21 +64,21 @@ Tensor DeviceOps::operator()(const SelectRegions& op, const Tensor& scores) {
   require_shape(scores, scores.rows(), indexer.heads.groups * regions);
   require_candidates(scores.places, indexer.region, regions);
   Tensor y = allocate_selection(stream_, indexer, scores.places);
-  kernels::select_regions(queue(), indexer, scores.places.on_device(), scores.f32(), regions,
+  kernels::select_regions(queue(), {indexer, scores.places.on_device(), regions}, scores.f32(),
                           y.i32());
   return y;
 }
 
 Tensor DeviceOps::choose(const RegionScores& op, const Tensor& q, const Tensor& weights,
-                         const Tensor& summaries) {
+                         const Tensor& summaries, Index tile_bytes) {
   require_scorable(op.indexer, q, weights, summaries);
   const PaddedRows queries = operand(q, op.indexer.heads.dim);
   const PaddedRows candidates = operand(summaries, op.indexer.heads.dim);
   Tensor y = allocate_selection(stream_, op.indexer, q.places);
-  kernels::choose_regions(queue(),
-                          {op.indexer, q.places.on_device(), queries, weights.f32(), candidates,
-                           q.places.last() / op.indexer.region},
-                          watch_.arm(), y.i32());
+  const kernels::Ranking ranking{op.indexer, q.places.on_device(),
+                                 q.places.last() / op.indexer.region};
+  kernels::choose_regions(queue(), {ranking, queries, weights.f32(), candidates}, watch_.arm(),
+                          y.i32(), tile_bytes);
   return y;
 }
 

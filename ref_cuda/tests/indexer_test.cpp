@@ -1,4 +1,7 @@
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/vector/cpu.hpp"
+#include "ref_cuda/engine/device.hpp"
+#include "ref_cuda/engine/device_ops.hpp"
 #include "ref_cuda/tests/support.hpp"
 
 namespace step5::testing {
@@ -31,6 +34,55 @@ std::vector<float> unpacked(const StoredTensor& packed) {
   }
   return ids;
 }
+
+/// A row for each way in which scores could defeat a radix pass, a sample or the runs' maxima.
+void check_selection(Index regions, Index topk) {
+  CAPTURE(regions, topk);
+  const auto real = [](auto value) { return static_cast<float>(value); };
+  const std::vector<std::function<float(Index)>> patterns{
+      [](Index) { return 1.5F; }, [](Index) { return -infinity(); },
+      [](Index id) { return id % 2 == 0 ? -0.0F : 0.0F; },
+      [](Index id) { return float_from(bits_of(-1.0F) + random_bits(1, id) % 256); },
+      [](Index id) { return float_from(random_bits(2, id) & 0xFF7FFFFF); },
+      [&](Index id) { return real(id); }, [&](Index id) { return real(-id); },
+      [&](Index id) { return real(id % 16); },
+      [&](Index id) { return real(random_bits(3, id) % 50); },
+      [&](Index id) { return id > regions - 100 ? 1.0F : -infinity(); },
+      [&](Index id) { return real(random_bits(4, id / 16) % 1000); },
+      // Ties at the cut in early runs, which later runs with one greater score displace.
+      [&](Index id) { return id > regions / 2 && id % 320 == 5 ? 2.0F : real(id % 100 == 0); }};
+
+  const Index region = std::ssize(patterns);  // so that all rows have the same candidates
+  Rows scores(position_range(regions * region, (regions + 1) * region), regions);
+  for (Index row = 0; row < scores.size(); ++row) {
+    for (Index id = 0; id < regions; ++id) scores[row][id] = patterns[row](id);
+  }
+  check_op(SelectRegions{{.heads = one_group.heads, .region = region, .topk = topk}}, {&scores});
+}
+
+struct Queries {
+  Rows q, weights, summaries;
+
+  Queries(const Positions& positions, Index regions, const Heads& heads = release.heads)
+      : q(drawn("q", positions, heads.count * heads.dim)),
+        weights(drawn("w", positions, heads.count, DType::f32)),
+        summaries(drawn("s", position_range(0, regions), heads.dim)) {}
+
+  Rows expected(const IndexerConfig& indexer) const {
+    const Rows scores = cpu::evaluator()(RegionScores{indexer}, {&q, &weights, &summaries});
+    return cpu::evaluator()(SelectRegions{indexer}, {&scores});
+  }
+
+  Rows chosen(const IndexerConfig& indexer, Index tile_bytes = Index{1} << 30) const {
+    cuda::DeviceOps ops(cuda::needs_emulation(cuda::Dot16::probed));
+    const cuda::Stream& stream = ops.stream();
+    const cuda::Tensor y = ops.choose(RegionScores{indexer}, upload(stream, q, DType::bf16),
+                                      upload(stream, weights, DType::f32),
+                                      upload(stream, summaries, DType::bf16), tile_bytes);
+    ops.watch().raise();
+    return download(stream, y);
+  }
+};
 
 }  // namespace
 
@@ -76,16 +128,73 @@ TEST_CASE("the indexer reproduces the vendor's 128 selections", "[slow]") {
   CHECK_THAT(difference(evaluate(SelectRegions{release}, {&scores}), expected), Catch::Equals(""));
 }
 
-TEST_CASE("the selector is exact at 131,072 regions however many scores share a bucket") {
-  const Index last = all_regions * release.region - 1;
-  Rows scores = drawn("scores", position_range(last - 4, last + 1), all_regions, DType::f32);
-  for (Index id = 0; id < all_regions; ++id) {
-    scores[0][id] = 1.5F;
-    scores[1][id] = id % 2 == 0 ? -0.0F : 0.0F;
-    scores[2][id] = float_from(bits_of(-1.0F) + random_bits(1, id) % 256);
-    scores[3][id] = id > all_regions - 100 ? 1.0F : -infinity();
-  }
+TEST_CASE("the selector is exact on every distribution") {
+  // One round; two, with whole and with ragged runs; and what only the general selector takes.
+  const auto [regions, topk] = GENERATE(table<Index, Index>(
+      {{513, 512}, {16384, 3}, {16385, 1024}, {all_regions, 512}, {20011, 1025}}));
+  check_selection(regions, topk);
+}
+
+TEST_CASE("the selector is exact at the ends of its kernels' ranges", "[slow]") {
+  const Index regions = GENERATE(262144, 262145);
+  check_selection(regions, GENERATE(1, 512));
+}
+
+TEST_CASE("short and long lists are selected in one call") {
+  const Rows scores = drawn("scores", {0, 7, 4103, 4104, 65543, 65544, 159999}, 20000, DType::f32);
   check_op(SelectRegions{one_group}, {&scores});
+}
+
+TEST_CASE("scores of the release's shape match, from one query to several blocks of them") {
+  const Positions positions =
+      GENERATE(Positions{5}, Positions{3999}, Positions{0, 8, 519, 3999}, position_range(500, 537));
+  CAPTURE(positions.size());
+  const Queries in(positions, 501);
+  check_op(RegionScores{release}, {&in.q, &in.weights, &in.summaries});
+}
+
+TEST_CASE("queries are rounded to E4M3 as on the host, whatever their value") {
+  // Every BF16 value but the NaNs, four to a score. A summary picks one dimension out.
+  Queries in(position_range(2048, 2064), 258);
+  std::ranges::fill(in.summaries.values(), 0.0F);
+  const float sign = GENERATE(1.0F, -1.0F);
+  for (Index d = 0; d < 256; ++d) in.summaries[d][d] = sign;
+  for (Index code = 0; code < 65536; ++code) {
+    const float value = decode_bf16(static_cast<std::uint16_t>(code));
+    in.q.values()[code] = is_nan(value) ? 0 : value;
+  }
+  check_op(RegionScores{release}, {&in.q, &in.weights, &in.summaries});
+}
+
+TEST_CASE("choosing a tile at a time gives the selection of all the scores") {
+  const IndexerConfig indexer{
+      .heads = GENERATE(Heads{16, 4, 256}, Heads{6, 2, 24}), .region = 8, .topk = 20};
+  const Positions positions =
+      GENERATE(position_range(150, 190), Positions{0, 9, 170, 171, 900, 1599});
+  const Index tile_bytes = GENERATE(1, 9000);
+  CAPTURE(indexer.heads.count, positions.size(), tile_bytes);
+  const Queries in(positions, 200, indexer.heads);
+  CHECK_THAT(difference(in.chosen(indexer, tile_bytes), in.expected(indexer)), Catch::Equals(""));
+}
+
+TEST_CASE("blocks that stream many steps of summaries choose the right regions", "[slow]") {
+  const Index rows = GENERATE(1, 40);
+  const Index regions = all_regions / (rows == 1 ? 1 : 4);
+  const Queries in(position_range(regions * 8 - rows, regions * 8), regions);
+  CHECK_THAT(difference(in.chosen(release), in.expected(release)), Catch::Equals(""));
+}
+
+TEST_CASE("the first position with a score that is not finite is named, though all are kept") {
+  Queries in(position_range(600, 640), 80);
+  const Index tile_bytes = GENERATE(1, 1 << 20);
+  in.summaries[79][0] = canonical_nan();  // nobody's candidate
+  CHECK(refusal([&] { in.chosen(release, tile_bytes); }).empty());
+  in.summaries[78][255] = canonical_nan();
+  CHECK_THAT(refusal([&] { in.chosen(release, tile_bytes); }), Catch::Contains("position 632 "));
+  in.weights.at(621)[15] = infinity();
+  CHECK_THAT(refusal([&] { in.chosen(release, tile_bytes); }), Catch::Contains("position 621 "));
+  in.q.at(618)[1234] = canonical_nan();
+  CHECK_THAT(refusal([&] { in.chosen(release, tile_bytes); }), Catch::Contains("position 618 "));
 }
 
 TEST_CASE("summaries and scores match at odd sizes and scattered positions") {

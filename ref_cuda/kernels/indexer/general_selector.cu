@@ -1,19 +1,12 @@
-// The radix selector. Every pass reads all the scores again and keeps only counts, so there is no
-// buffer of candidates that equal scores could overflow.
-#include "ref_cuda/kernels/indexer/indexer.hpp"
-#include "ref_cuda/kernels/launch.cuh"
+// The selector for any number of regions and places. Every pass reads all the scores again and
+// keeps only counts, so there is no buffer of candidates that equal scores could overflow.
+#include "ref_cuda/kernels/indexer/paths.hpp"
+#include "ref_cuda/kernels/indexer/radix.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
 
-constexpr int bins = 256;
 constexpr int loads_in_flight = 8;
-
-/// The key of the last score kept, and how many scores with just that key are kept.
-struct Cut {
-  std::uint32_t key;
-  int equals;
-};
 
 struct Tally {
   int above;
@@ -21,10 +14,9 @@ struct Tally {
 };
 
 struct Counters {
-  int by_lane[bins][warp_size];  // a column for each lane, so that equal keys do not queue up
-  int by_bin[bins];
+  int by_lane[radix_bins][warp_size];  // a column for each lane, so that equal keys do not queue up
+  Histogram by_bin;
   Tally by_warp[warp_size];
-  Cut cut;
 };
 
 __device__ int warps() { return blockDim.x / warp_size; }
@@ -49,29 +41,13 @@ __device__ void scan(const float* scores, int count, Visit visit) {
   }
 }
 
-/// One warp finds the bin, from the top, in which the open places run out.
-__device__ void narrow_cut(Counters& counters, Cut cut, int shift) {
-  constexpr int lane_bins = bins / warp_size;
-  int bin = bins - 1 - lane_id() * lane_bins;
-  int own = 0;
-  for (int i = 0; i < lane_bins; ++i) own += counters.by_bin[bin - i];
-  int through = own;
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const int earlier = __shfl_up_sync(all_lanes, through, distance);
-    if (lane_id() >= distance) through += earlier;
-  }
-  int open = cut.equals - (through - own);
-  if (open <= 0 || open > own) return;
-  for (; counters.by_bin[bin] < open; --bin) open -= counters.by_bin[bin];
-  counters.cut = {cut.key | static_cast<std::uint32_t>(bin) << shift, open};
-}
-
 /// Fixes the cut a byte at a time from the top.
 __device__ Cut find_cut(Counters& counters, const float* scores, int count, int kept) {
-  Cut cut{0, kept};
+  Cut cut{0, kept, false};
   std::uint32_t fixed_bits = 0;
-  for (int shift = 24; shift >= 0; shift -= 8) {
-    for (int bin = warp_id(); bin < bins; bin += warps()) counters.by_lane[bin][lane_id()] = 0;
+  for (int shift = 24; !cut.settled; shift -= 8) {
+    for (int bin = warp_id(); bin < radix_bins; bin += warps())
+      counters.by_lane[bin][lane_id()] = 0;
     __syncthreads();
     scan(scores, count, [&](int /*id*/, std::uint32_t key, bool present) {
       if (present && (key & fixed_bits) == cut.key) {
@@ -79,14 +55,12 @@ __device__ Cut find_cut(Counters& counters, const float* scores, int count, int 
       }
     });
     __syncthreads();
-    for (int bin = warp_id(); bin < bins; bin += warps()) {
+    for (int bin = warp_id(); bin < radix_bins; bin += warps()) {
       const int total = __reduce_add_sync(all_lanes, counters.by_lane[bin][lane_id()]);
-      if (lane_id() == 0) counters.by_bin[bin] = total;
+      if (lane_id() == 0) counters.by_bin.counts[bin] = total;
     }
     __syncthreads();
-    if (warp_id() == 0) narrow_cut(counters, cut, shift);
-    __syncthreads();
-    cut = counters.cut;
+    cut = narrowed(cut, counters.by_bin, shift);
     fixed_bits |= 0xFFU << shift;
   }
   return cut;
@@ -119,31 +93,25 @@ __device__ void write_kept(Counters& counters, const float* scores, int count, C
   });
 }
 
-/// A block for each group of each query.
-__global__ void __launch_bounds__(1024) select_kernel(IndexerConfig indexer, RowPositions rows,
-                                                      const float* scores, Index regions, int* y) {
+/// A block for each list.
+__global__ void __launch_bounds__(1024) select_kernel(Selection selection, int* y) {
   begin_kernel();
   __shared__ Counters counters;
-  const int topk = static_cast<int>(indexer.topk);
-  const int own = static_cast<int>(rows[blockIdx.x / indexer.heads.groups] / indexer.region);
-  scores += blockIdx.x * regions;
-  y += blockIdx.x * (indexer.topk + 1);
+  const int topk = static_cast<int>(selection.indexer.topk);
+  const int own = selection.own_region(blockIdx.x);
+  const float* scores = selection.scores[blockIdx.x];
+  y += blockIdx.x * (selection.indexer.topk + 1);
+  if (own <= topk) return list_every_region(own, topk, y);
 
-  if (own <= topk) {
-    for (int i = threadIdx.x; i <= topk; i += blockDim.x) y[i] = i <= own ? i : -1;
-    return;
-  }
   write_kept(counters, scores, own, find_cut(counters, scores, own, topk), y);
   if (threadIdx.x == 0) y[topk] = own;
 }
 
 }  // namespace
 
-void select_regions(const Queue& queue, IndexerConfig indexer, RowPositions rows,
-                    const float* scores, Index regions, int* y) {
-  const int threads = regions > 8192 ? 1024 : 256;
-  launch(queue, {rows.count * indexer.heads.groups, threads}, select_kernel, indexer, rows, scores,
-         regions, y);
+void general_selection(const Queue& queue, const Selection& selection, int* y) {
+  launch(queue, {selection.lists(), selection.regions > 8192 ? 1024 : 256}, select_kernel,
+         selection, y);
 }
 
 }  // namespace step5::cuda::kernels

@@ -1,42 +1,15 @@
-// The indexer's summaries and scores.
-#include "ref_cuda/kernels/indexer/indexer.hpp"
+// Region scores for any shape and any card.
+#include "ref_cuda/kernels/indexer/paths.hpp"
 #include "ref_cuda/kernels/products/tile_product.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
 
-/// A warp for each region.
-__global__ void summarize_kernel(const Bf16* __restrict__ keys, const Bf16* __restrict__ z,
-                                 Index regions, int region, int width, Bf16* __restrict__ y) {
-  begin_kernel();
-  const Index item = warp_item();
-  if (item >= regions) return;
-  keys += item * region * width;
-  z += item * region * width;
-
-  float top = -infinity();
-#pragma unroll 8
-  for (int i = lane_id(); i < region * width; i += warp_size) top = maximum(top, z[i]);
-  top = warp_maximum(top);
-
-  for (int d = lane_id(); d < width; d += warp_size) {
-    float weighted = 0.0F;
-    float total = 0.0F;
-#pragma unroll 8
-    for (int t = 0; t < region; ++t) {
-      const float e = exponential(z[t * width + d] - top);
-      weighted = fmaf(e, keys[t * width + d], weighted);
-      total += e;
-    }
-    y[item * width + d] = Bf16(summary_of(weighted, total));
-  }
-}
-
 // Scoring is a product whose weights are the summaries and whose tokens are query heads.
 using ManyHeads = TileShape<128, most_indexer_heads_per_group, 64, 4, 1, 3>;
 using FewHeads = TileShape<128, 16, 64, 4, 1, 3>;
 
-/// A list is the scores of one group of one query. A tile takes whole lists.
+/// A tile takes whole lists.
 template <class Shape>
 __host__ __device__ Index lists_per_tile(const Heads& heads) {
   return Shape::tokens / heads.per_group();
@@ -45,20 +18,19 @@ __host__ __device__ Index lists_per_tile(const Heads& heads) {
 /// After the product, each thread folds the heads of one region.
 template <class Mma, class Shape>
 __global__ void __launch_bounds__(Shape::threads)
-    scores_kernel(Scoring scoring, Alarm alarm, float* __restrict__ y) {
+    scores_kernel(Scoring scoring, Alarm alarm, Lists<float> y) {
   begin_kernel();
   static_assert(Shape::threads == Shape::outputs);
   using Multiplier = TileProduct<Mma, Shape, Chain::whole>;
   const Heads& heads = scoring.indexer.heads;
-  const int groups = static_cast<int>(heads.groups);
   const int per_group = static_cast<int>(heads.per_group());
-  const int all_lists = static_cast<int>(scoring.rows.count * groups);
+  const int all_lists = static_cast<int>(scoring.lists());
   const int tile_lists = lists_per_tile<Shape>(heads);
   const int list_tiles = (all_lists + tile_lists - 1) / tile_lists;
   const int first_list = blockIdx.x % list_tiles * tile_lists;
   const int lists = least(tile_lists, all_lists - first_list);
   const Index first_region = Index{blockIdx.x / list_tiles} * Shape::outputs;
-  const auto position_of = [&](int list) { return scoring.rows[(first_list + list) / groups]; };
+  const auto position_of = [&](int list) { return scoring.position(first_list + list); };
   const auto is_candidate = [&](Index region, int list) {
     return (region + 1) * scoring.indexer.region <= position_of(list);
   };
@@ -85,14 +57,14 @@ __global__ void __launch_bounds__(Shape::threads)
       }
       require_finite(score, position_of(list), alarm);
     }
-    y[(first_list + list) * scoring.regions + region] = score;
+    y[first_list + list][region] = score;
   }
 }
 
 template <class Shape>
-void score_as(const Queue& queue, const Scoring& scoring, Alarm alarm, float* y) {
+void score_as(const Queue& queue, const Scoring& scoring, Alarm alarm, Lists<float> y) {
   const Heads& heads = scoring.indexer.heads;
-  const Grid grid{ceil_div(scoring.rows.count * heads.groups, lists_per_tile<Shape>(heads)) *
+  const Grid grid{ceil_div(scoring.lists(), lists_per_tile<Shape>(heads)) *
                       ceil_div(scoring.regions, Shape::outputs),
                   Shape::threads,
                   sizeof(typename TileProduct<TensorCores, Shape, Chain::whole>::Shared)};
@@ -103,13 +75,7 @@ void score_as(const Queue& queue, const Scoring& scoring, Alarm alarm, float* y)
 
 }  // namespace
 
-void summarize(const Queue& queue, const Bf16* keys, const Bf16* z, Index regions, Index region,
-               Index width, Bf16* y) {
-  launch(queue, warp_for_each(regions), summarize_kernel, keys, z, regions,
-         static_cast<int>(region), static_cast<int>(width), y);
-}
-
-void region_scores(const Queue& queue, const Scoring& scoring, Alarm alarm, float* y) {
+void general_scores(const Queue& queue, const Scoring& scoring, Alarm alarm, Lists<float> y) {
   const bool few = scoring.rows.count * scoring.indexer.heads.count <= FewHeads::tokens;
   const Index count = scoring.rows.count * scoring.indexer.heads.count * scoring.queries.pitch / 2;
   const Scratch<Bf16> queries = queue.scratch<Bf16>(count);
