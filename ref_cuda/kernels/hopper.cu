@@ -22,21 +22,48 @@ PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-}  // namespace
+/// Sizes count two-byte elements, and strides bytes.
+struct Axis {
+  Index size;
+  Index stride;
+  int box;
+};
 
-CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count, Index stride) {
-  const auto size = [](Index value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {size(first.pitch / 2), size(rows), size(count)};
-  const cuuint64_t strides[] = {size(first.pitch), size(count > 1 ? stride : rows * first.pitch)};
-  const cuuint32_t box[] = {box_row_bytes / 2, static_cast<cuuint32_t>(box_rows), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
+CUtensorMap encode_map(const std::byte* data, std::initializer_list<Axis> axes) {
+  constexpr int most_axes = 4;
+  cuuint64_t sizes[most_axes];
+  cuuint64_t strides[most_axes];
+  cuuint32_t box[most_axes];
+  const cuuint32_t steps[most_axes] = {1, 1, 1, 1};
+  int rank = 0;
+  for (const Axis& axis : axes) {
+    sizes[rank] = axis.size;
+    strides[rank] = axis.stride;
+    box[rank++] = axis.box;
+  }
   CUtensorMap map;
   const CUresult status = map_encoder()(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<std::byte*>(first.data), sizes, strides,
-      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<std::byte*>(data), sizes, strides + 1,
+      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      2 * box[0] == box_row_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
   return map;
+}
+
+}  // namespace
+
+CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count, Index stride) {
+  return encode_map(first.data, {{first.pitch / 2, 2, box_row_bytes / 2},
+                                 {rows, first.pitch, box_rows},
+                                 {count, count > 1 ? stride : rows * first.pitch, 1}});
+}
+
+CUtensorMap slab_map(Operand first, Index rows, Slabs box, Index count, Index stride) {
+  return encode_map(first.data, {{box.row_bytes / 2, 2, box.row_bytes / 2},
+                                 {rows, first.pitch, box.rows},
+                                 {first.pitch / box.row_bytes, box.row_bytes, box.count},
+                                 {count, count > 1 ? stride : rows * first.pitch, 1}});
 }
 
 }  // namespace step5::cuda::kernels

@@ -19,6 +19,16 @@ CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count = 1, In
 
 constexpr int box_row_bytes = 128;
 
+/// Boxes that stand side by side in a matrix, and land one after the other.
+struct Slabs {
+  int count;
+  int rows;
+  int row_bytes = box_row_bytes;  ///< divides the pitch; narrower rows land unpermuted
+};
+
+/// Like box_map(), for copy_slabs_async().
+CUtensorMap slab_map(Operand first, Index rows, Slabs box, Index count = 1, Index stride = 0);
+
 #ifdef STEP5_HOPPER
 
 /// In shared memory. A phase ends when all arrivals and all expected bytes have come.
@@ -72,6 +82,37 @@ __device__ inline void copy_box_async(void* to, const CUtensorMap& map, int colu
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
       "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(arrived.address())
       : "memory");
+}
+
+struct SlabPlace {
+  int slab;
+  int row;
+  int matrix;
+};
+
+/// What is read only once should leave the cache before anything else does.
+__device__ inline std::uint64_t cache_policy(bool read_once) {
+  std::uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ inline void copy_slabs_async(void* to, const CUtensorMap& map, SlabPlace first,
+                                        std::uint64_t policy, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(first.row), "r"(first.slab), "r"(first.matrix), "r"(arrived.address()),
+      "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 /// Starts to copy whole chunks.

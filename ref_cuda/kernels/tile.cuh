@@ -24,6 +24,16 @@ __device__ inline void copy_float_async(float* to, const float* from) {
                : "memory");
 }
 
+/// Each eight lanes give the addresses of eight chunks, which become one word of every lane.
+__device__ inline Fragment load_fragment(unsigned address) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
+               : "r"(address)
+               : "memory");
+  return f;
+}
+
 /// A row's chunks are permuted by its number, so that a column of eight meets every bank once.
 template <int Rows, int RowBytes>
 class alignas(128) Tile {
@@ -40,12 +50,12 @@ class alignas(128) Tile {
 
   /// 16 rows of the 32 bytes numbered `column`.
   __device__ Fragment load_a(int first_row, int column) const {
-    return load(lane_chunk(first_row + lane_id() % 16, 2 * column + lane_id() / 16));
+    return load_fragment(lane_chunk(first_row + lane_id() % 16, 2 * column + lane_id() / 16));
   }
 
   /// 8 rows of the 64 bytes numbered `column`: the Bs of two steps along k.
   __device__ Fragment load_b(int first_row, int column) const {
-    return load(lane_chunk(first_row + lane_id() % 8, 4 * column + lane_id() / 8));
+    return load_fragment(lane_chunk(first_row + lane_id() % 8, 4 * column + lane_id() / 8));
   }
 
   /// The same bytes as load_a(), with k running down the rows: two Bs of one step.
@@ -62,15 +72,6 @@ class alignas(128) Tile {
   /// Fragments start at multiples of eight rows, so the lane alone gives the permutation.
   __device__ unsigned lane_chunk(int row, int column) const {
     return shared_address(chunks_) + row * RowBytes + (column ^ (lane_id() & 7)) * chunk_bytes;
-  }
-
-  __device__ static Fragment load(unsigned address) {
-    Fragment f;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
-                 : "r"(address)
-                 : "memory");
-    return f;
   }
 
   uint4 chunks_[Rows][row_chunks];

@@ -1,22 +1,26 @@
 // Gives each product to the fastest kernel that can do it.
 #include "ref_cuda/kernels/products/products.hpp"
 
+#include "ref_cuda/kernels/products/few_rows.hpp"
 #include "ref_cuda/kernels/products/general.hpp"
 
 namespace step5::cuda::kernels {
 
 void linear(const Queue& queue, const ProductInput& input,
             std::span<const Projection> projections) {
+  if (try_few_row_linear(queue, input, projections)) return;
   for (const Projection& projection : projections) general_linear(queue, input, projection);
 }
 
 void router_logits(const Queue& queue, const ProductInput& input, const Matrices& router,
                    float* y) {
+  if (try_few_row_router_logits(queue, input, router, y)) return;
   general_router_logits(queue, input, router, y);
 }
 
 void expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
                    std::span<const Projection> projections) {
+  if (try_few_use_expert_linear(queue, input, uses, projections)) return;
   for (const Projection& projection : projections) {
     general_expert_linear(queue, input, uses, projection);
   }

@@ -38,11 +38,23 @@ __device__ inline std::uint32_t widen_scale(std::uint32_t scales, int byte) {
   return widen_odd_bytes(__byte_perm(scales, 0, 0x1111 * byte));
 }
 
-/// The E2M1 codes in the lowest four bits of each half, times BF16 scales. The product is exact.
+/// The low or the high half of a word, in both halves. The multiplier selects it at no cost.
+__device__ inline std::uint32_t twice(std::uint32_t pair, int half) {
+  std::uint32_t halves[2];
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; "
+      "mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+      : "=r"(halves[0]), "=r"(halves[1])
+      : "r"(pair));
+  return halves[half];
+}
+
+/// The low or the high E2M1 codes of bytes 0 and 2, times BF16 scales. The product is exact.
+template <int Nibble = 0>
 __device__ inline std::uint32_t widen_nibbles(std::uint32_t codes, std::uint32_t scales) {
   constexpr std::uint32_t bias_gap = 0x7E807E80;  // 2^126
   // Of the code's two copies, one gives the sign and the other the size.
-  const std::uint32_t moved = (codes & 0x000F000F) * 0x1040 & 0x81C081C0;
+  const std::uint32_t moved =
+      (codes & 0x000F000F << 4 * Nibble) * (0x1040 >> 4 * Nibble) & 0x81C081C0;
   return fma_bf16_pair(fma_bf16_pair(moved, bias_gap, 0), scales, 0);
 }
 
