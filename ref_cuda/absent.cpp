@@ -1,6 +1,7 @@
 // Takes the engine's place in a build without nvcc.
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/cuda.hpp"
+#include "ref_cuda/timings.hpp"
 
 namespace step5::cuda {
 namespace {
@@ -30,5 +31,13 @@ std::vector<float> dot16_steps(Dot16 /*mode*/, std::span<const float> /*acc*/,
                                std::span<const float> /*a*/, std::span<const float> /*b*/) {
   refuse();
 }
+
+double pinned_bytes_per_second() { refuse(); }
+
+Index device_bytes_in_use() { refuse(); }
+
+Ceilings measure_ceilings() { refuse(); }
+
+std::vector<Timing> time_indexer() { refuse(); }
 
 }  // namespace step5::cuda
