@@ -39,4 +39,8 @@ std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std
 /// The `wide` fixture on the GPU, beside the vendor reference's recorded times.
 std::vector<Measurement> cuda_model();
 
+/// Decode steps of the whole geometry in NVFP4 within 23 GiB, beside the link to the host. It writes
+/// 11 GB to the temporary folder.
+std::vector<Measurement> expert_streaming();
+
 }  // namespace step5::bench
