@@ -53,8 +53,9 @@ CUtensorMap encode_map(const std::byte* data, std::initializer_list<Axis> axes) 
 
 }  // namespace
 
-CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count, Index stride) {
-  return encode_map(first.data, {{first.pitch / 2, 2, box_row_bytes / 2},
+CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count, Index stride,
+                    int row_bytes) {
+  return encode_map(first.data, {{first.pitch / 2, 2, row_bytes / 2},
                                  {rows, first.pitch, box_rows},
                                  {count, count > 1 ? stride : rows * first.pitch, 1}});
 }

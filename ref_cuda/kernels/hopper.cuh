@@ -12,12 +12,14 @@
 
 namespace step5::cuda::kernels {
 
+constexpr int box_row_bytes = 128;
+
 /// Describes `count` matrices of `rows` rows, `stride` bytes apart, to the copy engine. Elements
 /// are two bytes. A box is `box_rows` rows of 128 bytes, and lands as a Tile<box_rows, 128> that is
 /// aligned to 1,024 bytes. What lies outside the matrix arrives as zeros.
-CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count = 1, Index stride = 0);
-
-constexpr int box_row_bytes = 128;
+/// Narrower rows land unpermuted.
+CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count = 1, Index stride = 0,
+                    int row_bytes = box_row_bytes);
 
 /// Boxes that stand side by side in a matrix, and land one after the other.
 struct Slabs {

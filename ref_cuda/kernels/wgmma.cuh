@@ -70,6 +70,31 @@ class Descriptor {
 using SharedRows = Descriptor<false>;
 using SharedColumns = Descriptor<true>;
 
+/// An A of E4M3 values that are widened to FP16, as its B's must be. They are normal numbers there
+/// as in BF16, so the step is the same dot16, and one instruction widens two.
+struct Fp16Fragment : Fragment {};
+
+/// Four codes in each word: those of the lower halves, then those of the upper halves.
+__device__ inline Fp16Fragment widen_to_fp16(std::uint32_t first, std::uint32_t second) {
+  Fp16Fragment f;
+  const auto widen_word = [](std::uint32_t codes, std::uint32_t& low, std::uint32_t& high) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; "
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(low), "=r"(high)
+        : "r"(codes));
+  };
+  widen_word(first, f.words[0], f.words[2]);
+  widen_word(second, f.words[1], f.words[3]);
+  return f;
+}
+
+/// encode_e4m3() of both.
+__device__ inline std::uint32_t encode_e4m3_pair(float first, float second) {
+  std::uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+  return codes;
+}
+
 /// Keeps the compiler from moving its own work on these registers across this point.
 __device__ inline void pin(Sums& sums) {
   for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
@@ -127,11 +152,21 @@ __device__ void await_products(Registers&... finished) {
   STEP5_EIGHT(f, 120, 121, 122, 123, 124, 125, 126, 127)
 #define STEP5_SUM_NAME(i) ", %" #i
 #define STEP5_SUM(i) , "+f"(sums[i / 4].values[i % 4])
-#define STEP5_INSTRUCTION(n, add, operands)                                      \
+#define STEP5_INSTRUCTION(n, type, add, operands)                                \
   "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0; "                            \
-  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "                    \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type " "          \
   "{%0" STEP5_SUMS_##n(STEP5_SUM_NAME) "}, " operands "; }"                      \
   : "+f"(sums[0].values[0]) STEP5_SUMS_##n(STEP5_SUM)
+
+#define STEP5_FROM_REGISTERS(A, type, n, i0, i1, i2, i3, i4, i5, i6)                              \
+  template <bool Transposed>                                                                      \
+  __device__ void wgmma(Sums (&sums)[n / b_rows], const A& a, Descriptor<Transposed> b,           \
+                        bool add = true) {                                                        \
+    asm volatile(STEP5_INSTRUCTION(n, type, i0, "{%" #i3 ", %" #i4 ", %" #i5 ", %" #i6 "}, %" #i1 \
+                                                ", add, 1, 1, %" #i2)                             \
+                 : "r"(int{add}), "l"(b.bits()), "n"(int{Transposed}), "r"(a.words[0]),           \
+                   "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]));                            \
+  }
 
 /// sums = A · Bᵀ, or with `add` the next step of their chains. The numbers after N are those of the
 /// operands that follow the sums.
@@ -139,17 +174,11 @@ __device__ void await_products(Registers&... finished) {
   template <bool Transposed>                                                                      \
   __device__ void wgmma(Sums (&sums)[n / b_rows], SharedRows a, Descriptor<Transposed> b,         \
                         bool add = true) {                                                        \
-    asm volatile(STEP5_INSTRUCTION(n, i0, "%" #i3 ", %" #i1 ", add, 1, 1, 0, %" #i2)              \
+    asm volatile(STEP5_INSTRUCTION(n, bf16, i0, "%" #i3 ", %" #i1 ", add, 1, 1, 0, %" #i2)        \
                  : "r"(int{add}), "l"(b.bits()), "n"(int{Transposed}), "l"(a.bits()));            \
   }                                                                                               \
-  template <bool Transposed>                                                                      \
-  __device__ void wgmma(Sums (&sums)[n / b_rows], const Fragment& a, Descriptor<Transposed> b,    \
-                        bool add = true) {                                                        \
-    asm volatile(STEP5_INSTRUCTION(n, i0, "{%" #i3 ", %" #i4 ", %" #i5 ", %" #i6 "}, %" #i1       \
-                                          ", add, 1, 1, %" #i2)                                   \
-                 : "r"(int{add}), "l"(b.bits()), "n"(int{Transposed}), "r"(a.words[0]),           \
-                   "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]));                            \
-  }
+  STEP5_FROM_REGISTERS(Fragment, bf16, n, i0, i1, i2, i3, i4, i5, i6)                             \
+  STEP5_FROM_REGISTERS(Fp16Fragment, f16, n, i0, i1, i2, i3, i4, i5, i6)
 // clang-format on
 
 STEP5_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)

@@ -6,39 +6,69 @@ namespace {
 
 constexpr int sort_threads = 1024;
 
-/// A counting sort in one block. Atomics decide the order, which no result depends on: a row's
-/// sums are the same wherever it stands in a tile.
-__global__ void __launch_bounds__(sort_threads)
-    sort_kernel(Uses all, int uses, int batch_size, int batches, int* sorted_uses, Batch* list) {
-  begin_kernel();
+/// Lists the batches, and returns each expert's first place, in shared memory. Atomics decide the
+/// order, which no result depends on: a row's sums are the same wherever it stands in a tile.
+__device__ int* list_batches(Uses all, int uses, int batch_size, int batches, Batch* list) {
   __shared__ int placed_uses;
   __shared__ int placed_batches;
-  int* cursors = &shared_memory<int>();  // first each expert's count, then its next free place
+  int* cursors = &shared_memory<int>();  // at first each expert's count
   if (threadIdx.x == 0) placed_uses = placed_batches = 0;
   for (int expert = threadIdx.x; expert < all.experts; expert += sort_threads) cursors[expert] = 0;
   __syncthreads();
 
-  for (int use = threadIdx.x; use < uses; use += sort_threads) {
-    atomicAdd(&cursors[all.ids[use]], 1);
+  constexpr int in_flight = 16;
+  for (int first = threadIdx.x; first < uses; first += in_flight * sort_threads) {
+    int ids[in_flight];
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) ids[i] = all.ids[least(first + i * sort_threads, uses - 1)];
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) {
+      if (first + i * sort_threads < uses) atomicAdd(&cursors[ids[i]], 1);
+    }
   }
   __syncthreads();
 
   for (int expert = threadIdx.x; expert < all.experts; expert += sort_threads) {
-    const int count = cursors[expert];
-    if (count == 0) continue;
-    const int first = atomicAdd(&placed_uses, count);
-    Batch* batch = list + atomicAdd(&placed_batches, (count - 1) / batch_size + 1);
-    for (int done = 0; done < count; done += batch_size) {
-      *batch++ = {expert, first + done, least(batch_size, count - done)};
+    int left = cursors[expert];
+    if (left == 0) continue;
+    int place = cursors[expert] = atomicAdd(&placed_uses, left);
+    int parts = (left - 1) / batch_size + 1;
+    for (Batch* batch = list + atomicAdd(&placed_batches, parts); parts > 0; --parts) {
+      const int even_share = ((left - 1) / (parts * batch_granule) + 1) * batch_granule;
+      const int count = least(even_share, left);
+      *batch++ = {expert, place, count};
+      place += count;
+      left -= count;
     }
-    cursors[expert] = first;
   }
   __syncthreads();
 
+  for (int i = placed_batches + threadIdx.x; i < batches; i += sort_threads) list[i] = {};
+  return cursors;
+}
+
+/// A counting sort in one block.
+__global__ void __launch_bounds__(sort_threads)
+    sort_kernel(Uses all, int uses, int batch_size, int batches, Batch* list, int* sorted_uses) {
+  begin_kernel();
+  int* cursors = list_batches(all, uses, batch_size, batches, list);
   for (int use = threadIdx.x; use < uses; use += sort_threads) {
     sorted_uses[atomicAdd(&cursors[all.ids[use]], 1)] = use;
   }
-  for (int i = placed_batches + threadIdx.x; i < batches; i += sort_threads) list[i] = {};
+}
+
+__global__ void __launch_bounds__(sort_threads)
+    plan_kernel(Uses all, int uses, int batch_size, int batches, Batch* list, int* first_places) {
+  begin_kernel();
+  const int* cursors = list_batches(all, uses, batch_size, batches, list);
+  for (int expert = threadIdx.x; expert < all.experts; expert += sort_threads) {
+    first_places[expert] = cursors[expert];
+  }
+}
+
+Batches room_for_batches(const Queue& queue, const Uses& uses, Index count, int batch_size) {
+  const Index most = least(count, count / batch_size + uses.experts);
+  return {most, queue.scratch<int>(count), queue.scratch<Batch>(most)};
 }
 
 /// A warp for each block of 128.
@@ -73,11 +103,19 @@ __global__ void quantize_kernel(ProductInput input, Bf16* y, float* scales) {
 }  // namespace
 
 Batches sort_by_expert(const Queue& queue, const Uses& uses, Index count, int batch_size) {
-  const Index most = least(count, count / batch_size + uses.experts);
-  Batches batches{most, queue.scratch<int>(count), queue.scratch<Batch>(most)};
+  const Batches batches = room_for_batches(queue, uses, count, batch_size);
   launch(queue, {1, sort_threads, uses.experts * sizeof(int)}, sort_kernel, uses,
-         static_cast<int>(count), batch_size, static_cast<int>(most), batches.sorted_uses.get(),
-         batches.list.get());
+         static_cast<int>(count), batch_size, static_cast<int>(batches.count), batches.list.get(),
+         batches.sorted_uses.get());
+  return batches;
+}
+
+Batches plan_batches(const Queue& queue, const Uses& uses, Index count, int batch_size,
+                     int* first_places) {
+  const Batches batches = room_for_batches(queue, uses, count, batch_size);
+  launch(queue, {1, sort_threads, uses.experts * sizeof(int)}, plan_kernel, uses,
+         static_cast<int>(count), batch_size, static_cast<int>(batches.count), batches.list.get(),
+         first_places);
   return batches;
 }
 

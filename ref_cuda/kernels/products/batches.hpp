@@ -18,8 +18,15 @@ struct Batches {
   Scratch<Batch> list;
 };
 
-/// Puts `count` uses into batches of at most `batch_size`.
+/// An expert's batches are about equal, and all but its last are multiples of this.
+constexpr int batch_granule = 16;
+
+/// Puts `count` uses into batches of at most `batch_size`, a multiple of the granule.
 Batches sort_by_expert(const Queue& queue, const Uses& uses, Index count, int batch_size);
+
+/// The same, but it is left to the caller to fill the sorted list, from each expert's first place.
+Batches plan_batches(const Queue& queue, const Uses& uses, Index count, int batch_size,
+                     int* first_places);
 
 /// The input of FP8 experts: rows of whole blocks of E4M3 values, each at its widened_place(), and
 /// a scale for each block.

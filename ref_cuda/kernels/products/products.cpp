@@ -3,12 +3,14 @@
 
 #include "ref_cuda/kernels/products/few_rows.hpp"
 #include "ref_cuda/kernels/products/general.hpp"
+#include "ref_cuda/kernels/products/many_rows.hpp"
 
 namespace step5::cuda::kernels {
 
 void linear(const Queue& queue, const ProductInput& input,
             std::span<const Projection> projections) {
   if (try_few_row_linear(queue, input, projections)) return;
+  if (try_many_row_linear(queue, input, projections)) return;
   for (const Projection& projection : projections) general_linear(queue, input, projection);
 }
 
@@ -21,6 +23,7 @@ void router_logits(const Queue& queue, const ProductInput& input, const Matrices
 void expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
                    std::span<const Projection> projections) {
   if (try_few_use_expert_linear(queue, input, uses, projections)) return;
+  if (try_many_use_expert_linear(queue, input, uses, projections)) return;
   for (const Projection& projection : projections) {
     general_expert_linear(queue, input, uses, projection);
   }

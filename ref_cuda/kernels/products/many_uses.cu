@@ -1,0 +1,307 @@
+// Experts that have many uses. A tile is one batch by 256 outputs. Tiles differ in cost, so blocks
+// claim them one by one. In each block a warp claims and describes the next tile, a second keeps a
+// ring of stages on their way, and two warpgroups multiply.
+#include <type_traits>
+
+#include "ref_cuda/kernels/products/expert_tile.cuh"
+#include "ref_cuda/kernels/products/few_rows.hpp"
+#include "ref_cuda/kernels/products/gather.hpp"
+#include "ref_cuda/kernels/products/many_rows.hpp"
+
+namespace step5::cuda::kernels {
+namespace {
+
+constexpr int block_threads = (tile_groups + 1) * warpgroup_threads;
+constexpr int box_width = box_row_bytes / sizeof(Bf16);
+
+template <class Stage>
+constexpr int stage_boxes = sizeof(Stage::x) / sizeof(TokenBox);
+
+struct Stack {
+  CUtensorMap values;
+  CUtensorMap block_scales;
+  const float* scales;
+  Bf16* y;
+};
+
+struct Work {
+  CUtensorMap x;
+  Stack stacks[2];
+  const int* slots;
+  const Batch* batches;
+  const int* sorted_uses;
+  const float* token_scales;
+  int* claimed_tiles;
+  Index places;
+  int batch_count;
+  int outputs;
+  int stack_columns;  ///< tiles across one stack's outputs
+  int columns;
+  int stages;  ///< in each tile
+};
+
+#ifdef STEP5_HOPPER
+
+constexpr int multiplying_warps = tile_groups * warpgroup_warps;
+
+struct Job {
+  Batch batch;  ///< empty when all tiles are taken
+  int slot;
+  int stack;
+  int first_output;
+  float g;
+  int uses[most_tokens];
+};
+
+constexpr int result_tokens = 48;
+using Results = Tile<result_tokens, group_outputs * sizeof(Bf16)>;
+
+template <class Stage>
+struct Shared {
+  static constexpr int stage_count = (200 << 10) / sizeof(Stage);
+
+  Stage stages[stage_count];
+  Results results[tile_groups];
+  Job jobs[2];
+  Ring<stage_count> stage_ring;
+  Ring<2> job_ring;
+};
+
+template <class Stage>
+using StageTurn = typename Ring<Shared<Stage>::stage_count>::Turn;
+
+template <class Stage>
+__device__ void claim_tiles(const Work& work, Shared<Stage>& shared) {
+  for (Ring<2>::Turn turn;; turn.advance()) {
+    shared.job_ring.await_freed(turn);
+    int tile, slot;
+    Batch batch;
+    do {
+      tile = __shfl_sync(all_lanes, lane_id() == 0 ? atomicAdd(work.claimed_tiles, 1) : 0, 0);
+      batch = tile / work.columns < work.batch_count ? work.batches[tile / work.columns] : Batch{};
+      slot = work.slots == nullptr ? batch.expert : work.slots[batch.expert];
+    } while (batch.count > 0 && slot < 0);
+
+    Job& job = shared.jobs[turn.index];
+    if (lane_id() == 0) {
+      job.batch = batch;
+      job.slot = slot;
+      job.stack = tile % work.columns / work.stack_columns;
+      job.first_output = tile % work.stack_columns * tile_outputs;
+      const float* g = std::is_same_v<Stage, Fp8Stage> ? nullptr : work.stacks[job.stack].scales;
+      job.g = g == nullptr ? 1.0F : g[batch.expert];
+    }
+    for (int token = lane_id(); token < batch.count; token += warp_size) {
+      job.uses[token] = work.sorted_uses[batch.first + token];
+    }
+    shared.job_ring.filled(turn).arrive();
+    if (batch.count == 0) return;
+  }
+}
+
+/// Calls body(job, its batch's size rounded up) for each of this block's tiles.
+template <class Stage, class Body>
+__device__ void for_each_job(Shared<Stage>& shared, Body body) {
+  for (Ring<2>::Turn turn;; turn.advance()) {
+    shared.job_ring.await_filled(turn);
+    const Job& job = shared.jobs[turn.index];
+    const int count = __shfl_sync(all_lanes, job.batch.count, 0);
+    if (count == 0) return;
+    body(job, (count + Stage::granule - 1) / Stage::granule * Stage::granule);
+    shared.job_ring.free(turn);
+  }
+}
+
+/// Every lane arrives at `filled` once its scales have.
+__device__ void fetch_scales(const Work& work, const Job& job, int block, Fp8Stage& stage,
+                             Barrier& filled) {
+  const float* token_scales = work.token_scales + block * work.places + job.batch.first;
+#pragma unroll 1
+  for (int token = lane_id(); token < job.batch.count; token += warp_size) {
+    copy_float_async(&stage.token_scales[Fp8Stage::scale_place(token)], token_scales + token);
+  }
+  const int rows = (work.outputs + group_outputs - 1) / group_outputs;
+  const int row = job.first_output / group_outputs + lane_id();
+  if (lane_id() < tile_groups && row < rows) {
+    copy_float_async(
+        &stage.weight_scales[lane_id()],
+        work.stacks[job.stack].scales + (job.batch.expert * rows + row) * work.stages + block);
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address())
+               : "memory");
+}
+
+template <class Stage>
+__device__ void fetch(const Work& work, Shared<Stage>& shared) {
+  constexpr bool is_nvfp4 = std::is_same_v<Stage, Nvfp4Stage>;
+  StageTurn<Stage> turn;
+  for_each_job(shared, [&](const Job& job, int tokens) {
+    const Stack& stack = work.stacks[job.stack];
+    const int bytes = tile_outputs * (Stage::weight_bytes + (is_nvfp4 ? chunk_bytes : 0)) +
+                      stage_boxes<Stage> * tokens * box_row_bytes;
+    const int box = lane_id() % stage_boxes<Stage>;
+    const int token = lane_id() / stage_boxes<Stage> * Stage::granule;
+    for (int done = 0; done < work.stages; ++done, turn.advance()) {
+      Stage& stage = shared.stages[turn.index];
+      Barrier& filled = shared.stage_ring.filled(turn);
+      shared.stage_ring.await_freed(turn);
+      if (lane_id() == 0) {
+        filled.arrive_expecting(bytes);
+        copy_box_async(&stage.weights, stack.values, done * Stage::weight_bytes / 2,
+                       job.first_output, job.slot, filled);
+        if constexpr (is_nvfp4) {
+          copy_box_async(stage.block_scales, stack.block_scales, done / 2 * chunk_bytes / 2,
+                         job.first_output, job.slot, filled);
+        }
+      }
+      if constexpr (std::is_same_v<Stage, Fp8Stage>) fetch_scales(work, job, done, stage, filled);
+      __syncwarp();
+      if (token < tokens) {
+        copy_box_async(stage.x[box].chunk(token, 0), work.x,
+                       (done * stage_boxes<Stage> + box) * box_width, job.batch.first + token, 0,
+                       filled);
+      }
+    }
+  });
+}
+
+__device__ void sync_warpgroup(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(warpgroup_threads) : "memory");
+}
+
+/// Turns the sums over in shared memory, and writes each token's row where its use belongs.
+template <int Count>
+__device__ void store(const Sums (&totals)[group_halves][Count], const Work& work, const Job& job,
+                      int group, Results& results) {
+  const int column = threadIdx.x % Results::row_chunks;
+  const int output = job.first_output + group * group_outputs + column * b_rows;
+  Bf16* y = work.stacks[job.stack].y + output;
+#pragma unroll
+  for (int first = 0; first < Count * b_rows; first += result_tokens) {
+    sync_warpgroup(group);
+#pragma unroll
+    for (int token = 0; token < least(result_tokens, Count * b_rows - first); token += 16) {
+#pragma unroll
+      for (int half = 0; half < group_halves; ++half) {
+        const Sums* sums = &totals[half][(first + token) / b_rows];
+        store_squares<true>(results.chunk(token + lane_id() / 16 * 8 + lane_id() % 8,
+                                          first_warp_output(0, half) / 8 + lane_id() / 8 % 2),
+                            sums[0], sums[1], job.g);
+      }
+    }
+    sync_warpgroup(group);
+    constexpr int turn_tokens = warpgroup_threads / Results::row_chunks;
+#pragma unroll
+    for (int turn = 0; turn < least(result_tokens, Count * b_rows - first) / turn_tokens; ++turn) {
+      const int token = turn * turn_tokens + threadIdx.x % warpgroup_threads / Results::row_chunks;
+      uint4* to = reinterpret_cast<uint4*>(y + Index{job.uses[first + token]} * work.outputs);
+      const uint4 chunk = *results.chunk(token, column);
+      if (first + token < job.batch.count && output < work.outputs) *to = chunk;
+    }
+  }
+}
+
+/// Goes on to the copy of itself that is compiled for `tokens`.
+template <int Tokens, class Stage>
+__device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job& job, int tokens,
+                              int group, StageTurn<Stage>& turn) {
+  if constexpr (Tokens < most_tokens) {
+    if (tokens > Tokens) {
+      return multiply_tile<Tokens + Stage::granule>(work, shared, job, tokens, group, turn);
+    }
+  }
+  constexpr bool runs_on = std::is_same_v<Stage, Bf16Stage>;
+  Sums totals[group_halves][Tokens / b_rows] = {};
+  auto before = turn;
+  pin(totals);
+#pragma unroll 1
+  for (int done = 0; done < work.stages; ++done, before = turn, turn.advance()) {
+    shared.stage_ring.await_filled(turn);
+    multiply(totals, shared.stages[turn.index], group, done);
+    if constexpr (runs_on) await_products<1>();
+    if (!runs_on || done > 0) shared.stage_ring.free(runs_on ? before : turn);
+  }
+  await_products<0>(totals);
+  if (runs_on) shared.stage_ring.free(before);
+  store(totals, work, job, group, shared.results[group]);
+}
+
+#endif
+
+template <class Stage>
+__global__ void __launch_bounds__(block_threads, 1)
+    many_uses_kernel(const __grid_constant__ Work work) {
+#ifdef STEP5_HOPPER
+  auto& shared = shared_memory<Shared<Stage>>();
+  if (threadIdx.x == 0) {
+    shared.stage_ring.init(std::is_same_v<Stage, Fp8Stage> ? 1 + warp_size : 1, multiplying_warps);
+    shared.job_ring.init(warp_size, multiplying_warps + 1);
+    publish_barriers();
+  }
+  __syncthreads();
+  begin_kernel();
+  const int group = warpgroup_id();
+  if (group == tile_groups) {
+    release_registers<40>();
+    if (warp_id() == multiplying_warps) fetch(work, shared);
+    if (warp_id() == multiplying_warps + 1) claim_tiles(work, shared);
+  } else {
+    claim_registers<232>();
+    StageTurn<Stage> turn;
+    for_each_job(shared, [&](const Job& job, int tokens) {
+      multiply_tile<Stage::granule>(work, shared, job, tokens, group, turn);
+    });
+  }
+#endif
+}
+
+template <class Stage>
+void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses,
+                 std::span<const Projection> projections) {
+  const Gathered gathered =
+      gather(queue, input, uses, most_tokens, std::is_same_v<Stage, Fp8Stage>);
+  const Index outputs = projections[0].weights.outputs;
+  const Index places = input.rows * uses.per_input;
+  Work work{.x = box_map(gathered.x, places, Stage::granule),
+            .slots = projections[0].weights.slots,
+            .batches = gathered.batches.list.get(),
+            .sorted_uses = gathered.batches.sorted_uses.get(),
+            .token_scales = gathered.scales.get(),
+            .claimed_tiles = gathered.counter.get(),
+            .places = places,
+            .batch_count = static_cast<int>(gathered.batches.count),
+            .outputs = static_cast<int>(outputs),
+            .stack_columns = static_cast<int>(ceil_div(outputs, tile_outputs)),
+            .stages = static_cast<int>(ceil_div(input.width, stage_boxes<Stage> * box_width))};
+  for (Stack* stack = work.stacks; const auto& [weights, y] : projections) {
+    *stack = Stack{.values = box_map(weights.values, outputs, tile_outputs, weights.count,
+                                     weights.stride, Stage::weight_bytes),
+                   .scales = weights.scales,
+                   .y = y};
+    if (weights.format == WeightFormat::nvfp4) {
+      stack->block_scales = box_map(weights.block_scales, outputs, tile_outputs, weights.count,
+                                    weights.block_scale_stride, chunk_bytes);
+    }
+    work.columns += work.stack_columns;
+    ++stack;
+  }
+  const Index blocks = least(gathered.batches.count * work.columns, queue.multiprocessors);
+  launch(queue, {blocks, block_threads, static_cast<std::size_t>(queue.shared_bytes)},
+         many_uses_kernel<Stage>, work);
+}
+
+}  // namespace
+
+bool try_many_use_expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
+                                std::span<const Projection> projections) {
+  if (!can_store_chunks(queue, input, projections) || input.rows * uses.per_input <= few_rows)
+    return false;
+  const WeightFormat format = projections[0].weights.format;
+  const auto multiply = format == WeightFormat::bf16   ? multiply_as<Bf16Stage>
+                        : format == WeightFormat::e4m3 ? multiply_as<Fp8Stage>
+                                                       : multiply_as<Nvfp4Stage>;
+  multiply(queue, input, uses, projections);
+  return true;
+}
+
+}  // namespace step5::cuda::kernels
