@@ -49,6 +49,7 @@ Tensor DeviceOps::attend(kernels::Attention attention, const Tensor& q, const Te
   attention.keys = key_rows;
   attention.values = value_rows;
   attention.first_key = keys.places.first();
+  attention.key_count = keys.rows();
   if (gates != nullptr) {
     require_shape(*gates, q.rows(), heads.count);
     attention.gates = gates->bf16();

@@ -20,6 +20,7 @@ struct Attention {
   int region_bits;    ///< log2 of a region's tokens
   Index segments;     ///< no query has more
   const Bf16* gates;  ///< [rows, heads]; unless null, the op HeadGate is applied to the result
+  Index key_count;    ///< positions in the history
 };
 
 void attend(const Queue& queue, const Attention& attention, Bf16* y);

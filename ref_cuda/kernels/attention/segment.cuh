@@ -1,5 +1,5 @@
-// One warp's work on one segment of 128 slots, for 16 heads of one query. Keys and values come in
-// tiles of 64 dimensions.
+// One warp's arithmetic on segments of 128 slots, for 16 heads of one query. A lane has a share of
+// two heads, which are numbered 0 and 1 here. Keys and values come in tiles of 64 dimensions.
 #pragma once
 
 #include "ref_cuda/kernels/tile.cuh"
@@ -8,8 +8,11 @@ namespace step5::cuda::kernels {
 
 constexpr int tile_dims = 64;
 constexpr int segment_size = segment_slots;
+constexpr int segment_steps = segment_size / dot16_width;
 using SlotTile = Tile<segment_size, tile_dims * sizeof(Bf16)>;
 
+/// The heads' q·k for one segment.
+using SlotSums = Sums[segment_size / b_rows];
 /// The heads' sums for one tile of dimensions.
 using DimSums = Sums[tile_dims / b_rows];
 
@@ -19,111 +22,189 @@ struct SlotRange {
   int end;
 
   __device__ bool contains(int slot) const { return slot >= first && slot < end; }
+  __device__ int first_segment() const { return first / segment_size; }
+  __device__ int end_segment() const { return (end + segment_size - 1) / segment_size; }
+
+  /// Counted from a segment's first slot, as the rest of these functions expect.
+  __device__ SlotRange within(int segment) const {
+    return {first - segment * segment_size, end - segment * segment_size};
+  }
+  __device__ bool none() const { return end <= 0 || first >= segment_size; }
+  __device__ bool all() const { return first <= 0 && end >= segment_size; }
+
+  /// Keeps those of this lane's two values that are visible, among the eight slots from `slot` on.
+  __device__ std::uint32_t pair_mask(int slot) const {
+    return (contains(slot + Sums::b_row(0)) ? 0xFFFFU : 0) |
+           (contains(slot + Sums::b_row(1)) ? ~0xFFFFU : 0);
+  }
 };
 
-/// A lane has a share of two heads, which are numbered 0 and 1 here.
-template <class Mma>
-class SegmentSoftmax {
- public:
-  /// `visible` counts from the segment's first slot.
-  __device__ explicit SegmentSoftmax(SlotRange visible)
-      : visible_(visible), partial_(visible.first > 0 || visible.end < segment_size) {}
+/// bf() of both, in one instruction.
+__device__ inline std::uint32_t round_pair(float low, float high) {
+  std::uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 
-  __device__ bool empty() const { return visible_.end <= 0 || visible_.first >= segment_size; }
-  __device__ float top(int head) const { return top_[head]; }
-  __device__ float total(int head) const { return total_[head]; }
+/// maximum() in one instruction, except for the sign of a zero, which exp does not see.
+__device__ inline float higher(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
 
-  /// Continues every q·k through one tile of dimensions.
-  template <class QueryTile>
-  __device__ void add_keys(const QueryTile& queries, int first_head, const SlotTile& keys) {
+/// exponential() of what is never positive, without a branch. NaN gives zero: see spoiled_by().
+__device__ inline float decay(float x) {
+  constexpr float to_integer = 0x1.8p23F;
+  const float shifted = fmaf(x, 0x1.715476p0F, to_integer);
+  const float n = shifted - to_integer;
+  const float r = fmaf(n, 0x1.05c610p-29F, fmaf(n, -0x1.62e430p-1F, x));
+  float p = 0x1.6a2434p-10F;
+  p = fmaf(p, r, 0x1.1239e2p-7F);
+  p = fmaf(p, r, 0x1.5558f2p-5F);
+  p = fmaf(p, r, 0x1.555492p-3F);
+  p = fmaf(p, r, 0x1.fffffcp-2F);
+  p = fmaf(p, r, 1.0F);
+  p = fmaf(p, r, 1.0F);
+  const float e = float_from(bits_of(p) + (bits_of(shifted) << 23));
+  float result;
+  asm("{ .reg .pred kept; setp.ge.f32 kept, %2, -87.0; selp.f32 %0, %1, 0.0, kept; }"
+      : "=f"(result)
+      : "f"(e), "f"(x));
+  return result;
+}
+
+/// A slot's e.
+__device__ inline float weight_of(float dot, float scale, float top) {
+  return decay(dot * scale - top);
+}
+
+/// An exp has a NaN argument only if some segment's maximum is not finite, and then the whole head
+/// is NaN. So it is enough that this segment's Σe becomes NaN.
+__device__ inline float spoiled_by(float top, float total) { return total + (top - top); }
+
+/// Over the four lanes that share a head, in the order of Σe.
+template <class Combine>
+__device__ float fold_head(float value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(all_lanes, value, 1));
+  return combine(value, __shfl_xor_sync(all_lanes, value, 2));
+}
+
+/// Gives the slots that are not `visible` an e of zero.
+template <int Count>
+__device__ void mask_dots(Sums (&dots)[Count], SlotRange visible) {
 #pragma unroll
-    for (int slice = 0; slice < tile_dims / 32; ++slice) {
-      const Fragment q[2] = {queries.load_a(first_head, 2 * slice),
-                             queries.load_a(first_head, 2 * slice + 1)};
-#pragma unroll
-      for (int b = 0; b < key_bs; ++b) {
-        const Fragment k = keys.load_b(b * b_rows, slice);
-        Mma::mma(dots_[b], q[0], k, 0);
-        Mma::mma(dots_[b], q[1], k, 1);
-      }
-    }
+  for (int n = 0; n < 4 * Count; ++n) {
+    if (!visible.contains(n / 4 * b_rows + Sums::b_row(n))) dots[n / 4].values[n % 4] = -infinity();
   }
+}
 
-  /// Turns the finished q·k into bf(e), already laid out as the As of the second product.
-  __device__ void exponentiate(float scale) {
+/// A head's largest q·k.
+template <int Count>
+__device__ float largest_dot(const Sums (&dots)[Count], int head) {
+  float even = dots[0].values[2 * head];
+  float odd = dots[0].values[2 * head + 1];
+#pragma unroll
+  for (int b = 1; b < Count; ++b) {
+    even = higher(even, dots[b].values[2 * head]);
+    odd = higher(odd, dots[b].values[2 * head + 1]);
+  }
+  return fold_head(higher(even, odd), higher);
+}
+
+struct SegmentSoftmax {
+  __device__ SegmentSoftmax(SlotSums& dots, SlotRange visible, float scale) {
+    if (!visible.all()) mask_dots(dots, visible);
+    // Rounding keeps the order, so the largest q·k has the largest score.
+    top[0] = largest_dot(dots, 0) * scale;
+    top[1] = largest_dot(dots, 1) * scale;
+    total[0] = total[1] = 0.0F;
+#pragma unroll
+    for (int n = 0; n < 4 * segment_steps; ++n) {
+      const int head = n % 2;
+      const float even = weight_of(dots[n / 2].values[2 * head], scale, top[head]);
+      const float odd = weight_of(dots[n / 2].values[2 * head + 1], scale, top[head]);
+      total[head] = (total[head] + even) + odd;
+      weights[n / 4].words[n % 4] = round_pair(even, odd);
+    }
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      // fmaxf skips a NaN where maximum() keeps it, but that NaN's e spoils the head either way.
-      float top = -infinity();
-#pragma unroll
-      for (int n = 0; n < 2 * key_bs; ++n) {
-        float& score = dots_[n / 2].values[2 * head + n % 2];
-        score = sees(n / 2, n % 2) ? score * scale : -infinity();
-        top = fmaxf(top, score);
-      }
-      top = fmaxf(top, __shfl_xor_sync(all_lanes, top, 1));
-      top_[head] = fmaxf(top, __shfl_xor_sync(all_lanes, top, 2));
-
-      // A masked slot's e is zero, unless the maximum is such that the head is NaN anyway.
-      float total = 0.0F;
-#pragma unroll
-      for (int b = 0; b < key_bs; ++b) {
-        const float even = exponential(dots_[b].values[2 * head] - top_[head]);
-        const float odd = exponential(dots_[b].values[2 * head + 1] - top_[head]);
-        total = (total + even) + odd;
-        weights_[b / 2].words[b % 2 * 2 + head] = round_pair(even, odd);
-      }
-      total += __shfl_xor_sync(all_lanes, total, 1);
-      total_[head] = total + __shfl_xor_sync(all_lanes, total, 2);
+      total[head] =
+          spoiled_by(top[head], fold_head(total[head], [](float a, float b) { return a + b; }));
     }
   }
 
-  /// Σ bf(e)·v for one tile of dimensions.
-  __device__ void weigh(const SlotTile& values, DimSums& sums) const {
-    partial_ ? weigh<true>(values, sums) : weigh<false>(values, sums);
-  }
-
- private:
-  static constexpr int key_bs = segment_size / b_rows;
-
-  __device__ bool sees(int b, int i) const {
-    return !partial_ || visible_.contains(b * b_rows + Sums::b_row(i));
-  }
-
-  /// bf() of both, in one instruction.
-  __device__ static std::uint32_t round_pair(float low, float high) {
-    std::uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
-
-  /// A tile may hold values that only other queries see. They are cleared, as 0 × NaN is NaN.
-  template <bool Masked>
-  __device__ void weigh(const SlotTile& values, DimSums& sums) const {
-    const auto mask = [&](int b) {
-      return (sees(b, 0) ? 0xFFFFU : 0) | (sees(b, 1) ? ~0xFFFFU : 0);
-    };
+  /// Σ bf(e)·v for one tile of dimensions. The tile may hold values that only other queries see.
+  /// If `Masked` they are cleared, as 0 × NaN is NaN.
+  template <class Mma, bool Masked>
+  __device__ void weigh(const SlotTile& values, SlotRange visible, DimSums& sums) const {
 #pragma unroll
-    for (int step = 0; step < key_bs / 2; ++step) {
+    for (int step = 0; step < segment_steps; ++step) {
+      const int slot = step * dot16_width;
+      if (Masked && (slot >= visible.end || slot + dot16_width <= visible.first)) continue;
+      const std::uint32_t masks[2] = {visible.pair_mask(slot), visible.pair_mask(slot + b_rows)};
 #pragma unroll
       for (int column = 0; column < tile_dims / 16; ++column) {
-        Fragment v = values.load_b_transposed(step * dot16_width, column);
+        Fragment v = values.load_b_transposed(slot, column);
         if constexpr (Masked) {
 #pragma unroll
-          for (int word = 0; word < 4; ++word) v.words[word] &= mask(2 * step + word % 2);
+          for (int word = 0; word < 4; ++word) v.words[word] &= masks[word % 2];
         }
-        Mma::mma(sums[2 * column], weights_[step], v, 0);
-        Mma::mma(sums[2 * column + 1], weights_[step], v, 1);
+        Mma::mma(sums[2 * column], weights[step], v, 0);
+        Mma::mma(sums[2 * column + 1], weights[step], v, 1);
       }
     }
   }
 
-  SlotRange visible_;
-  bool partial_;
-  Sums dots_[key_bs] = {};
-  Fragment weights_[key_bs / 2];
-  float top_[2];
-  float total_[2];
+  Fragment weights[segment_steps];  ///< bf(e), laid out as the As of the second product
+  float top[2];
+  float total[2];
+};
+
+/// The factors of a Merge, by decay().
+struct Blend {
+  __device__ static Blend between(float running_top, float segment_top) {
+    const float top = higher(running_top, segment_top);
+    return {decay(running_top - top), decay(segment_top - top)};
+  }
+
+  __device__ float operator()(float running, float segment) const {
+    return fmaf(segment, segment_factor, running * running_factor);
+  }
+
+  float running_factor;
+  float segment_factor;
+};
+
+/// How one segment's sums join the running ones, for each of the lane's heads.
+struct Factors {
+  template <int Count>
+  __device__ void merge(Sums (&sums)[Count], const Sums (&added)[Count]) const {
+#pragma unroll
+    for (int n = 0; n < 4 * Count; ++n) {
+      float& sum = sums[n / 4].values[n % 4];
+      sum = heads[n % 4 / 2](sum, added[n / 4].values[n % 4]);
+    }
+  }
+
+  Blend heads[2];
+};
+
+/// The maximum and Σe of the segments so far.
+struct RunningTotals {
+  __device__ Factors add(const SegmentSoftmax& segment) {
+    Factors factors;
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      factors.heads[head] = Blend::between(top[head], segment.top[head]);
+      top[head] = higher(top[head], segment.top[head]);
+      total[head] = factors.heads[head](total[head], segment.total[head]);
+    }
+    return factors;
+  }
+
+  float top[2] = {-infinity(), -infinity()};
+  float total[2] = {};
 };
 
 }  // namespace step5::cuda::kernels

@@ -1,11 +1,11 @@
-// Attention. A warp takes 16 heads of one query through its segments in ascending order. There
-// are three ways to fill the device, which give the same bits:
+// Attention of any shape. A warp takes 16 heads of one query through its segments in ascending
+// order. There are three ways to fill the device, which give the same bits:
 //
 //   neighbours   a block of consecutive queries shares each tile of keys (windows only)
 //   alone        a block is one warp, which gathers its own keys
 //   spread       for few queries: a block does one segment, and a second kernel merges them
-#include "ref_cuda/kernels/attention/attention.hpp"
-#include "ref_cuda/kernels/attention/segment.cuh"
+#include "ref_cuda/kernels/attention/paths.hpp"
+#include "ref_cuda/kernels/attention/sight.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -44,59 +44,8 @@ __device__ float finish(float weighted, float total, const Bf16* gates, Index he
   return gates != nullptr ? gate_head(value, gates[head]) : value;
 }
 
-/// Which keys the queries of one group see. The whole warp must make each call.
-class Sight {
- public:
-  __device__ Sight(const Attention& attention, int group) : a_(attention), group_(group) {}
-
-  __device__ SlotRange slots(Index row) const {
-    const int position = static_cast<int>(a_.rows[row]);
-    if (a_.regions == nullptr) {
-      return {position < a_.window ? 0 : static_cast<int>(position - a_.window + 1), position + 1};
-    }
-    // The slots end at the first −1, or at the first token after the query.
-    const int size = 1 << a_.region_bits;
-    const int* listed = list(row);
-    int end = static_cast<int>(a_.listed) * size;
-#pragma unroll 4
-    for (int i = lane_id(); i < a_.listed; i += warp_size) {
-      const int seen = listed[i] < 0 ? 0 : max(position + 1 - listed[i] * size, 0);
-      if (seen < size) end = min(end, i * size + seen);
-    }
-    return {0, __reduce_min_sync(all_lanes, end)};
-  }
-
-  /// Starts to copy one tile of dimensions of a segment's keys or values.
-  template <int Threads>
-  __device__ void fill(SlotTile& tile, Operand source, Index row, SlotRange wanted, int segment,
-                       int dim_tile) const {
-    const int* listed = Threads == warp_size && a_.regions != nullptr ? list(row) : nullptr;
-    const int first_key = static_cast<int>(a_.first_key);
-    const int bits = a_.region_bits;
-    const auto row_of = [&](int i) {
-      const int slot = segment * segment_size + i;
-      const int safe = least(slot, wanted.end - 1);  // so that the look-up needs no branch
-      const int key = listed == nullptr
-                          ? slot
-                          : __ldg(listed + (safe >> bits)) << bits | (slot & ~(~0U << bits));
-      return wanted.contains(slot) ? (key - first_key) * a_.heads.groups + group_ : -1;
-    };
-    fill_tile<Threads>(tile, source, row_of, dim_tile);
-  }
-
- private:
-  __device__ const int* list(Index row) const {
-    return a_.regions + (row * a_.heads.groups + group_) * a_.listed;
-  }
-
-  const Attention& a_;
-  int group_;
-};
-
 /// A lane's share of the running softmax of 16 heads, for one slab of dimensions.
-struct Running {
-  float top[2] = {-infinity(), -infinity()};
-  float total[2] = {};
+struct Running : RunningTotals {
   DimSums weighted[slab_tiles] = {};
 
   /// Calls write(0 or 1 for the lane's head, dimension within the slab, sum).
@@ -111,37 +60,47 @@ struct Running {
   }
 };
 
+/// Continues every q·k through one tile of dimensions.
+template <class Mma, class Stage>
+__device__ void add_keys(SlotSums& dots, const Stage& stage) {
+#pragma unroll
+  for (int slice = 0; slice < tile_dims / 32; ++slice) {
+    const Fragment q[2] = {stage.queries.load_a(warp_id() * a_rows, 2 * slice),
+                           stage.queries.load_a(warp_id() * a_rows, 2 * slice + 1)};
+#pragma unroll
+    for (int b = 0; b < segment_size / b_rows; ++b) {
+      const Fragment k = stage.slots.load_b(b * b_rows, slice);
+      Mma::mma(dots[b], q[0], k, 0);
+      Mma::mma(dots[b], q[1], k, 1);
+    }
+  }
+}
+
 /// Takes one segment's tiles from the pipeline: all of the keys', then the slab's of the values.
-template <class Mma, class AnyPipeline>
+template <class Mma, bool Shared, class AnyPipeline>
 __device__ void add_segment(Running& running, AnyPipeline& pipeline, SlotRange visible,
                             int key_tiles, int value_tiles, float scale) {
-  SegmentSoftmax<Mma> segment(visible);
-  const bool skipped = segment.empty();  // the warp still copies for its neighbours
+  const bool skipped = visible.none();  // the warp still copies for its neighbours
+  SlotSums dots = {};
   for (int tile = 0; tile < key_tiles; ++tile) {
     const auto& stage = pipeline.take();
-    if (!skipped) segment.add_keys(stage.queries, warp_id() * a_rows, stage.slots);
+    if (!skipped) add_keys<Mma>(dots, stage);
   }
-  segment.exponentiate(scale);
-
-  const Merge merges[2] = {{running.top[0], segment.top(0)}, {running.top[1], segment.top(1)}};
-#pragma unroll
-  for (int head = 0; head < 2; ++head) {
-    if (skipped) break;
-    running.top[head] = merges[head].top;
-    running.total[head] = merges[head](running.total[head], segment.total(head));
-  }
+  const SegmentSoftmax softmax(dots, visible, scale);
+  const Factors factors = skipped ? Factors{} : running.add(softmax);
 #pragma unroll
   for (int tile = 0; tile < slab_tiles; ++tile) {
     if (tile >= value_tiles) break;
     const auto& stage = pipeline.take();
     if (skipped) continue;
-    DimSums weighted = {};
-    segment.weigh(stage.slots, weighted);
-#pragma unroll
-    for (int n = 0; n < tile_dims / b_rows * 4; ++n) {
-      float& sum = running.weighted[tile][n / 4].values[n % 4];
-      sum = merges[n % 4 / 2](sum, weighted[n / 4].values[n % 4]);
+    DimSums sums = {};
+    // A tile that is not shared has zeros in the slots that are not visible.
+    if (Shared && !visible.all()) {
+      softmax.weigh<Mma, true>(stage.slots, visible, sums);
+    } else {
+      softmax.weigh<Mma, false>(stage.slots, visible, sums);
     }
+    factors.merge(running.weighted[tile], sums);
   }
 }
 
@@ -168,13 +127,11 @@ __global__ void __launch_bounds__(Queries* warp_size)
   const Index first_head = first_row * a.heads.count + group * a.heads.per_group() + head_in_group;
   const int dim = static_cast<int>(a.heads.dim);
 
-  const Sight sight(a, group);
-  const SlotRange own = warp_id() < rows ? sight.slots(first_row + warp_id()) : SlotRange{};
-  const SlotRange all =
-      Queries == 1 ? own
-                   : SlotRange{sight.slots(first_row).first, sight.slots(first_row + rows - 1).end};
-  const int first_segment = all.first / segment_size + spread_index;
-  int segments = max((all.end + segment_size - 1) / segment_size - first_segment, 0);
+  const auto slots_of = [&](int row) { return Sight(a, first_row + row, group).slots(); };
+  const SlotRange own = warp_id() < rows ? slots_of(warp_id()) : SlotRange{};
+  const SlotRange all = Queries == 1 ? own : SlotRange{slots_of(0).first, slots_of(rows - 1).end};
+  const int first_segment = all.first_segment() + spread_index;
+  int segments = max(all.end_segment() - first_segment, 0);
   if (partials != nullptr) segments = least(segments, 1);
 
   const int key_tiles = (dim + tile_dims - 1) / tile_dims;
@@ -189,18 +146,20 @@ __global__ void __launch_bounds__(Queries* warp_size)
     if (step >= segments * tiles) return;
     const int tile = step % tiles;
     const bool is_key = tile < key_tiles;
-    sight.fill<threads>(stage.slots, is_key ? a.keys : a.values, first_row, all,
-                        first_segment + step / tiles,
-                        is_key ? tile : first_tile + tile - key_tiles);
+    const int first_slot = (first_segment + step / tiles) * segment_size;
+    const auto row_of = [&](int i) {
+      return Sight(a, first_row, group).row_in(first_slot + i, all);
+    };
+    fill_tile<threads>(stage.slots, is_key ? a.keys : a.values, row_of,
+                       is_key ? tile : first_tile + tile - key_tiles);
     if (is_key) fill_tile<threads>(stage.queries, a.queries, query_of, tile);
   };
   Pipeline pipeline(shared_memory<Layout>().stages, fill);
 
   Running running;
   for (int segment = first_segment; segment < first_segment + segments; ++segment) {
-    const int start = segment * segment_size;
-    add_segment<Mma>(running, pipeline, {own.first - start, own.end - start}, key_tiles,
-                     value_tiles, scale);
+    add_segment<Mma, (Queries > 1)>(running, pipeline, own.within(segment), key_tiles, value_tiles,
+                                    scale);
   }
 
   const int first_dim = first_tile * tile_dims;
@@ -262,7 +221,7 @@ void merge_partials(const Queue& queue, const Attention& a, const float* partial
 
 }  // namespace
 
-void attend(const Queue& queue, const Attention& a, Bf16* y) {
+void attend_generally(const Queue& queue, const Attention& a, Bf16* y) {
   const Index warps = a.rows.count * a.heads.groups * ceil_div(a.heads.per_group(), a_rows);
   if (warps < queue.multiprocessors && a.segments > 1) {
     const auto partials = queue.scratch<float>(a.rows.count * a.heads.count * a.segments *

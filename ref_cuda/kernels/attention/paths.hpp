@@ -1,0 +1,27 @@
+// The kernels behind attend(). All give the same bits.
+#pragma once
+
+#include "ref_cuda/kernels/attention/attention.hpp"
+
+namespace step5::cuda::kernels {
+
+/// Any shape, on any card.
+void attend_generally(const Queue& queue, const Attention& attention, Bf16* y);
+
+// The others need Hopper, heads of the release's size, and no more of them in a group than this.
+
+constexpr int release_head_dim = 192;
+constexpr int most_group_heads = 16;
+
+/// For a few queries.
+void attend_by_segment(const Queue& queue, const Attention& attention, Bf16* y);
+constexpr int most_spread_segments = 36;
+
+/// For the windows of consecutive queries.
+void attend_to_windows(const Queue& queue, const Attention& attention, Bf16* y);
+
+/// For the lists of many consecutive queries, in a history that starts at position 0.
+void attend_in_sweeps(const Queue& queue, const Attention& attention, Bf16* y);
+constexpr int swept_region_bits = 3;
+
+}  // namespace step5::cuda::kernels

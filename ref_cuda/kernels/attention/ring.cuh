@@ -1,0 +1,53 @@
+// Stages in shared memory that one thread has the copy engine fill, and that several warps read.
+// Both sides number the stages' contents by turn: 0, 1, 2 and so on.
+#pragma once
+
+#include "ref_cuda/kernels/hopper.cuh"
+
+namespace step5::cuda::kernels {
+
+#ifdef STEP5_HOPPER
+
+template <int Stages>
+class Turnstile {
+ public:
+  /// By one thread. Follow with a barrier for the block.
+  __device__ void init(int reading_warps) {
+    for (int i = 0; i < Stages; ++i) {
+      filled_[i].init(1);
+      freed_[i].init(reading_warps);
+    }
+    publish_barriers();
+  }
+
+  __device__ static unsigned stage(unsigned turn) { return turn % Stages; }
+
+  /// Waits until the turn's stage is free, and gives the barrier that its copies must report to.
+  __device__ Barrier& claim(unsigned turn, int bytes) {
+    if (turn >= Stages) freed_[stage(turn)].wait((turn / Stages - 1) & 1);
+    filled_[stage(turn)].arrive_expecting(bytes);
+    return filled_[stage(turn)];
+  }
+
+  // Every reading warp must await and release every turn.
+
+  __device__ void await(unsigned turn) { filled_[stage(turn)].wait(turn / Stages & 1); }
+
+  __device__ void release(unsigned turn) {
+    __syncwarp();
+    if (lane_id() == 0) freed_[stage(turn)].arrive();
+  }
+
+ private:
+  Barrier filled_[Stages];
+  Barrier freed_[Stages];
+};
+
+#else
+
+template <int Stages>
+class Turnstile {};
+
+#endif
+
+}  // namespace step5::cuda::kernels

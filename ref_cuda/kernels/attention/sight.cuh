@@ -1,0 +1,62 @@
+// Which keys a query sees, and in which slots.
+#pragma once
+
+#include "ref_cuda/kernels/attention/attention.hpp"
+#include "ref_cuda/kernels/attention/segment.cuh"
+
+namespace step5::cuda::kernels {
+
+__device__ inline SlotRange window_slots(Index position, Index window) {
+  const int end = static_cast<int>(position) + 1;
+  return {position < window ? 0 : end - static_cast<int>(window), end};
+}
+
+/// What the heads of one group of one query see.
+class Sight {
+ public:
+  __device__ Sight(const Attention& attention, Index row, int group)
+      : a_(attention), row_(row), group_(group) {}
+
+  __device__ const int* list() const {
+    return a_.regions + (row_ * a_.heads.groups + group_) * a_.listed;
+  }
+
+  /// The whole warp must make this call.
+  __device__ SlotRange slots() const {
+    if (a_.regions == nullptr) return window_slots(a_.rows[row_], a_.window);
+    // The slots end at the first −1, or at the first token after the query.
+    constexpr int in_flight = 17;  // so that the release's 513 regions take one trip to memory
+    const int tokens = static_cast<int>(a_.rows[row_]) + 1;
+    const int size = 1 << a_.region_bits;
+    const int listed = static_cast<int>(a_.listed);
+    int end = listed * size;
+#pragma unroll 1
+    for (int first = 0; first < listed; first += in_flight * warp_size) {
+#pragma unroll
+      for (int turn = 0; turn < in_flight; ++turn) {
+        const int i = least(first + turn * warp_size + lane_id(), listed - 1);
+        const int region = list()[i];
+        const int seen = region < 0 ? 0 : max(tokens - region * size, 0);
+        if (seen < size) end = min(end, i * size + seen);
+      }
+    }
+    return {0, __reduce_min_sync(all_lanes, end)};
+  }
+
+  /// The row of the keys and of the values in a slot, or −1 unless that is among `wanted`.
+  __device__ int row_in(int slot, SlotRange wanted) const {
+    const int bits = a_.region_bits;
+    const int safe = max(least(slot, wanted.end - 1), 0);  // so that the look-up needs no branch
+    const int key =
+        a_.regions == nullptr ? slot : list()[safe >> bits] << bits | (slot & ~(~0U << bits));
+    const int row = (key - static_cast<int>(a_.first_key)) * static_cast<int>(a_.heads.groups);
+    return wanted.contains(slot) ? row + group_ : -1;
+  }
+
+ private:
+  const Attention& a_;
+  Index row_;
+  int group_;
+};
+
+}  // namespace step5::cuda::kernels
