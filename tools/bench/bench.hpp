@@ -18,6 +18,8 @@ struct Measurement {
   // A line may have one target. Missing it is no failure.
   double least_speedup = NAN;  ///< our speed over the peer's
   double most_time = NAN;
+
+  double speedup() const { return unit.find("/s") != unit.npos ? ours / peers : peers / ours; }
 };
 
 constexpr int repeats = 9;
@@ -35,8 +37,5 @@ std::vector<Measurement> conversion();
 /// Encoding beside Hugging Face tokenizers, if `python` has it; and encoding and parsing of long
 /// runs.
 std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std::string& python);
-
-/// The `wide` fixture on the GPU, beside the vendor reference's recorded times.
-std::vector<Measurement> cuda_model();
 
 }  // namespace step5::bench

@@ -1,9 +1,4 @@
 // The text layer's lines of the benchmark.
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <ctime>
@@ -14,6 +9,7 @@
 #include "ref_cpu/text/reply_parser.hpp"
 #include "ref_cpu/text/tokenizer.hpp"
 #include "tools/bench/bench.hpp"
+#include "tools/bench/peer_program.hpp"
 #include "tools/cli/bundled.hpp"
 
 namespace step5::bench {
@@ -53,23 +49,6 @@ void parse_as_argument(std::string_view value) {
   parser.feed("</think><tool_call><function=f><parameter=k>");
   for (std::size_t at = 0; at < value.size(); at += chunk) parser.feed(value.substr(at, chunk));
   parser.feed("</parameter></function></tool_call>");
-}
-
-/// The exit status, or -1 if the program did not start or did not exit.
-int run_to_file(std::vector<std::string> arguments, const Path& output) {
-  std::vector<char*> argv(arguments.size() + 1);
-  std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, output.c_str(), O_WRONLY | O_CREAT,
-                                   0600);
-  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  int status = 0;
-  if (error != 0 || waitpid(child, &status, 0) != child || !WIFEXITED(status)) return -1;
-  return WEXITSTATUS(status);
 }
 
 /// The script compares the ids, then times both sides in turn. Empty if `python` lacks the library.

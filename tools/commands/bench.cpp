@@ -1,44 +1,115 @@
 #include "tools/bench/bench.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include <algorithm>
 #include <memory>
 
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/file.hpp"
 #include "ref_cuda/cuda.hpp"
+#include "tools/bench/gpu.hpp"
+#include "tools/bench/report.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
 namespace {
 
-void print(const std::vector<bench::Measurement>& results) {
-  for (const bench::Measurement& m : results) {
-    fmt::print("{:<40}{:>8.2f}{:>9.2f}  {:<19}{}\n", m.work, m.ours, m.peers, m.unit, m.peer);
+struct BenchArguments {
+  std::string tokenizer = "synth:mini";
+  std::string python = "python3";
+  std::vector<std::string> only;
+  std::string json;
+};
+
+/// Has one of the two functions.
+struct BenchSection {
+  std::string name;
+  std::function<std::vector<bench::Measurement>()> on_host;
+  std::function<std::vector<bench::Measurement>(bench::Gpu&)> on_gpu;
+};
+
+std::vector<BenchSection> bench_sections(const BenchArguments& arguments) {
+  return {
+      {.name = "cpu", .on_host = bench::cpu_products},
+      {.name = "conversion", .on_host = bench::conversion},
+      {.name = "text",
+       .on_host = [&] { return bench::text_layer(arguments.tokenizer, arguments.python); }},
+      {.name = "indexer", .on_gpu = bench::indexer_kernels},
+      {.name = "model", .on_gpu = bench::cuda_model},
+  };
+}
+
+std::string names_of(const std::vector<BenchSection>& sections) {
+  std::vector<std::string> names(sections.size());
+  std::ranges::transform(sections, names.begin(), &BenchSection::name);
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+std::vector<BenchSection> chosen_sections(const BenchArguments& arguments) {
+  std::vector<BenchSection> sections = bench_sections(arguments);
+  for (const std::string& name : arguments.only) {
+    if (std::ranges::count(sections, name, &BenchSection::name) > 0) continue;
+    throw InputError("--only has \"{}\", expected some of {}", name, names_of(sections));
   }
-  std::fflush(stdout);
+  std::erase_if(sections, [&](const BenchSection& section) {
+    return !arguments.only.empty() && std::ranges::count(arguments.only, section.name) == 0;
+  });
+  return sections;
+}
+
+ExitStatus run_bench(const BenchArguments& arguments) {
+  const std::vector<BenchSection> sections = chosen_sections(arguments);
+  std::optional<AtomicFile> json;  // opened now, so that a bad path costs no run
+  if (!arguments.json.empty() && arguments.json != "-") {
+    refuse_to_overwrite(arguments.json, arguments.tokenizer);
+    refuse_to_overwrite(arguments.json, arguments.python);
+    json.emplace(arguments.json);
+  }
+  const auto show = [&](const std::string& text) {
+    if (arguments.json != "-") fmt::print("{}", text);
+    std::fflush(stdout);
+  };
+
+  show(bench::table_heading());
+  std::vector<bench::SectionResult> results;
+  std::optional<bench::Gpu> gpu;
+  std::string obstacle;
+  for (const BenchSection& section : sections) {
+    if (section.on_host) {
+      results.push_back({.name = section.name, .lines = section.on_host()});
+    } else if (obstacle = cuda::unavailable_reason(); !obstacle.empty()) {
+      results.push_back({.name = section.name, .skipped = obstacle});
+    } else {
+      if (!gpu) gpu.emplace(arguments.python);
+      results.push_back({.name = section.name, .lines = section.on_gpu(*gpu)});
+    }
+    show(bench::table_rows(results.back().lines));
+  }
+
+  std::optional<bench::Card> card;
+  if (gpu) card = {cuda::describe_device().name, gpu->ceilings()};
+  if (card) show(bench::card_text(*card));
+  if (!obstacle.empty()) show(fmt::format("cuda: skipped, {}\n", obstacle));
+  if (json) json->commit(bench::results_json(results, card));
+  if (arguments.json == "-") fmt::print("{}", bench::results_json(results, card));
+  return exit_passed;
 }
 
 }  // namespace
 
 Action bench(Command& command) {
-  command.describe("Measure the back ends' speed, each beside a peer", "step5 bench");
-  const auto tokenizer = std::make_shared<std::string>("synth:mini");
-  const auto python = std::make_shared<std::string>("python3");
-  command.add("--tokenizer", *tokenizer, "A tokenizer.json (default: the synthetic one)")
+  command.describe("Measure the back ends' speed, each beside a peer",
+                   "step5 bench --only indexer,model");
+  const auto o = std::make_shared<BenchArguments>();
+  command.add("--only", o->only, "Some of " + names_of(bench_sections(*o))).value("SECTION,...");
+  command.add("--json", o->json, "Also write the results here; - for standard output")
       .value("FILE");
-  command.add("--python", *python, "A Python with the tokenizers package").value("PROGRAM");
-  return [tokenizer, python] {
-    fmt::print("{:<40}{:>8}{:>9}  {:<19}{}\n", "work (medians)", "ours", "peer's", "unit", "peer");
-    print(bench::cpu_products());
-    print(bench::conversion());
-    print(bench::text_layer(*tokenizer, *python));
-    if (const std::string obstacle = cuda::unavailable_reason(); !obstacle.empty()) {
-      fmt::print("cuda: skipped, {}\n", obstacle);
-      return exit_passed;
-    }
-    print(bench::cuda_model());
-    fmt::print("device: {}\n", cuda::describe_device().name);
-    return exit_passed;
-  };
+  command.add("--tokenizer", o->tokenizer, "A tokenizer.json (default: the synthetic one)")
+      .value("FILE");
+  command.add("--python", o->python, "A Python with the peers tokenizers and torch")
+      .value("PROGRAM");
+  return [o] { return run_bench(*o); };
 }
 
 }  // namespace step5::commands

@@ -8,7 +8,7 @@ namespace step5::cuda::kernels {
 constexpr int radix_bins = 256;
 
 struct alignas(16) Histogram {
-  int counts[radix_bins];
+  int counts[radix_bins + 1];  ///< the last takes the keys that do not count, to spare a branch
 };
 
 /// Every key above `key` is kept, and the first `equals` that equal it.
@@ -52,6 +52,7 @@ __device__ inline Cut narrowed(Cut cut, const Histogram& histogram, int shift) {
 
 /// The selection of a query that has no more candidates than places.
 __device__ inline void list_every_region(int own, int topk, int* y) {
+#pragma unroll 1
   for (int i = threadIdx.x; i <= topk; i += blockDim.x) y[i] = i <= own ? i : -1;
 }
 

@@ -74,21 +74,21 @@ struct Board {
 
 /// Every warp reads each histogram for itself, which spares a barrier.
 __device__ Cut find_cut(Board& board, const Run& run, int topk) {
-  for (int i = threadIdx.x; i < key_bytes * radix_bins; i += blockDim.x) {
-    board.by_byte[i / radix_bins].counts[i % radix_bins] = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < sizeof board.by_byte / sizeof(int4); i += blockDim.x) {
+    reinterpret_cast<int4*>(board.by_byte)[i] = {};
   }
   __syncthreads();
   Cut cut{0, topk, false};
 #pragma unroll 1
-  for (int shift = 24; !cut.settled; shift -= 8) {
-    Histogram& histogram = board.by_byte[shift / 8];
+  for (int byte = key_bytes - 1; !cut.settled; --byte) {
+    Histogram& histogram = board.by_byte[byte];
 #pragma unroll
     for (const std::uint32_t key : run.keys) {
-      const std::uint32_t bin = (key ^ cut.key) >> shift;
-      if (bin < radix_bins) atomicAdd(&histogram.counts[bin], 1);
+      atomicAdd(&histogram.counts[min((key ^ cut.key) >> 8 * byte, radix_bins)], 1);
     }
     __syncthreads();
-    cut = narrowed(cut, histogram, shift);
+    cut = narrowed(cut, histogram, 8 * byte);
   }
   return cut;
 }
@@ -134,11 +134,14 @@ __global__ void __launch_bounds__(most_threads)
   if (own <= topk) return list_every_region(own, topk, y);
 
   int run = threadIdx.x;
-  if (runs_in(own) > blockDim.x) {
-    keep_greatest(board, maxima[blockIdx.x], runs_in(own), run, topk);
+#pragma unroll 1
+  for (bool last = runs_in(own) <= blockDim.x;; last = true) {
+    keep_greatest(board, last ? selection.scores[blockIdx.x] : maxima[blockIdx.x],
+                  last ? own : runs_in(own), run, topk);
+    if (last) break;
     run = run < topk ? board.kept[run] : runs_in(own);
   }
-  keep_greatest(board, selection.scores[blockIdx.x], own, run, topk);
+#pragma unroll 1
   for (int i = threadIdx.x; i <= topk; i += blockDim.x) y[i] = i < topk ? board.kept[i] : own;
 }
 
