@@ -18,6 +18,8 @@ struct Measurement {
   // A line may have one target. Missing it is no failure.
   double least_speedup = NAN;  ///< our speed over the peer's
   double most_time = NAN;
+
+  double speedup() const { return unit.find("/s") != unit.npos ? ours / peers : peers / ours; }
 };
 
 constexpr int repeats = 9;
@@ -36,11 +38,8 @@ std::vector<Measurement> conversion();
 /// runs.
 std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std::string& python);
 
-/// The `wide` fixture on the GPU, beside the vendor reference's recorded times.
-std::vector<Measurement> cuda_model();
-
-/// Decode steps of the whole geometry in NVFP4 within 23 GiB, beside the link to the host. It writes
-/// 11 GB to the temporary folder.
+/// Decode steps of the whole geometry in NVFP4 within 23 GiB, beside the link to the host. It
+/// writes 11 GB to the temporary folder.
 std::vector<Measurement> expert_streaming();
 
 }  // namespace step5::bench
