@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
+#include <map>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/parallel.hpp"
@@ -15,31 +17,19 @@ constexpr Index stages_at_once = 4;
 constexpr std::size_t ring_stages = 6 * stages_at_once;
 constexpr Index staging_tasks_per_stage = 16;
 
-struct Extent {
-  std::uintptr_t start;
-  std::uintptr_t end;
-};
-
-/// The pages of a plane, if its source hands out the stored bytes themselves.
-std::optional<Extent> mapped_pages(const Plane& plane) {
-  const Index rows = plane.stored.spec.rows();
-  const Matrix first = plane.read(0, 1);
-  const Matrix last = plane.read(rows - 1, 1);
-  if (first.owner != last.owner || first.row_bytes(rows - 1) != last.data) return std::nullopt;
-  const auto page = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
-  return Extent{reinterpret_cast<std::uintptr_t>(first.data) / page * page,
-                (reinterpret_cast<std::uintptr_t>(last.row_bytes(1)) + page - 1) / page * page};
-}
-
-/// Neighbouring tensors share a page, which can be pinned only once.
-std::vector<Extent> merged(std::vector<Extent> extents) {
-  std::ranges::sort(extents, {}, &Extent::start);
-  std::vector<Extent> result;
-  for (const Extent& extent : extents) {
-    if (result.empty() || extent.start >= result.back().end) result.push_back(extent);
-    result.back().end = std::max(result.back().end, extent.end);
+/// The process's shared, read-only file mappings, as end by start. Only whole ones are pinned,
+/// since the driver refuses any copy that begins in pinned memory and ends outside it.
+std::map<std::uintptr_t, std::uintptr_t> file_mappings() {
+  std::map<std::uintptr_t, std::uintptr_t> mappings;
+  std::ifstream listing("/proc/self/maps");
+  std::uintptr_t start = 0;
+  std::uintptr_t end = 0;
+  char dash = 0;
+  std::string rest;
+  while (listing >> std::hex >> start >> dash >> end && std::getline(listing, rest)) {
+    if (rest.starts_with(" r--s")) mappings[start] = end;
   }
-  return result;
+  return mappings;
 }
 
 void stage_rows(const Plane& plane, const Matrix& rows, Index first, Index end, std::byte* to) {
@@ -70,19 +60,22 @@ Courier::Courier(const Stream& stream, std::span<const MatrixLayout> layouts, Tr
 }
 
 std::string Courier::pin(std::span<const MatrixLayout> layouts, Index most_bytes) {
-  std::vector<Extent> extents;
+  const auto mappings = file_mappings();
+  std::map<std::uintptr_t, std::uintptr_t> shards;
   for (const MatrixLayout& layout : layouts) {
     for (const Plane& plane : layout.planes) {
-      const std::optional<Extent> pages = mapped_pages(plane);
-      if (!pages) return fmt::format("{} is not mapped from a file", plane.stored.spec.name);
-      extents.push_back(*pages);
+      const auto address = reinterpret_cast<std::uintptr_t>(plane.read(0, 1).data);
+      auto found = mappings.upper_bound(address);
+      if (found == mappings.begin() || address >= (--found)->second) {
+        return fmt::format("{} is not mapped from a file", plane.stored.spec.name);
+      }
+      shards.insert(*found);
     }
   }
-  extents = merged(std::move(extents));
-  for (const auto [start, end] : extents) most_bytes -= static_cast<Index>(end - start);
+  for (const auto& [start, end] : shards) most_bytes -= static_cast<Index>(end - start);
   if (most_bytes < 0) return "they are too large";
 
-  for (const auto [start, end] : extents) {
+  for (const auto& [start, end] : shards) {
     auto* pages = reinterpret_cast<std::byte*>(start);  // NOLINT(performance-no-int-to-ptr)
     const cudaError_t status = cudaHostRegister(pages, end - start, cudaHostRegisterReadOnly);
     if (status != cudaSuccess) return cudaGetErrorString(status);
