@@ -54,7 +54,9 @@ std::string to_text(const Digest& digest) {
                    {"logits_hash", nullptr},
                    {"taps", OrderedJson::object()}};
   if (!digest.logits_hash.empty()) json["logits_hash"] = digest.logits_hash;
-  for (const auto& [id, hash] : digest.taps) json["taps"][id.name()] = hash;
+  auto& taps = json["taps"].get_ref<OrderedJson::object_t&>();  // a list, which [] would search
+  taps.reserve(digest.taps.size());
+  for (const auto& [id, hash] : digest.taps) taps.emplace_back(id.name(), hash);
   if (!digest.taps_with_nan.empty()) json["taps_with_nan"] = digest.taps_with_nan;
   return to_text(json);
 }

@@ -2,6 +2,7 @@
 
 #include "golden/hash.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/model/rows.hpp"
 
 namespace step5 {
@@ -17,6 +18,10 @@ std::vector<Index> guess_positions(const TraceTensor& stored, Index tokens) {
     if (first_axis == 1) first_axis = rows;
     if (rows == 1) continue;
     if (auto positions = stored.positions(rows, tokens)) return *positions;
+  }
+  if (first_axis > limits::count) {
+    throw InputError("{} is {}, expected at most {} rows", stored.origin(), spec.describe(),
+                     limits::count);
   }
   const bool is_one_row = first_axis == 1 && stored.id->tap != Tap::summaries;
   return stored.positions(first_axis, is_one_row ? tokens : INT32_MAX)

@@ -7,9 +7,15 @@
 #include "golden/import/npy.hpp"
 #include "golden/trace_files.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
+
+void check_count(Index ids, const std::string& origin) {
+  if (ids <= limits::count) return;
+  throw InputError("{}: is too long, expected at most {} tokens", origin, limits::count);
+}
 
 std::vector<Index> parse_npy(std::span<const std::byte> file, const std::string& origin) {
   const NpyArray array(file, origin);
@@ -19,6 +25,7 @@ std::vector<Index> parse_npy(std::span<const std::byte> file, const std::string&
   if (std::ranges::count_if(spec.shape, [](Index axis) { return axis != 1; }) > 1) {
     throw InputError("{}: holds a batch, expected one row", origin);
   }
+  check_count(spec.elements(), origin);
   return array.tensor().integers();
 }
 
@@ -61,6 +68,7 @@ std::vector<Index> parse_text(std::string_view text, const std::string& origin) 
       fail(fmt::format("\",{}\" among other separators, expected ids without thousands commas",
                        word));
     }
+    check_count(std::ssize(ids) + 1, origin);
     ids.push_back(static_cast<Index>(id));
     previous_end = at + word.size();
     at = text.find_first_not_of(separators, previous_end);

@@ -9,12 +9,18 @@
 namespace step5 {
 namespace {
 
-std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<TapId>& taps) {
+/// Each search reads the names of all taps, so a trace of many strangers gets only a few.
+constexpr std::size_t spelling_hints = 100;
+
+std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<TapId>& taps,
+                                bool with_hint) {
+  std::string warning = fmt::format("{} is not a tap{} and was not checked", stored.origin(),
+                                    stored.id ? " of this model (is it another model's?)" : "");
+  if (!with_hint) return warning;
   std::vector<std::string> names(taps.size());
   std::ranges::transform(taps, names.begin(), &TapId::name);
-  return fmt::format("{} is not a tap{} and was not checked; the nearest valid name is {}",
-                     stored.origin(), stored.id ? " of this model (is it another model's?)" : "",
-                     nearest_spelling(stored.tensor->spec.name, names));
+  return warning + "; the nearest valid name is " +
+         nearest_spelling(stored.tensor->spec.name, names);
 }
 
 }  // namespace
@@ -31,6 +37,7 @@ void TraceTap::add(const TraceTensor& stored) {
   }
   const TapLayout layout = layout_of(stored, config_, tokens_);
   name_ = spec.name;
+  const Index earlier = std::ssize(positions_);
 
   for (Index i = 0; i < std::ssize(layout.positions); ++i) {
     const Index position = layout.positions[i];
@@ -44,7 +51,11 @@ void TraceTap::add(const TraceTensor& stored) {
     }
     positions_.push_back(position);
   }
-  std::ranges::sort(positions_);
+  // A port may write a file for each token, so only the rows that are out of order are moved.
+  const auto added = positions_.begin() + earlier;
+  if (added == positions_.end()) return;
+  std::sort(added, positions_.end());
+  std::inplace_merge(std::lower_bound(positions_.begin(), added, *added), added, positions_.end());
 }
 
 void TraceTap::check_row(const TraceTensor& stored, const StoredRow& row, Index position) const {
@@ -123,7 +134,7 @@ Trace::Trace(const Path& path, const Config& config)
   const std::vector<TapId> valid = taps_of(config);
   for (const TraceTensor& stored : files_.tensors()) {
     if (!stored.id || !std::ranges::binary_search(valid, *stored.id)) {
-      warnings_.push_back(unknown_tap_warning(stored, valid));
+      warnings_.push_back(unknown_tap_warning(stored, valid, warnings_.size() < spelling_hints));
     } else if (stored.tensor->spec.elements() > 0) {
       taps_.try_emplace(*stored.id, config, *stored.id, std::ssize(tokens_))
           .first->second.add(stored);

@@ -2,10 +2,15 @@
 
 #include "golden/recorder.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 
 std::vector<Index> read_integers(const SafetensorsFile& file, const StoredTensor& tensor) {
+  if (tensor.spec.elements() > limits::count) {
+    throw InputError("{}: tensor {} is {}, expected at most {} entries", file.path().string(),
+                     printable(tensor.spec.name), tensor.spec.describe(), limits::count);
+  }
   if (!is_float(tensor.spec.type)) return tensor.integers();
   throw InputError("{}: tensor {} is {}, expected an integer type", file.path().string(),
                    printable(tensor.spec.name), tensor.spec.describe());

@@ -1,5 +1,6 @@
 #include "conformance/report/report.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
@@ -12,7 +13,7 @@ auto each_of(const JsonField& list, Read read) {
   return items;
 }
 
-Index count_in(const JsonField& field) { return field.integer(0, INT64_MAX); }
+Index count_in(const JsonField& field) { return field.integer(0, limits::reported_count); }
 std::string text_in(const JsonField& field) { return field.string(); }
 
 /// Null stands for a number that is not finite.

@@ -5,6 +5,7 @@
 #include "conformance/vectors/tensor_files.hpp"
 #include "conformance/vectors/trial.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5::vectors {
 namespace {
@@ -94,6 +95,9 @@ Tensor read_input(const Path& folder, const JsonField& inputs, const std::string
   const std::optional<DType> type = dtype_named(entry["dtype"].string());
   if (!type) entry["dtype"].fail("a type such as F32, BF16, F8_E4M3 or I32");
   TensorSpec spec{name, *type, {}};
+  if (entry["shape"].list_size() > limits::axes) {
+    entry["shape"].fail(fmt::format("at most {} axes", limits::axes));
+  }
   for (Index axis = 0; axis < entry["shape"].list_size(); ++axis) {
     spec.shape.push_back(entry["shape"][axis].integer(0, INT32_MAX));
   }

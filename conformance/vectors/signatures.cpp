@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "conformance/vectors/history_signatures.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 
 namespace step5::vectors {
@@ -159,6 +160,10 @@ Task task_of(const Case& problem) {
     const auto operands = std::make_shared<Operands>(problem);
     Task task = read(*operands);
     operands->require_all_used();
+    if (TensorSpec{"", DType::f32, task.row}.elements() > limits::count) {
+      operands->fail("a row of the output is [{}], expected at most {} elements",
+                     fmt::join(task.row, ", "), limits::count);
+    }
     task.weights = operands;
     return task;
   }

@@ -62,7 +62,8 @@ Tensor read_tensor(const Path& path, const TensorSpec& spec) {
 std::optional<Path> find_output(const Path& folder) {
   std::optional<Path> found;
   for (const char* name : {"output.safetensors", "output.npy", "output.bin"}) {
-    if (!std::filesystem::exists(folder / name)) continue;
+    std::error_code no_such_name;
+    if (!std::filesystem::exists(folder / name, no_such_name)) continue;
     if (found) {
       throw InputError("{}: holds both {} and {}, expected one output", folder.string(),
                        found->filename().string(), name);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 
 namespace step5::dumps {
@@ -119,7 +120,9 @@ Block Assembly::read(const Source& source, const Item& item, Index slices, Share
   if (width == 0) {  // scores before the first region is complete
     block.rows =
         std::accumulate(shape.begin(), shape.end() - 1, Index{1}, std::multiplies()) / own.units;
-    return block;
+    if (block.rows <= limits::count) return block;
+    throw InputError("{}: is {}, expected at most {} rows", item.describe(), array.spec.describe(),
+                     limits::count);
   }
   const Index last_axis = own.unit_width > 1 ? own.unit_width : block.columns;
   if (array.spec.elements() % width != 0 ||

@@ -4,6 +4,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/base/spelling.hpp"
 #include "ref_cpu/model/positions.hpp"
 
@@ -43,7 +44,28 @@ std::vector<Index> integer_list(const JsonField& field, Index least) {
   return list;
 }
 
+/// Sizes, or an order of axes.
+std::vector<Index> axis_list(const JsonField& field, Index least) {
+  if (field.list_size() > limits::axes) field.fail(fmt::format("at most {} axes", limits::axes));
+  return integer_list(field, least);
+}
+
+Shape parse_shape(const JsonField& field) {
+  Shape shape = axis_list(field, -1);
+  if (std::ranges::count(shape, -1) > 1 || std::ranges::count(shape, 0) > 0) {
+    field.fail("positive sizes, and at most one -1");
+  }
+  Index room = limits::elements;
+  for (const Index axis : shape) room /= std::abs(axis);
+  if (room == 0) field.fail(fmt::format("at most {} elements", limits::elements));
+  return shape;
+}
+
 NamePattern pattern_of(const JsonField& field) {
+  const auto is_hole = [](char c) { return c == '{' || c == '*'; };
+  if (std::ranges::count_if(field.string(), is_hole) > limits::pattern_holes) {
+    field.fail(fmt::format("at most {} placeholders and stars", limits::pattern_holes));
+  }
   const std::optional<NamePattern> pattern = NamePattern::parse(field.string());
   if (!pattern)
     field.fail("a name whose placeholders are {layer}, {rank}, {step} or such as {layer+1}");
@@ -56,19 +78,14 @@ void parse_layout(const JsonField& field, Source& source) {
     if (!source.type) field["dtype"].fail("a type such as F32, F16, BF16, F8_E4M3 or I32");
   }
   if (field.has("offset")) source.offset = field["offset"].integer(0, INT64_MAX);
-  if (field.has("shape")) {
-    source.shape = integer_list(field["shape"], -1);
-    if (std::ranges::count(*source.shape, -1) > 1 || std::ranges::count(*source.shape, 0) > 0) {
-      field["shape"].fail("positive sizes, and at most one -1");
-    }
-  }
+  if (field.has("shape")) source.shape = parse_shape(field["shape"]);
   if (!field.has("transpose")) return;
   const JsonField transpose = field["transpose"];
   if (!transpose.value().is_array()) {
     source.exchanges_axes = transpose.boolean("true, or an order of axes such as [1, 0, 2]");
     return;
   }
-  source.axis_order = integer_list(transpose, 0);
+  source.axis_order = axis_list(transpose, 0);
   if (!std::ranges::is_permutation(source.axis_order, position_range(0, transpose.list_size()))) {
     transpose.fail("each axis once, such as [1, 0, 2]");
   }
@@ -138,6 +155,9 @@ Placement parse_placement(const JsonField& field, const Source& source) {
 void parse_targets(const JsonField& field, Rule& rule) {
   const JsonField to = field["to"];
   const bool is_list = to.value().is_array();
+  if (is_list && to.list_size() > limits::fused_taps) {
+    to.fail(fmt::format("at most {} taps", limits::fused_taps));
+  }
   for (Index i = 0; i < (is_list ? to.list_size() : 1); ++i) {
     const Target target = parse_target(is_list ? to[i] : to, rule.source);
     if (std::ranges::count(rule.targets, target) > 0) to.fail("each tap once");

@@ -37,11 +37,12 @@ bool NamePattern::has(Placeholder placeholder) const {
 }
 
 std::optional<Numbers> NamePattern::match(std::string_view name, const Numbers& known) const {
-  return match_from(0, name, known);
+  Tried tried;
+  return match_from(0, name, known, tried);
 }
 
 std::optional<Numbers> NamePattern::match_from(std::size_t piece, std::string_view rest,
-                                               Numbers numbers) const {
+                                               Numbers numbers, Tried& tried) const {
   const auto& [literal, placeholder, shift] = pieces_[piece];
   if (!rest.starts_with(literal)) return std::nullopt;
   rest.remove_prefix(literal.size());
@@ -54,10 +55,11 @@ std::optional<Numbers> NamePattern::match_from(std::size_t piece, std::string_vi
     if (error != std::errc() || number < 0 || numbers[*placeholder].value_or(number) != number)
       return std::nullopt;
     numbers[*placeholder] = number;
-    return match_from(piece + 1, {end, rest.end()}, numbers);
+    return match_from(piece + 1, {end, rest.end()}, numbers, tried);
   }
-  for (std::size_t length = 0; length <= std::min(rest.size(), rest.find('/')); ++length) {
-    if (const auto found = match_from(piece + 1, rest.substr(length), numbers)) return found;
+  for (; tried.emplace(piece, rest.size(), numbers).second; rest.remove_prefix(1)) {
+    if (const auto found = match_from(piece + 1, rest, numbers, tried)) return found;
+    if (rest.empty() || rest.front() == '/') break;
   }
   return std::nullopt;
 }

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <optional>
+#include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "ref_cpu/base/index.hpp"
@@ -35,8 +37,12 @@ class NamePattern {
     Index shift = 0;
   };
 
-  std::optional<Numbers> match_from(std::size_t piece, std::string_view rest,
-                                    Numbers numbers) const;
+  /// A star, how much of the name is left after it, and the numbers so far. Several stars reach
+  /// such a place in very many ways, so each is tried once.
+  using Tried = std::set<std::tuple<std::size_t, std::size_t, Numbers>>;
+
+  std::optional<Numbers> match_from(std::size_t piece, std::string_view rest, Numbers numbers,
+                                    Tried& tried) const;
 
   std::string text_;
   std::vector<Piece> pieces_;

@@ -6,12 +6,12 @@
 #include <numeric>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
 
 constexpr std::string_view numpy_magic = "\x93NUMPY";
-constexpr Index max_npy_elements = Index{1} << 48;
 
 std::string_view text_of(std::span<const std::byte> file) {
   return {reinterpret_cast<const char*>(file.data()), file.size()};
@@ -29,7 +29,7 @@ std::string_view header_value(std::string_view header, const std::string& key,
 
 Shape parse_npy_shape(std::string_view text, const std::string& origin) {
   Shape shape;
-  Index room = max_npy_elements;
+  Index room = limits::elements;
   for (std::size_t at = 1; text.starts_with('(') && at < text.size();) {
     if (text[at] == ')') return shape;
     if (text[at] == ' ' || text[at] == ',') {
@@ -39,6 +39,9 @@ Shape parse_npy_shape(std::string_view text, const std::string& origin) {
     Index axis = 0;
     const auto [end, error] = std::from_chars(text.begin() + at, text.end(), axis);
     if (error != std::errc() || axis < 0 || axis > room) break;
+    if (std::ssize(shape) == limits::axes) {
+      throw InputError("{}: the shape is too long, expected at most {} axes", origin, limits::axes);
+    }
     shape.push_back(axis);
     room /= std::max<Index>(axis, 1);
     at = end - text.begin();

@@ -6,11 +6,13 @@
 #include <unistd.h>
 
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <cstring>
 #include <utility>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
@@ -146,7 +148,14 @@ std::string read_file(const Path& path) {
   const Descriptor file = open_or_fail(path, O_RDONLY);
   std::string text;
   Buffer buffer;
-  while (const Index count = read_some(file, buffer, path)) text.append(buffer.data(), count);
+  while (const Index count = read_some(file, buffer, path)) {
+    if (std::ssize(text) + count > limits::file_bytes) {
+      throw InputError("{}: is too long, expected at most {} bytes", path.string(),
+                       limits::file_bytes);
+    }
+    text.reserve(std::bit_ceil(text.size() + count));  // never more than the limit
+    text.append(buffer.data(), count);
+  }
   return text;
 }
 

@@ -4,11 +4,11 @@
 #include <vector>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json_size.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
-
-constexpr std::size_t max_depth = 64;
 
 /// A first pass that refuses what the library would accept silently.
 class StrictScan : public nlohmann::json_sax<Json> {
@@ -40,8 +40,8 @@ class StrictScan : public nlohmann::json_sax<Json> {
  private:
   bool enter() {
     keys_.emplace_back();
-    if (keys_.size() <= max_depth) return true;
-    throw InputError("{}: expected JSON nested at most {} deep", origin_, max_depth);
+    if (std::ssize(keys_) <= limits::json_depth) return true;
+    throw InputError("{}: expected JSON nested at most {} deep", origin_, limits::json_depth);
   }
 
   bool leave() {
@@ -56,6 +56,9 @@ class StrictScan : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse_json_object(std::string_view text, std::string_view origin) {
+  if (const std::string limit = exceeded_json_limit(text); !limit.empty()) {
+    throw InputError("{}: expected JSON with {}", origin, limit);
+  }
   StrictScan scan(origin);
   Json::sax_parse(text, &scan);
   Json value = Json::parse(text);

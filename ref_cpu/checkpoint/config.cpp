@@ -1,5 +1,6 @@
 #include "ref_cpu/checkpoint/config.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <initializer_list>
@@ -7,16 +8,13 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/json_size.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/formats/nvfp4.hpp"
 
 namespace step5 {
 namespace {
-
-// Ids and positions travel in floats, and a packed region id has 24 bits.
-constexpr Index max_count = Index{1} << 24;
-constexpr Index max_width = Index{1} << 18;
-constexpr Index max_heads = 4096;  // also their width, layers and experts
 
 float positive(const JsonField& field) {
   const auto value = static_cast<float>(field.number());
@@ -60,9 +58,9 @@ JsonField for_layer(const JsonField& field, Index layer, Index layers) {
 }
 
 Heads parse_heads(const JsonField& text) {
-  const Heads heads{text["num_attention_heads"].integer(1, max_heads),
-                    text["num_attention_groups"].integer(1, max_heads),
-                    text["head_dim"].integer(1, max_heads)};
+  const Heads heads{text["num_attention_heads"].integer(1, limits::parts),
+                    text["num_attention_groups"].integer(1, limits::parts),
+                    text["head_dim"].integer(1, limits::parts)};
   if (heads.count % heads.groups != 0) {
     text["num_attention_groups"].fail(
         fmt::format("a divisor of num_attention_heads ({})", heads.count));
@@ -95,7 +93,8 @@ IndexerConfig parse_indexer(const JsonField& sparse, Index groups) {
 
   IndexerConfig indexer;
   const JsonField heads = sparse["sparse_indexer_num_heads"];
-  indexer.heads = {heads.integer(1, max_heads), groups, sparse["proxy_dim"].integer(1, max_heads)};
+  indexer.heads = {heads.integer(1, limits::parts), groups,
+                   sparse["proxy_dim"].integer(1, limits::parts)};
   if (indexer.heads.count % groups != 0) {
     heads.fail(fmt::format("a multiple of num_attention_groups ({})", groups));
   }
@@ -105,7 +104,7 @@ IndexerConfig parse_indexer(const JsonField& sparse, Index groups) {
   const JsonField region = sparse["region_block_size"];
   indexer.region = region.integer(1, 64);
   if (64 % indexer.region != 0) region.fail("a power of two");
-  indexer.topk = sparse["topk"].integer(1, max_width);
+  indexer.topk = sparse["topk"].integer(1, limits::width);
   return indexer;
 }
 
@@ -141,9 +140,9 @@ std::set<Index> parse_moe_layers(const JsonField& text, Index layers) {
 
 void parse_moe(const JsonField& text, Config& config) {
   expect(text, "use_moe", true, "some layers are listed as MoE");
-  config.expert_width = text["moe_intermediate_size"].integer(1, max_width);
-  config.shared_width = text["share_expert_dim"].integer(1, max_width);
-  config.experts = text["moe_num_experts"].integer(1, max_heads);
+  config.expert_width = text["moe_intermediate_size"].integer(1, limits::width);
+  config.shared_width = text["share_expert_dim"].integer(1, limits::width);
+  config.experts = text["moe_num_experts"].integer(1, limits::parts);
   config.slots = text["moe_top_k"].integer(1, config.experts);
   expect(text, "num_experts_per_tok", config.slots, "moe_top_k");
   config.routed_scale = positive(text["moe_router_scaling_factor"]);
@@ -199,6 +198,21 @@ void parse_quantization(const JsonField& quantization, Config& config) {
   }
 }
 
+/// Sizes that are each within their limit may still multiply to terabytes.
+void check_products(const Config& c, const std::string& origin) {
+  const auto check = [&](std::string_view factors, Index product, Index most) {
+    if (product <= most) return;
+    throw InputError("{}: {} is {}, expected at most {}", origin, factors, product, most);
+  };
+  const Index widest =
+      std::max({c.vocabulary, c.dense_width, c.expert_width, c.shared_width,
+                c.heads.count * c.heads.dim, c.indexer.heads.count * c.indexer.heads.dim});
+  check("hidden_size times the widest projection", c.hidden * widest, limits::matrix_elements);
+  check("moe_top_k times an expert's width", c.slots * std::max(c.hidden, c.expert_width),
+        limits::count);
+  check("num_attention_groups times topk", c.heads.groups * c.indexer.topk, limits::count);
+}
+
 }  // namespace
 
 bool declares_fp8(const Config& config, const std::string& tensor) {
@@ -207,6 +221,7 @@ bool declares_fp8(const Config& config, const std::string& tensor) {
 }
 
 Config parse_config(std::string_view source, const std::string& origin) {
+  require_few_keys(source, origin);
   const Json json = parse_json_object(source, origin);
   const JsonField top(json, origin);
   const JsonField text = top.has("text_config") ? top["text_config"] : top;
@@ -215,15 +230,15 @@ Config parse_config(std::string_view source, const std::string& origin) {
   check_architecture(text);
 
   Config config;
-  config.hidden = text["hidden_size"].integer(1, max_width);
-  config.vocabulary = text["vocab_size"].integer(1, max_count);
-  config.max_positions = text["max_position_embeddings"].integer(1, max_count);
+  config.hidden = text["hidden_size"].integer(1, limits::width);
+  config.vocabulary = text["vocab_size"].integer(1, limits::count);
+  config.max_positions = text["max_position_embeddings"].integer(1, limits::count);
   config.eps = positive(text["rms_norm_eps"]);
   config.heads = parse_heads(text);
-  config.window = text["sliding_window"].integer(1, max_count);
-  config.dense_width = text["intermediate_size"].integer(1, max_width);
+  config.window = text["sliding_window"].integer(1, limits::count);
+  config.dense_width = text["intermediate_size"].integer(1, limits::width);
 
-  const Index layers = text["num_hidden_layers"].integer(1, max_heads);
+  const Index layers = text["num_hidden_layers"].integer(1, limits::parts);
   const std::set<Index> moe_layers = parse_moe_layers(text, layers);
   if (!moe_layers.empty()) parse_moe(text, config);
   for (Index index = 0; index < layers; ++index) {
@@ -234,6 +249,8 @@ Config parse_config(std::string_view source, const std::string& origin) {
     }
     config.layers.push_back(layer);
   }
+
+  check_products(config, origin);
 
   const JsonField& holder = top.has("quantization_config") ? top : text;
   if (holder.has("quantization_config")) parse_quantization(holder["quantization_config"], config);

@@ -9,12 +9,11 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
 
-constexpr std::uint64_t max_header_bytes = 100'000'000;  // the format's own limit
-constexpr Index max_elements = Index{1} << 48;
 constexpr Index length_bytes = 8;
 
 std::string_view header_of(std::span<const std::byte> file, const std::string& origin) {
@@ -24,7 +23,12 @@ std::string_view header_of(std::span<const std::byte> file, const std::string& o
   }
   std::uint64_t length = 0;
   if (text.size() > length_bytes) std::memcpy(&length, text.data(), length_bytes);
-  if (length == 0 || length > max_header_bytes) {
+  const bool is_too_long = length > limits::header_bytes;
+  if (is_too_long && length <= text.size() - length_bytes && text[length_bytes] == '{') {
+    throw InputError("{}: has a header of {} bytes, expected at most {}", origin, length,
+                     limits::header_bytes);
+  }
+  if (length == 0 || is_too_long) {
     throw InputError("{}: has no safetensors header, expected a safetensors file", origin);
   }
   if (length > text.size() - length_bytes) {
@@ -39,7 +43,8 @@ TensorSpec parse_spec(const std::string& name, const JsonField& entry) {
   if (!type) entry["dtype"].fail("a float or integer type such as F32, BF16, F8_E4M3 or I32");
   TensorSpec spec{name, *type, {}};
   const JsonField shape = entry["shape"];
-  Index room = max_elements;
+  if (shape.list_size() > limits::axes) shape.fail(fmt::format("at most {} axes", limits::axes));
+  Index room = limits::elements;
   for (Index axis = 0; axis < shape.list_size(); ++axis) {
     spec.shape.push_back(shape[axis].integer(0, room));
     room /= std::max<Index>(spec.shape.back(), 1);
@@ -80,7 +85,7 @@ std::vector<float> StoredTensor::floats() const {
 
 std::vector<Index> StoredTensor::integers() const {
   std::vector<Index> values(spec.elements());
-  decode_integers(spec.type, data, values, max_elements);
+  decode_integers(spec.type, data, values, limits::elements);
   return values;
 }
 
@@ -103,8 +108,8 @@ SafetensorsFile::SafetensorsFile(Path path, Truncation truncation)
       continue;
     }
     const TensorSpec spec = parse_spec(name, entry);
-    const Index begin = entry["data_offsets"][0].integer(0, max_elements);
-    const Index end = entry["data_offsets"][1].integer(begin, max_elements);
+    const Index begin = entry["data_offsets"][0].integer(0, limits::elements);
+    const Index end = entry["data_offsets"][1].integer(begin, limits::elements);
     if (end - begin != spec.bytes()) {
       throw InputError("{}: tensor {} has {} bytes, expected {} for {}", origin, printable(name),
                        end - begin, spec.bytes(), spec.describe());
@@ -179,7 +184,8 @@ void SafetensorsWriter::commit() {
 }
 
 std::vector<Path> safetensors_in(const Path& path) {
-  if (!std::filesystem::is_directory(path)) return {path};
+  std::error_code told_on_opening;
+  if (!std::filesystem::is_directory(path, told_on_opening)) return {path};
   std::vector<Path> files;
   for (const auto& entry : std::filesystem::directory_iterator(path)) {
     const bool is_hidden = entry.path().filename().string().starts_with('.');

@@ -27,7 +27,8 @@ class UncheckedWeights : public WeightSource {
 
 /// Explains a missing file, where a conversion is the reason.
 void refuse_unfinished(const Path& folder, const std::string& file) {
-  if (fs::exists(folder / file) || !fs::exists(folder / journal_file_name)) return;
+  std::error_code told_on_opening;
+  if (fs::exists(folder / file, told_on_opening) || !fs::exists(folder / journal_file_name)) return;
   throw InputError(
       "{}: is partly converted, expected a whole checkpoint; run `step5 convert` again",
       folder.string());

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5::text {
 namespace {
@@ -24,23 +26,12 @@ std::string lowercase(std::string_view text) {
   return lower;
 }
 
-/// Follows a reference such as "#/$defs/Size". Null if it leads nowhere.
-const Value* resolve(std::string_view reference, const Value& root) {
-  if (!reference.starts_with('#')) return nullptr;
-  const Value* target = &root;
-  for (std::size_t at = 1; target != nullptr && at < reference.size();) {
-    const std::size_t end = std::min(reference.find('/', at + 1), reference.size());
-    target = target->find(reference.substr(at + 1, end - at - 1));
-    at = end;
-  }
-  return target;
-}
-
 /// The kinds that `schema` names itself, leaving its alternatives aside.
 void add_own_kinds(const Value& schema, Kinds& kinds) {
   const auto add_named = [&](const Value& type) {
+    const std::string spelled = lowercase(type.text);
     for (const auto& [name, kind] : type_names) {
-      if (name == lowercase(type.text)) kinds.insert(kind);
+      if (name == spelled) kinds.insert(kind);
     }
   };
   if (const Value* type = schema.find("type")) {
@@ -53,23 +44,61 @@ void add_own_kinds(const Value& schema, Kinds& kinds) {
   }
 }
 
-Kinds kinds_of(const Value& property, const Value& root) {
-  Kinds kinds;
-  std::set<const Value*> seen;  // references may form a cycle
-  for (std::vector<const Value*> pending{&property}; !pending.empty();) {
-    const Value* schema = pending.back();
-    pending.pop_back();
-    if (schema == nullptr || !seen.insert(schema).second) continue;
-    add_own_kinds(*schema, kinds);
-    if (const Value* link = schema->find("$ref")) pending.push_back(resolve(link->text, root));
-    for (const std::string_view key : {"anyOf", "oneOf", "allOf"}) {
-      if (const Value* alternatives = schema->find(key)) {
-        for (const Value& alternative : alternatives->items) pending.push_back(&alternative);
+/// Follows references and alternatives. Many parameters may lead into one long chain of them.
+class SchemaWalker {
+ public:
+  Kinds kinds_of(const Value& property, const Value& root) {
+    Kinds kinds;
+    std::set<const Value*> seen;  // references may form a cycle
+    for (std::vector<const Value*> pending{&property}; !pending.empty();) {
+      const Value* schema = pending.back();
+      pending.pop_back();
+      if (schema == nullptr || !seen.insert(schema).second) continue;
+      count_steps(*schema);
+      add_own_kinds(*schema, kinds);
+      if (const Value* link = schema->find("$ref")) pending.push_back(resolve(link->text, root));
+      for (const std::string_view key : {"anyOf", "oneOf", "allOf"}) {
+        if (const Value* alternatives = schema->find(key)) {
+          for (const Value& alternative : alternatives->items) pending.push_back(&alternative);
+        }
       }
     }
+    return kinds;
   }
-  return kinds;
-}
+
+ private:
+  void count_steps(const Value& schema) {
+    for (const Value& member : schema.items) steps_ += 1 + std::ssize(member.items);
+    if (steps_ <= limits::schema_steps) return;
+    throw InputError(
+        "the tools' schemas are too tangled, expected to find all parameters' types in at most {} "
+        "steps",
+        limits::schema_steps);
+  }
+
+  /// For a reference such as "#/$defs/Size". Null if it leads nowhere.
+  const Value* resolve(std::string_view reference, const Value& root) {
+    if (!reference.starts_with('#')) return nullptr;
+    const Value* target = &root;
+    for (std::size_t at = 1; target != nullptr && at < reference.size();) {
+      const std::size_t end = std::min(reference.find('/', at + 1), reference.size());
+      target = member_of(*target, reference.substr(at + 1, end - at - 1));
+      at = end;
+    }
+    return target;
+  }
+
+  const Value* member_of(const Value& object, std::string_view key) {
+    const auto [entry, is_new] = members_.try_emplace(&object);
+    for (std::size_t i = 0; is_new && i < object.keys.size(); ++i) {
+      entry->second.emplace(object.keys[i], &object.items[i]);
+    }
+    return entry->second[key];
+  }
+
+  std::map<const Value*, std::map<std::string_view, const Value*>> members_;
+  Index steps_ = 0;
+};
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view space = " \t\r\n";
@@ -123,6 +152,7 @@ Value convert_to(const Kinds& kinds, std::string_view text) {
 }  // namespace
 
 ArgumentTypes::ArgumentTypes(const std::vector<Value>& tools) {
+  SchemaWalker walker;
   for (const Value& tool : tools) {
     const Value* wrapped = tool.find("function");
     const Value& function = wrapped != nullptr ? *wrapped : tool;
@@ -132,7 +162,7 @@ ArgumentTypes::ArgumentTypes(const std::vector<Value>& tools) {
     if (name == nullptr || properties == nullptr) continue;
     for (std::size_t i = 0; i < properties->keys.size(); ++i) {
       kinds_.try_emplace({name->text, properties->keys[i]},
-                         kinds_of(properties->items[i], *parameters));
+                         walker.kinds_of(properties->items[i], *parameters));
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <pcre2.h>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/text/unicode_twins.hpp"
 #include "ref_cpu/text/value.hpp"
 
@@ -67,8 +68,9 @@ class Splitter::Run {
   Run(const Splitter& splitter, std::string_view text, const Visitor& visit)
       : splitter_(splitter), text_(text), twinned_(with_unicode_twins(text)), visit_(visit) {
     if (!match_ || !context_) throw std::bad_alloc();
-    // A run of ten million spaces is backtracked over once, which the default limit would stop.
-    pcre2_set_match_limit(context_.get(), UINT32_MAX);
+    // A run of ten million spaces is backtracked over once, so the limit grows with the text.
+    const Index steps = limits::match_steps + limits::match_steps_per_byte * std::ssize(text);
+    pcre2_set_match_limit(context_.get(), std::min<Index>(steps, UINT32_MAX));
   }
 
   /// Cuts the bytes from `begin` to `end` by the patterns from `level` on.

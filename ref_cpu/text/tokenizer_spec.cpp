@@ -4,10 +4,13 @@
 #include <unordered_map>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/text/value.hpp"
 
 namespace step5::text {
 namespace {
+
+static_assert(largest_token == limits::token_id);
 
 using Kind = Value::Kind;
 using IdsBySpelling = std::unordered_map<std::string_view, Token>;
@@ -74,6 +77,9 @@ std::string read_split(const Field& step) {
 
 std::vector<std::string> read_splits(const Field& file) {
   const std::vector<Field> steps = steps_of(file, "pre_tokenizer", "pretokenizers");
+  if (std::ssize(steps) > limits::splits) {
+    file["pre_tokenizer"].fail(fmt::format("at most {} steps", limits::splits));
+  }
   std::vector<std::string> splits;
   for (const Field& step : steps) {
     if (&step == &steps.back() && step["type"].string() == "ByteLevel") {
@@ -142,6 +148,9 @@ std::vector<AddedToken> read_added_tokens(const Field& list, IdsBySpelling ids) 
     require_unused(token, {"single_word", "lstrip", "rstrip"});
     const std::string& content = token["content"].string();
     if (content.empty()) token["content"].fail("some text");
+    if (std::ssize(content) > limits::added_token_bytes) {
+      token["content"].fail(fmt::format("at most {} bytes", limits::added_token_bytes));
+    }
     const auto id = static_cast<Token>(token["id"].integer(0, largest_token));
     const auto [known, is_new] = ids.emplace(content, id);
     if (known->second != id) token["id"].fail(fmt::format("{}, as given before", known->second));

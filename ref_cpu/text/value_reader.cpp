@@ -2,6 +2,8 @@
 #include <nlohmann/json.hpp>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json_size.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/text/value.hpp"
 
 namespace step5::text {
@@ -9,7 +11,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr std::size_t max_depth = 256;
 constexpr std::size_t context_bytes = 12;
 
 class Builder : public nlohmann::json_sax<Json> {
@@ -20,6 +21,10 @@ class Builder : public nlohmann::json_sax<Json> {
     // The library would take a NUL for the end of the input.
     if (const std::size_t nul = text.find('\0'); nul != text.npos) {
       refuse("found a NUL byte", nul);
+      return std::nullopt;
+    }
+    if (const std::string limit = exceeded_json_limit(text); !limit.empty()) {
+      refuse("one with " + limit);
       return std::nullopt;
     }
     if (!Json::sax_parse(text, this)) return std::nullopt;
@@ -72,7 +77,9 @@ class Builder : public nlohmann::json_sax<Json> {
   }
 
   bool enter(Value container) {
-    if (open_.size() > max_depth) return refuse(fmt::format("nested over {} deep", max_depth));
+    if (std::ssize(open_) > limits::text_json_depth) {
+      return refuse(fmt::format("nested over {} deep", limits::text_json_depth));
+    }
     open_.push_back(std::move(container));
     return true;
   }

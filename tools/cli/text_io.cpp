@@ -8,6 +8,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/file.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/text/json_lines.hpp"
 #include "tools/cli/command.hpp"
 
@@ -23,6 +24,10 @@ std::string read_standard_input() {
   std::string text;
   std::array<char, 1 << 16> buffer{};
   while (const std::size_t count = std::fread(buffer.data(), 1, buffer.size(), stdin)) {
+    if (static_cast<Index>(text.size() + count) > limits::file_bytes) {
+      throw InputError("standard input: is too long, expected at most {} bytes",
+                       limits::file_bytes);
+    }
     text.append(buffer.data(), count);
   }
   check_standard_input();

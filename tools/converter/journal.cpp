@@ -1,6 +1,7 @@
 #include "tools/converter/journal.hpp"
 
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/json_size.hpp"
 
 namespace step5::converter {
 namespace {
@@ -40,6 +41,7 @@ OrderedJson shard_json(const ShardRecord& shard) {
 Listing parse_listing(const JsonField& field, const Path& path) {
   Listing listing{field["config"].string(), field["metadata"].object().dump(), {path, {}}};
   parse_config(listing.config, path.string() + ": replaced.config");  // blames the right file
+  require_few_keys(listing.metadata, path.string() + ": replaced.metadata");
   const JsonField map = field["weight_map"];
   for (const auto& [name, ignored] : map.object().items()) {
     listing.index.add(name, map[name].string());

@@ -2,6 +2,7 @@
 
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/json_size.hpp"
 #include "tools/converter/checksum.hpp"
 
 namespace step5::converter {
@@ -24,7 +25,9 @@ std::string index_metadata(const Path& folder) {
   const Path path = folder / index_file_name;
   if (!std::filesystem::exists(path)) return "{}";
   const Json metadata = parse_json_object(read_file(path), path.string()).value("metadata", Json());
-  return metadata.is_object() ? metadata.dump() : "{}";
+  std::string text = metadata.is_object() ? metadata.dump() : "{}";
+  require_few_keys(text, path.string() + ": metadata");
+  return text;
 }
 
 }  // namespace
@@ -67,7 +70,8 @@ std::set<std::string> Source::shards() const {
 }
 
 bool Source::has(const std::string& shard) const {
-  return !stored_ || std::filesystem::exists(folder_ / shard);
+  std::error_code no_such_name;
+  return !stored_ || std::filesystem::exists(folder_ / shard, no_such_name);
 }
 
 std::string Source::origin_of(const std::string& tensor) const {

@@ -8,6 +8,7 @@
 
 #include "conformance/certify/protocol/log.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/text/value.hpp"
 
 namespace step5::certify {
@@ -20,7 +21,6 @@ constexpr const char* marker_name = ".step5-jobs";
 constexpr const char* written_names[] = {
     "jobs",        "logs",      "certificate.json", "certificate.html", "certificate.xml",
     "bisect.json", "reproducer"};
-constexpr std::uintmax_t longest_reply = 1 << 20;
 constexpr std::size_t longest_reason = 1000;
 /// A reply that cannot be read may be half written. After this long without a change, it is not.
 constexpr double settling_seconds = 3;
@@ -45,7 +45,7 @@ class Mailbox {
     const std::uintmax_t size = fs::file_size(path_, absent);
     if (absent) return;
     try {
-      if (size > longest_reply) throw InputError("{}: is over 1 MB", path_.string());
+      if (size > limits::reply_bytes) throw InputError("{}: is over 1 MB", path_.string());
       std::string text = read_file(path_);
       if (text != text_) unchanged_ = {};
       text_ = std::move(text);
