@@ -107,7 +107,7 @@ TEST_CASE("every vector kernel gives dot16's bits for any operands") {
       }
       return values;
     };
-    const Index rows = 1 + below(40);
+    const Index rows = trial % 3 == 0 ? 1 : 1 + below(40);  // one row has a path of its own
     const Index outputs = 1 + below(40);
     const Index columns = 1 + below(300);
     const std::vector<float> x = draw(rows * columns);
@@ -122,6 +122,27 @@ TEST_CASE("every vector kernel gives dot16's bits for any operands") {
       }
       INFO(kernel->name << ", trial " << trial);
       REQUIRE(differing == 0);
+    }
+  }
+}
+
+TEST_CASE("every vector kernel reads each E4M3 code, and overlooks zero weights") {
+  std::vector<std::byte> codes(256);
+  for (int code = 0; code < 256; ++code) codes[code] = static_cast<std::byte>(code);
+  const Matrix each_code{DType::e4m3, 256, 1, codes.data()};
+  for (const cpu::PanelKernel* kernel : cpu::available_kernels()) {
+    INFO(kernel->name);
+    const std::vector<float> y = cpu::multiply(*kernel, cpu::PackedRows({{1.0F}}, 1), each_code);
+    for (int code = 0; code < 256; ++code) {
+      REQUIRE((is_nan(decode_e4m3(code)) ? is_nan(y[code]) : y[code] == decode_e4m3(code)));
+    }
+    // A large input meets a zero, beside products that lose bits if it sets their alignment.
+    for (int exponent = 20; exponent < 128; ++exponent) {
+      const std::vector<float> x{std::ldexp(1.0F, exponent), 0x1.fep-50F, 0x1.fep-50F};
+      const std::vector<float> w{0, 0x1.fep-38F, 0x1.fep-49F};
+      const Matrix row = make_matrix(DType::bf16, w, 3);
+      REQUIRE(cpu::multiply(*kernel, cpu::PackedRows(x, 3), row)[0] ==
+              chain(x.data(), w.data(), 3));
     }
   }
 }

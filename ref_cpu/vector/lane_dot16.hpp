@@ -10,7 +10,7 @@ namespace {
 /// The 16 weights of one step.
 struct StepWeights {
   Floats values[16];
-  Halves exponents[8];  ///< of values 2i and 2i + 1
+  Halves exponents[8];  ///< the biased fields of values 2i and 2i + 1
 };
 
 /// The quick way. A product of two BF16 values is exact in FP32, so scaling it by 2^(25 − E) and
@@ -18,13 +18,16 @@ struct StepWeights {
 struct FloatSteps {
   /// While every product's exponent is within ±100, nothing overflows or becomes subnormal.
   static constexpr int safe_exponent = 100;
+  /// A zero weight counts as 2^−127. Times an input up to this exponent, that cannot be the top.
+  static constexpr int largest_input_exponent = 127 - safe_exponent;
 
   /// Sixteen products always fit in 32 bits. A sign bit is set here in the rare case that the
   /// accumulator pushed their sum past that.
   Words overflow{};
 
   // Three short loops keep more rows in flight than one long one would.
-  void operator()(Floats* acc, const Step* x, Index rows, const StepWeights& w) {
+  [[gnu::always_inline]] void operator()(Floats* acc, const Step* x, Index rows,
+                                         const StepWeights& w) {
     Ints tops[panel_rows];
     Words products[panel_rows];
     for (Index row = 0; row < rows; ++row) tops[row] = top_exponent(acc[row], x[row], w);
@@ -42,14 +45,14 @@ struct FloatSteps {
   static Words truncate(Floats x) { return as<Words>(__builtin_convertvector(x, Ints)); }
 
   static Ints top_exponent(Floats acc, const Step& x, const StepWeights& w) {
-    Halves tops = Halves{} - safe_exponent;
+    Halves tops = Halves{} + (127 - safe_exponent);
     for (int pair = 0; pair < 8; ++pair) {
       std::uint32_t both;
       std::memcpy(&both, &x.exponents[2 * pair], sizeof both);
       tops = larger(tops, as<Halves>(Words{} + both) + w.exponents[pair]);
     }
     tops = larger(tops, as<Halves>(as<Words>(tops) << 16));
-    return larger(as<Ints>(tops) >> 16, exponent_field(acc) - 127);
+    return larger(as<Ints>(tops) >> 16, exponent_field(acc)) - 127;
   }
 
   Floats add(Floats acc, Words products, Ints top) {

@@ -43,6 +43,9 @@ Vector smaller(Vector a, Vector b) {
 inline Ints exponent_field(Floats x) { return as<Ints>(x) >> 23 & 0xFF; }
 inline Floats to_floats(Words x) { return __builtin_convertvector(as<Ints>(x), Floats); }
 
+// Three rounds of alternate() transpose what load_rows() gives. AVX2 shuffles quickly only within
+// each half of a vector, so there each half takes four rows of its own.
+
 /// Every second word of a and b, starting at word P.
 template <int P>
 Words alternate(Words a, Words b) {
@@ -50,7 +53,8 @@ Words alternate(Words a, Words b) {
   return __builtin_shufflevector(a, b, P, P + 2, P + 4, P + 6, P + 8, P + 10, P + 12, P + 14,
                                  P + 16, P + 18, P + 20, P + 22, P + 24, P + 26, P + 28, P + 30);
 #elif defined(__AVX2__)
-  return __builtin_shufflevector(a, b, P, P + 2, P + 4, P + 6, P + 8, P + 10, P + 12, P + 14);
+  return as<Words>(__builtin_shufflevector(as<Floats>(a), as<Floats>(b), P, P + 2, P + 8, P + 10,
+                                           P + 4, P + 6, P + 12, P + 14));
 #else
   return __builtin_shufflevector(a, b, P, P + 2, P + 4, P + 6);
 #endif
@@ -58,7 +62,7 @@ Words alternate(Words a, Words b) {
 
 /// Vector `index` of the words of rows that are 8 words long and `stride` bytes apart.
 inline Words load_rows(const void* rows, int stride, int index) {
-  using Piece[[gnu::vector_size(lanes == 4 ? 16 : 32)]] = std::uint32_t;
+  using Piece[[gnu::vector_size(lanes == 16 ? 32 : 16)]] = std::uint32_t;
   const auto piece = [&](int word) {
     Piece words;
     std::memcpy(&words, static_cast<const char*>(rows) + word / 8 * stride + word % 8 * 4,
@@ -68,8 +72,10 @@ inline Words load_rows(const void* rows, int stride, int index) {
 #if defined(__AVX512BW__)
   return __builtin_shufflevector(piece(16 * index), piece(16 * index + 8), 0, 1, 2, 3, 4, 5, 6, 7,
                                  8, 9, 10, 11, 12, 13, 14, 15);
+#elif defined(__AVX2__)
+  return __builtin_shufflevector(piece(4 * index), piece(4 * index + 32), 0, 1, 2, 3, 4, 5, 6, 7);
 #else
-  return piece(lanes * index);
+  return piece(4 * index);
 #endif
 }
 

@@ -14,13 +14,16 @@ struct WeightBlock {
   alignas(64) std::uint16_t codes[lanes][block_columns];
 };
 
+/// The BF16 code is linear in the E4M3 one, and twice as steep in each lower binade of the
+/// subnormals. So it is the least of four lines, which 16-bit lanes can compute.
 void widen_e4m3(const std::uint8_t* codes, Index count, std::uint16_t* __restrict widened) {
+  using Half = std::int16_t;
   for (Index k = 0; k < count; ++k) {
-    const int size = codes[k] & 0x7F;
-    const int subnormal = as<int>(static_cast<float>(size) * 0x1p-9F) >> 16;
-    const int normal = size == 0x7F ? 0x7FC0 : (size + (120 << 3)) << 4;
-    const int is_subnormal = -static_cast<int>(size < 8);
-    widened[k] = (codes[k] & 0x80) << 8 | (subnormal & is_subnormal) | (normal & ~is_subnormal);
+    const Half size = codes[k] & 0x7F;
+    const Half finite = smaller(smaller<Half>(0x3C00 + 16 * size, 0x3B80 + 32 * size),
+                                smaller<Half>(0x3B00 + 64 * size, 0x3A80 + 128 * size));
+    const Half nan = size == 0x7F ? 0x7FC0 : 0;
+    widened[k] = (codes[k] & 0x80) << 8 | (size == 0 ? Half{0} : larger(finite, nan));
   }
 }
 
@@ -37,7 +40,9 @@ void load_block(const Panel& panel, Index first, WeightBlock& block) {
     if (panel.weights_are_e4m3) {
       widen_e4m3(row, count, block.codes[lane]);
     } else if (count == block_columns) {  // a constant size lets the copy be inlined
-      std::memcpy(block.codes[lane], row, sizeof block.codes[lane]);
+      for (Index k = 0; k < block_columns; k += 2 * lanes) {
+        std::memcpy(&block.codes[lane][k], row + 2 * k, sizeof(Halves));
+      }
     } else {
       std::memcpy(block.codes[lane], row, 2 * count);
     }
@@ -46,23 +51,28 @@ void load_block(const Panel& panel, Index first, WeightBlock& block) {
 
 /// The smallest non-zero and the largest BF16 magnitude among the weights so far.
 struct Extremes {
-  Halves below_least = Halves{} + 0x7FFF;
+  /// Adding this keeps the order of the other sizes, and takes zero to the top.
+  static constexpr std::uint16_t wrap = 0x7FFF;
+
+  Halves wrapped_least = Halves{} + wrap;
   Halves most{};
 
   void include(Halves sizes) {
-    below_least = smaller(below_least, (sizes - 1) & 0x7FFF);  // zero wraps to the top
+    using Unsigned [[gnu::vector_size(4 * lanes)]] = std::uint16_t;
+    wrapped_least = smaller(wrapped_least, as<Halves>(as<Unsigned>(sizes) + wrap));
     most = larger(most, sizes);
   }
 
   bool suit_floats(ExponentRange inputs) const {
-    int lowest = 0x7FFF;
+    int lowest = wrap;
     int highest = 0;
     for (int i = 0; i < 2 * lanes; ++i) {
-      lowest = smaller<int>(lowest, below_least[i]);
+      lowest = smaller<int>(lowest, wrapped_least[i]);
       highest = larger<int>(highest, most[i]);
     }
-    const ExponentRange weights{((lowest + 1) >> 7) - 127, (highest >> 7) - 127};
-    return smaller(inputs.least, weights.least) > -127 && larger(inputs.most, weights.most) < 128 &&
+    const ExponentRange weights{((lowest + 0x10000 - wrap) >> 7) - 127, (highest >> 7) - 127};
+    return smaller(inputs.least, weights.least) > -127 && weights.most < 128 &&
+           inputs.most <= FloatSteps::largest_input_exponent &&
            inputs.least + weights.least >= -FloatSteps::safe_exponent &&
            inputs.most + weights.most <= FloatSteps::safe_exponent;
   }
@@ -87,7 +97,7 @@ struct Extremes {
     w.values[2 * pair] = as<Floats>(pairs[pair] << 16);
     w.values[2 * pair + 1] = as<Floats>(pairs[pair] & 0xFFFF0000);
     const Halves sizes = as<Halves>(pairs[pair]) & 0x7FFF;
-    w.exponents[pair] = sizes == 0 ? Halves{} + no_exponent : (sizes >> 7) - 127;
+    w.exponents[pair] = sizes >> 7;
     extremes.include(sizes);
   }
   return w;
@@ -100,14 +110,16 @@ Floats fused_multiply_add(Floats a, float b, Floats c) {
   return as<Floats>(sums);
 }
 
+/// `rows` is panel.rows. Where it is the constant 1, the weights never leave the registers.
 template <class Steps>
-Extremes multiply_with(Steps& advance, const Panel& panel) {
+[[gnu::always_inline]] inline Extremes multiply_with(Steps& advance, const Panel& panel,
+                                                     Index rows) {
   const Index blocks = (panel.columns + block_columns - 1) / block_columns;
   const Index steps = (panel.columns + 15) / 16;
   const bool blockwise = panel.input_scales != nullptr;
   Floats chains[panel_rows];
   Floats totals[panel_rows];
-  for (Index row = 0; row < panel.rows; ++row) {
+  for (Index row = 0; row < rows; ++row) {
     chains[row] = Floats{} + panel.start;
     totals[row] = Floats{};
   }
@@ -117,17 +129,17 @@ Extremes multiply_with(Steps& advance, const Panel& panel) {
   for (Index block = 0; block < blocks; ++block) {
     load_block(panel, block * block_columns, weights);
     for (int step = 0; step < block_steps && block * block_steps + step < steps; ++step) {
-      advance(chains, panel.steps + (block * block_steps + step) * panel.rows, panel.rows,
+      advance(chains, panel.steps + (block * block_steps + step) * rows, rows,
               load_step(weights, step, extremes));
     }
-    for (Index row = 0; blockwise && row < panel.rows; ++row) {
+    for (Index row = 0; blockwise && row < rows; ++row) {
       const float scale = panel.input_scales[row * blocks + block] * panel.weight_scales[block];
       totals[row] = fused_multiply_add(chains[row], scale, totals[row]);
       chains[row] = Floats{};
     }
   }
 
-  for (Index row = 0; row < panel.rows; ++row) {
+  for (Index row = 0; row < rows; ++row) {
     std::memcpy(panel.result + row * panel.result_stride, blockwise ? &totals[row] : &chains[row],
                 panel.outputs * sizeof(float));
   }
@@ -136,13 +148,15 @@ Extremes multiply_with(Steps& advance, const Panel& panel) {
 
 void multiply(const Panel& panel) {
   FloatSteps quick;
-  bool valid = multiply_with(quick, panel).suit_floats(panel.input_range);
+  const Extremes extremes =
+      panel.rows == 1 ? multiply_with(quick, panel, 1) : multiply_with(quick, panel, panel.rows);
+  bool valid = extremes.suit_floats(panel.input_range);
   for (int lane = 0; lane < lanes; ++lane) valid &= quick.overflow[lane] >> 31 == 0;
   const float start = __builtin_fabsf(panel.start);
   if (valid && (start == 0 || (start >= 0x1p-100F && start <= 0x1p100F))) return;
 
   IntegerSteps general;
-  multiply_with(general, panel);
+  multiply_with(general, panel, panel.rows);
 }
 
 }  // namespace
