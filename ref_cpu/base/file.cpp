@@ -51,6 +51,14 @@ void write_all(const Descriptor& file, std::span<const std::byte> bytes, const P
   }
 }
 
+void copy_whole(const Descriptor& from, const Descriptor& to, const Path& path) {
+  if (::lseek(from.get(), 0, SEEK_SET) < 0) fail(path, "write");
+  Buffer buffer;
+  while (const Index count = read_some(from, buffer, path)) {
+    write_all(to, std::as_bytes(std::span(buffer).first(count)), path);
+  }
+}
+
 }  // namespace
 
 Descriptor::Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
@@ -101,16 +109,44 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   scratch_exists_ = true;
 }
 
+AtomicFile::AtomicFile(Path path, const Path& draft) : AtomicFile(std::move(path)) {
+  if (draft.empty()) return;
+  draft_path_ = draft;
+  draft_ = Descriptor(::open(draft.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666));
+  if (!draft_.valid()) fail(draft, "write");
+}
+
 AtomicFile::~AtomicFile() {
   if (scratch_exists_) ::unlink(scratch_.c_str());
 }
 
 void AtomicFile::write_at(Index offset, std::span<const std::byte> bytes) {
-  if (::lseek(file_.get(), offset, SEEK_SET) < 0) fail(path_, "write");
-  write_all(file_, bytes, path_);
+  const Descriptor& file = draft_.valid() ? draft_ : file_;
+  const Path& path = draft_.valid() ? draft_path_ : path_;
+  if (::lseek(file.get(), offset, SEEK_SET) < 0) fail(path, "write");
+  write_all(file, bytes, path);
+}
+
+void AtomicFile::sync_draft() const {
+  if (draft_.valid() && ::fsync(draft_.get()) != 0) fail(draft_path_, "write");
+}
+
+void AtomicFile::adopt_draft() {
+  std::error_code not_there;
+  // Renaming a link onto another of the same file would leave both.
+  if (fs::equivalent(draft_path_, destination_, not_there)) ::unlink(destination_.c_str());
+  if (is_stream_) {
+    file_ = std::move(draft_);
+  } else if (!scratch_exists_ && ::link(draft_path_.c_str(), scratch_.c_str()) == 0) {
+    scratch_exists_ = true;
+    file_ = std::move(draft_);
+  } else {
+    copy_whole(draft_, file_, path_);
+  }
 }
 
 void AtomicFile::commit() {
+  if (draft_.valid()) adopt_draft();
   if (is_stream_) return copy_to_stream();
   if (::fsync(file_.get()) != 0) fail(path_, "write");
   if (!scratch_exists_) {
@@ -129,14 +165,7 @@ void AtomicFile::commit(std::string_view text) {
   commit();
 }
 
-void AtomicFile::copy_to_stream() const {
-  const Descriptor stream = open_or_fail(path_, O_WRONLY);
-  if (::lseek(file_.get(), 0, SEEK_SET) < 0) fail(path_, "write");
-  Buffer buffer;
-  while (const Index count = read_some(file_, buffer, path_)) {
-    write_all(stream, std::as_bytes(std::span(buffer).first(count)), path_);
-  }
-}
+void AtomicFile::copy_to_stream() const { copy_whole(file_, open_or_fail(path_, O_WRONLY), path_); }
 
 void refuse_to_overwrite(const Path& output, const Path& input) {
   std::error_code either_is_missing;

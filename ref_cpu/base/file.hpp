@@ -47,16 +47,22 @@ class MappedFile {
 class AtomicFile {
  public:
   explicit AtomicFile(Path path);
+  /// Writes into the file `draft`, which may exist, and which stays whatever becomes of the run.
+  /// commit() links it to `path` if it can, so remove a draft rather than emptying it.
+  AtomicFile(Path path, const Path& draft);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
 
   void write_at(Index offset, std::span<const std::byte> bytes);
+  /// Makes what is in the draft survive a power cut.
+  void sync_draft() const;
   void commit();
   /// Makes `text` the whole file.
   void commit(std::string_view text);
 
  private:
+  void adopt_draft();
   void copy_to_stream() const;
 
   Path path_;
@@ -65,6 +71,8 @@ class AtomicFile {
   Path scratch_;
   bool scratch_exists_ = false;
   Descriptor file_;
+  Path draft_path_;
+  Descriptor draft_;
 };
 
 /// An InputError if the two paths name the same file.

@@ -101,8 +101,13 @@ Overlay::Overlay(Path files, const Config& config, std::optional<Model> base)
   }
 }
 
+void Overlay::release_pages() const {
+  if (base_) base_->source->release_pages();
+  for (const auto& file : files_) file->mapping().release_pages();
+}
+
 void Overlay::add_file(const Path& path, const std::map<std::string, Shape>& shapes) {
-  const auto file = std::make_shared<const SafetensorsFile>(path);
+  const auto file = files_.emplace_back(std::make_shared<const SafetensorsFile>(path));
   for (const auto& [stored_name, tensor] : file->tensors()) {
     const std::string origin = fmt::format("{}: tensor {}", path.string(), printable(stored_name));
     const auto [name, expert] = split_expert(stored_name);

@@ -39,6 +39,7 @@ class Overlay : public WeightSource {
   bool contains(const std::string& name) const override;
   void require(const TensorSpec& spec) const override;
   Matrix read(const TensorSpec& spec, Index first_row, Index rows) const override;
+  void release_pages() const override;
 
  private:
   /// A tensor, or one expert's part of a stack.
@@ -58,6 +59,7 @@ class Overlay : public WeightSource {
   std::optional<Model> base_;
   std::map<std::string, ExpertStack> base_stacks_;
   std::map<std::string, std::map<Index, Piece>> pieces_;  // by expert; 0 for other tensors
+  std::vector<std::shared_ptr<const SafetensorsFile>> files_;
   std::vector<std::string> unknown_;
   std::vector<std::string> warnings_;
   mutable std::mutex mutex_;

@@ -136,8 +136,8 @@ const StoredTensor& SafetensorsFile::at(const std::string& name) const {
 }
 
 SafetensorsWriter::SafetensorsWriter(const Path& path, std::vector<TensorSpec> tensors,
-                                     const Metadata& metadata)
-    : file_(path) {
+                                     const Metadata& metadata, const Path& draft)
+    : file_(path, draft) {
   // Widest types first keeps every tensor aligned without the holes that the format forbids.
   std::ranges::stable_sort(tensors, std::greater(), [](const auto& t) { return size_of(t.type); });
   Json header = Json::object();
@@ -174,6 +174,11 @@ void SafetensorsWriter::append(const std::string& name, std::span<const float> v
   std::vector<std::byte> bytes(values.size() * size_of(type));
   encode_floats(type, values, bytes.data());
   append(name, bytes);
+}
+
+void SafetensorsWriter::keep(const std::string& name) {
+  Extent& extent = extents_.at(name);
+  extent.next = extent.end;
 }
 
 void SafetensorsWriter::commit() {

@@ -67,12 +67,16 @@ class SafetensorsFile {
 /// fit in memory. The file appears at commit().
 class SafetensorsWriter {
  public:
+  /// For `draft`, see AtomicFile.
   SafetensorsWriter(const Path& path, std::vector<TensorSpec> tensors,
-                    const Metadata& metadata = {});
+                    const Metadata& metadata = {}, const Path& draft = {});
 
   void append(const std::string& name, std::span<const std::byte> bytes);
   /// Rounds the values to the tensor's float type, or converts them to I32.
   void append(const std::string& name, std::span<const float> values);
+  /// Takes the tensor as filled, by an earlier writer of the same draft.
+  void keep(const std::string& name);
+  void sync_draft() const { file_.sync_draft(); }
   void commit();
 
  private:

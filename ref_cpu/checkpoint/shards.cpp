@@ -20,6 +20,7 @@ class UncheckedWeights : public WeightSource {
     inner_->require(spec);
     return inner_->read(spec, first_row, rows);
   }
+  void release_pages() const override { inner_->release_pages(); }
 
  private:
   std::shared_ptr<const WeightSource> inner_;

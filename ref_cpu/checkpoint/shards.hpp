@@ -41,8 +41,7 @@ class ShardedWeights : public WeightSource {
 
   const ShardIndex& index() const { return index_; }
   std::shared_ptr<const SafetensorsFile> shard(const std::string& name) const;
-  /// Takes what has been read out of the resident set.
-  void release_pages() const;
+  void release_pages() const override;
   /// Lets go of the files, so that removing one frees its space.
   void unmap() const;
 

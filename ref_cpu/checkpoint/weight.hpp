@@ -46,6 +46,8 @@ class WeightSource {
   virtual void require(const TensorSpec& spec) const = 0;
   /// A source may give another float type than the spec's: go by Matrix::type.
   virtual Matrix read(const TensorSpec& spec, Index first_row, Index rows) const = 0;
+  /// Takes what has been read from mapped files out of the resident set. Matrices stay valid.
+  virtual void release_pages() const {}
 };
 
 /// Names a tensor without reading it, so that only what is used is ever loaded.

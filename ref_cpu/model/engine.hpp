@@ -23,7 +23,8 @@ class TapSink {
   /// False spares the engine asking wants() at every position.
   virtual bool may_want(TapId /*tap*/) const { return true; }
 
-  Positions wanted_among(TapId tap, const Positions& positions) const;
+  /// Those of the positions that wants() accepts. Engines ask this once for each tap and pass.
+  virtual Positions wanted_among(TapId tap, const Positions& positions) const;
 };
 
 /// Where a run takes up the work of an earlier one.

@@ -71,7 +71,9 @@ class HostEngine : public Engine {
       for (Rows& r : residuals) {
         r = layer < 0 ? run_embed(run, model(), r) : run_layer(run, model(), layer, r);
       }
-      if (whole_run() != nullptr) clear_caches();
+      if (whole_run() == nullptr) continue;
+      clear_caches();
+      model().source->release_pages();
     }
 
     HostExecutor run(model(), layers, evaluate_, caches_, sink);
