@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 #include <xxhash.h>
 
-#include <algorithm>
 #include <vector>
 
 #include "ref_cpu/formats/dtype.hpp"
@@ -17,10 +16,13 @@ Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_fre
 }
 
 void Hasher::add(std::span<const float> values) {
+  int has_nan = 0;  // no early exit, so that the loop is vectorised
+  for (const float x : values) has_nan |= is_nan(x) ? 1 : 0;
+  if (has_nan == 0) return add_bytes(std::as_bytes(values));
+  saw_nan_ = true;
   std::vector<std::byte> bytes(values.size_bytes());
   encode_floats(DType::f32, values, bytes.data());
   add_bytes(bytes);
-  saw_nan_ |= std::ranges::any_of(values, [](float x) { return is_nan(x); });
 }
 
 void Hasher::add(std::span<const std::int32_t> ids) { add_bytes(std::as_bytes(ids)); }

@@ -52,11 +52,33 @@ std::vector<std::int32_t> stored_ids(const Config& config, Tap tap, const Rows& 
   return words;
 }
 
+/// As the digest has it, a piece at a time. Empty if the file ends before the tensor does.
+std::string stored_hash(const SafetensorsFile& file, const StoredTensor& tensor) {
+  constexpr Index piece = 1 << 22;
+  if (tensor.data == nullptr) return "";
+  const DType type = tensor.spec.type;
+  Hasher hasher;
+  for (Index first = 0; first < tensor.spec.elements(); first += piece) {
+    const Index count = std::min(piece, tensor.spec.elements() - first);
+    const StoredTensor part{{"", type, {count}}, tensor.data + first * size_of(type)};
+    if (is_float(type)) {
+      hasher.add(part.floats());
+    } else {
+      hasher.add(std::span(reinterpret_cast<const std::int32_t*>(part.data), count));
+    }
+    file.mapping().release_pages();
+  }
+  return hasher.hex();
+}
+
 }  // namespace
 
 Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
-                   const Path& trace_path)
-    : config_(config), token_count_(std::ssize(tokens)), tokens_hash_(hash_of(tokens)) {
+                   const Path& trace_path, Path draft)
+    : config_(config),
+      token_count_(std::ssize(tokens)),
+      tokens_hash_(hash_of(tokens)),
+      draft_(std::move(draft)) {
   if (selection.rows && !selection.rows->empty() && selection.rows->back() >= token_count_) {
     throw InputError("row {} is past the sequence, expected 0 to {}", selection.rows->back(),
                      token_count_ - 1);
@@ -87,7 +109,8 @@ void Recorder::open_trace(const Path& path, std::span<const Token> tokens) {
   // Nothing about the back end goes in, so that equal runs give equal files.
   file_.emplace(path, specs,
                 Metadata{{"step5_trace", std::to_string(trace_version)},
-                         {"step5_arithmetic", std::to_string(arithmetic_version)}});
+                         {"step5_arithmetic", std::to_string(arithmetic_version)}},
+                draft_);
   for (const auto& [name, list] : lists) file_->append(name, std::as_bytes(std::span(list)));
 }
 
@@ -96,6 +119,15 @@ bool Recorder::wants(TapId tap, Index position) const {
   if (found == taps_.end()) return false;
   const std::optional<Positions>& rows = found->second.rows;
   return !rows || std::ranges::binary_search(*rows, position);
+}
+
+Positions Recorder::wanted_among(TapId tap, const Positions& positions) const {
+  const auto found = taps_.find(tap);
+  if (found == taps_.end() || positions.empty()) return {};
+  const std::optional<Positions>& rows = found->second.rows;
+  if (!rows) return positions;
+  return shared(positions, {std::ranges::lower_bound(*rows, positions.front()),
+                            std::ranges::upper_bound(*rows, positions.back())});
 }
 
 void Recorder::take(TapId tap, const Rows& rows) {
@@ -115,16 +147,45 @@ void Recorder::take(TapId tap, const Rows& rows) {
   if (file_) file_->append(tap.name(), values);
 }
 
-Digest Recorder::finish(std::span<const float> logits) {
-  if (file_) file_->commit();
-  Digest digest;
+Digest Recorder::digest_before(Index layer) const {
+  Digest digest = resumed_;
   digest.tokens = token_count_;
   digest.tokens_hash = tokens_hash_;
-  digest.logits_hash = hash_of(logits);
   for (const auto& [id, tap] : taps_) {
-    digest.taps[*parse_tap(id.name())] = tap.hasher.hex();
+    if (id.layer >= layer) break;
+    digest.taps.try_emplace(*parse_tap(id.name()), tap.hasher.hex());
     if (tap.hasher.saw_nan()) digest.taps_with_nan.insert(id.name());
   }
+  return digest;
+}
+
+Digest Recorder::suspend(Index layer) const {
+  if (file_) file_->sync_draft();
+  return digest_before(layer);
+}
+
+void Recorder::resume(Index layer, Digest finished) {
+  constexpr auto id_of = [](const auto& entry) { return entry.first; };
+  if (!std::ranges::equal(finished.taps, digest_before(layer).taps, {}, id_of, id_of)) {
+    throw InputError("{}: its progress lists other taps, expected those before layer {}",
+                     draft_.string(), layer);
+  }
+  resumed_ = std::move(finished);
+  if (!file_) return;
+  const SafetensorsFile draft(draft_, SafetensorsFile::Truncation::allowed);
+  for (const auto& [id, hash] : resumed_.taps) {
+    if (stored_hash(draft, draft.at(id.name())) != hash) {
+      throw InputError("{}: tensor {} is damaged, expected the values that were recorded",
+                       draft_.string(), id.name());
+    }
+    file_->keep(id.name());
+  }
+}
+
+Digest Recorder::finish(std::span<const float> logits) {
+  if (file_) file_->commit();
+  Digest digest = digest_before(after_any_layer);
+  digest.logits_hash = hash_of(logits);
   return digest;
 }
 

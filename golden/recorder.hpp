@@ -26,13 +26,21 @@ struct Selection {
 
 class Recorder : public TapSink {
  public:
-  /// With an empty `trace_path`, only the digest is made.
+  /// With an empty `trace_path`, only the digest is made. With a `draft`, the trace grows in that
+  /// file, where a later Recorder with the same arguments can finish it.
   Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
-           const Path& trace_path = {});
+           const Path& trace_path = {}, Path draft = {});
 
   bool wants(TapId tap, Index position) const override;
   void take(TapId tap, const Rows& rows) override;
   bool may_want(TapId tap) const override { return taps_.contains(tap); }
+
+  Positions wanted_among(TapId tap, const Positions& positions) const override;
+
+  /// Syncs the draft, and returns the hashes of the taps before `layer`, which must be complete.
+  Digest suspend(Index layer) const;
+  /// Takes over what suspend() returned. An InputError unless the draft still holds those values.
+  void resume(Index layer, Digest finished);
 
   /// Commits the trace. `logits` is what the engine returned.
   Digest finish(std::span<const float> logits);
@@ -44,12 +52,15 @@ class Recorder : public TapSink {
   };
 
   void open_trace(const Path& path, std::span<const Token> tokens);
+  Digest digest_before(Index layer) const;
 
   const Config& config_;
   Index token_count_;
   std::string tokens_hash_;
   std::map<TapId, Recorded> taps_;
   std::optional<SafetensorsWriter> file_;
+  Path draft_;
+  Digest resumed_;
 };
 
 }  // namespace step5

@@ -45,7 +45,7 @@ void TraceTap::add(const TraceTensor& stored) {
     const StoredRow row{stored.tensor->data + i * layout.width * size_of(spec.type), spec.type,
                         layout.width, stored.plain_region_ids};
     check_row(stored, row, position);
-    if (!rows_.emplace(position, row).second) {
+    if (!insert(position, row)) {
       throw InputError("{} has position {} a second time, expected each tap and position once",
                        stored.origin(), position);
     }
@@ -58,13 +58,43 @@ void TraceTap::add(const TraceTensor& stored) {
   std::inplace_merge(std::lower_bound(positions_.begin(), added, *added), added, positions_.end());
 }
 
+bool TraceTap::insert(Index position, const StoredRow& row) {
+  const auto next = runs_.upper_bound(position);
+  if (next != runs_.begin()) {
+    auto& [start, run] = *std::prev(next);
+    if (position < start + run.rows) return false;
+    const StoredRow& first = run.first;
+    if (position == start + run.rows && row.type == first.type && row.width == first.width &&
+        row.plain_region_ids == first.plain_region_ids &&
+        row.data == first.data + run.rows * row.width * size_of(row.type)) {
+      ++run.rows;
+      return true;
+    }
+  }
+  runs_.emplace_hint(next, position, Run{row, 1});
+  return true;
+}
+
+TraceTap::StoredRow TraceTap::row_at(Index position) const {
+  const auto next = runs_.upper_bound(position);
+  if (next != runs_.begin()) {
+    const auto& [start, run] = *std::prev(next);
+    StoredRow row = run.first;
+    if (position < start + run.rows) {
+      row.data += (position - start) * row.width * size_of(row.type);
+      return row;
+    }
+  }
+  throw std::out_of_range("no such row");
+}
+
 void TraceTap::check_row(const TraceTensor& stored, const StoredRow& row, Index position) const {
   if (id_.tap == Tap::region_scores &&
       row.width / config_.heads.groups < position / config_.indexer.region) {
     throw InputError("{} has {} scores for each group, expected {} at position {}", stored.origin(),
                      row.width / config_.heads.groups, position / config_.indexer.region, position);
   }
-  if (id_.tap == Tap::regions && !row.plain_region_ids && rows_.empty()) {
+  if (id_.tap == Tap::regions && !row.plain_region_ids && runs_.empty()) {
     const Index largest = std::ranges::max(read_ids(row));
     if (largest < 0 || largest > region_id_mask) return;
     throw InputError(
@@ -114,7 +144,7 @@ void TraceTap::read_regions(const StoredRow& row, Index position, std::span<floa
 Rows TraceTap::read(const Positions& positions) const {
   Rows rows(positions, width_);
   for (Index i = 0; i < rows.size(); ++i) {
-    const StoredRow& row = rows_.at(positions[i]);
+    const StoredRow row = row_at(positions[i]);
     if (id_.tap == Tap::region_scores) {
       read_scores(row, positions[i], rows[i]);
     } else if (id_.tap == Tap::regions) {

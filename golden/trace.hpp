@@ -16,7 +16,7 @@ class TraceTap {
   /// As the trace spells it.
   const std::string& name() const { return name_; }
   const Positions& positions() const { return positions_; }
-  DType storage(Index position) const { return rows_.at(position).type; }
+  DType storage(Index position) const { return row_at(position).type; }
 
   /// Rows in the reference's own form. Padding is dropped and non-candidate scores become zero.
   /// Each group's regions are made a sorted set that ends with the query's own where the trace may
@@ -31,6 +31,15 @@ class TraceTap {
     bool plain_region_ids;
   };
 
+  /// Rows at consecutive positions that also follow each other in a file.
+  struct Run {
+    StoredRow first;
+    Index rows;
+  };
+
+  /// False if the position is taken.
+  bool insert(Index position, const StoredRow& row);
+  StoredRow row_at(Index position) const;
   void check_row(const TraceTensor& stored, const StoredRow& row, Index position) const;
   std::vector<Index> read_ids(const StoredRow& row) const;
   void read_scores(const StoredRow& row, Index position, std::span<float> scores) const;
@@ -41,7 +50,7 @@ class TraceTap {
   Index tokens_;
   std::string name_;
   Index width_;
-  std::map<Index, StoredRow> rows_;
+  std::map<Index, Run> runs_;  // by their first position
   Positions positions_;
 };
 
