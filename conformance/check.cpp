@@ -31,13 +31,10 @@ Demand targets_of(const Evidence& evidence, const CheckOptions& options) {
   return options.shard ? share_of(evidence, all, *options.shard) : all;
 }
 
-/// In each span, the taps from the first that differs from the project's own arithmetic.
-Demand inexact_among(const Evidence& evidence, const Demand& targets) {
-  Demand inexact;
-  for (const Demand& span : independent_spans(evidence, targets)) {
-    inexact.insert(span.lower_bound(first_inexact(evidence, span)), span.end());
-  }
-  return inexact;
+/// The span's taps from the first that differs from the project's own arithmetic.
+Demand inexact_in(const Evidence& evidence, const Demand& span, const CheckOptions& options) {
+  if (!options.tries_exact) return span;
+  return {span.lower_bound(first_inexact(evidence, span, options.evaluator)), span.end()};
 }
 
 Report blank_report(const Evidence& evidence, const CheckOptions& options) {
@@ -66,23 +63,34 @@ Report blank_report(const Evidence& evidence, const CheckOptions& options) {
 /// Returns the coverage's trials, if it was asked for.
 std::vector<FaultTrial> judge_all(const Evidence& evidence, const Demand& targets,
                                   const CheckOptions& options, Report& report) {
-  const Demand inexact = options.tries_exact ? inexact_among(evidence, targets) : targets;
-  Checker checker(evidence, inexact, options.profile, report);
-  Index done = 0;
-  for (const auto& [node, rows] : targets) {
-    const TapId id = evidence.graph()[node].id;
-    if (options.on_tap) options.on_tap(id.name(), done++, std::ssize(targets));
-    try {
-      inexact.contains(node)
-          ? checker.judge_tap(node, rows, options.coverage)
-          : checker.accept_exact(node, rows, options.coverage && report.verdict != Verdict::wrong);
-    } catch (const MissingWeight&) {
-      // Rows that are not finite, or no valid choice, are filled as gaps, which takes more weights.
-      if (report.verdict != Verdict::wrong) throw;
-      report.skipped.push_back(
-          {id, evidence.tap(node)->name(), std::ssize(rows), "a usable input"});
+  Checker checker(evidence, {}, options.profile, report);
+  if (options.resumes != nullptr) checker.resume(*options.resumes);
+  const auto first = targets.lower_bound(options.resumes != nullptr ? options.resumes->next : 0);
+  Index done = std::distance(targets.begin(), first);
+  const auto is_stopped = [&] { return options.fail_fast && report.verdict == Verdict::wrong; };
+
+  for (const Demand& span : independent_spans(evidence, {first, targets.end()})) {
+    if (is_stopped()) break;
+    const Demand inexact = inexact_in(evidence, span, options);
+    checker.expect(inexact);
+    for (const auto& [node, rows] : span) {
+      if (is_stopped()) break;
+      const TapId id = evidence.graph()[node].id;
+      if (options.on_tap) options.on_tap(id.name(), done++, std::ssize(targets));
+      try {
+        inexact.contains(node)
+            ? checker.judge_tap(node, rows, options.coverage)
+            : checker.accept_exact(node, rows,
+                                   options.coverage && report.verdict != Verdict::wrong);
+      } catch (const MissingWeight&) {
+        // Rows that are not finite, or no valid choice, are filled as gaps, which takes more
+        // weights.
+        if (report.verdict != Verdict::wrong) throw;
+        report.skipped.push_back(
+            {id, evidence.tap(node)->name(), std::ssize(rows), "a usable input"});
+      }
     }
-    if (options.fail_fast && report.verdict == Verdict::wrong) break;
+    if (options.on_progress) options.on_progress(checker.progress(span.rbegin()->first + 1));
   }
   return options.coverage ? checker.coverage().trials() : std::vector<FaultTrial>();
 }
@@ -111,7 +119,7 @@ Report check(const Model& model, const Trace& trace, const CheckOptions& options
     const Graph original = options.profile.graph(*overlay->base(), graph.tokens());
     measure_weight_error(evidence, original, targets, needs, report);
   }
-  if (options.drift) report.drift = measure_drift(evidence, targets);
+  if (options.drift) report.drift = measure_drift(evidence, targets, options.evaluator);
   if (report.part) {
     report.part->trials = trials;
   } else {

@@ -5,8 +5,11 @@
 #include "conformance/report/report.hpp"
 #include "conformance/weights/needs.hpp"
 #include "golden/trace.hpp"
+#include "ref_cpu/model/host_engine.hpp"
 
 namespace step5 {
+
+struct CheckProgress;  // conformance/replay/checker.hpp
 
 struct CheckOptions {
   /// Judge only the taps of these layers.
@@ -25,6 +28,12 @@ struct CheckOptions {
   std::optional<Shard> shard;
   /// Called before each tap, with how many are done and how many there are.
   std::function<void(const std::string& tap, Index done, Index total)> on_tap;
+  /// Computes the project's own arithmetic. Empty for the cpu back end; all give the same report.
+  Evaluator evaluator;
+  /// Called between layers, wherever the trace holds all that the later ones need.
+  std::function<void(const CheckProgress&)> on_progress;
+  /// Goes on from what on_progress was given by the same check.
+  const CheckProgress* resumes = nullptr;
 };
 
 /// For a port's own weights, pass a model from ref_cpu/checkpoint/overlay.hpp.

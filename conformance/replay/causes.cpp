@@ -40,6 +40,20 @@ Variant together(const std::vector<const Variant*>& variants) {
 
 }  // namespace
 
+CauseFinder::Memory CauseFinder::memory() const {
+  Memory memory{.searches_across_gaps = searches_across_gaps_};
+  for (const Suspect& each : named_before_) memory.named.emplace_back(each.fault, each.variant);
+  for (const Suspect& each : established_)
+    memory.established.emplace_back(each.fault, each.variant);
+  return memory;
+}
+
+void CauseFinder::recall(const Memory& memory) {
+  for (const auto& [fault, variant] : memory.named) named_before_.push_back({fault, variant});
+  for (const auto& [fault, variant] : memory.established) established_.push_back({fault, variant});
+  searches_across_gaps_ = memory.searches_across_gaps;
+}
+
 CauseFinder::Witnesses CauseFinder::witnesses_among(NodeId node, const Positions& failing) const {
   const Evidence& evidence = replay_.evidence();
   const Positions direct = evidence.rows_with_inputs(node, failing);

@@ -18,6 +18,18 @@ class CauseFinder {
   /// function in a port that also rounds differently.
   Explanation explain(NodeId node, const Judgement& failure, oracle::Tolerance tolerance);
 
+  /// What earlier taps have shown, which steers the search at later ones.
+  struct Memory {
+    using Form = std::pair<const Fault*, const Variant*>;
+
+    std::vector<Form> named;
+    std::vector<Form> established;
+    Index searches_across_gaps = 0;
+  };
+
+  Memory memory() const;
+  void recall(const Memory& memory);
+
  private:
   struct Suspect {
     const Fault* fault;

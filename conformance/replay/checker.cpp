@@ -20,7 +20,7 @@ Checker::Checker(const Evidence& evidence, const Demand& targets, const Profile&
 void Checker::accept_exact(NodeId node, const Positions& rows, bool with_coverage) {
   report_.taps.push_back(result_for(node, rows));
   // Coverage replays only rows whose inputs are in the trace, so it needs no gap filled.
-  if (with_coverage) coverage_.add(node);
+  if (with_coverage) coverage_.add(node, rows);
 }
 
 void Checker::judge_tap(NodeId node, const Positions& rows, bool with_coverage) {
@@ -44,8 +44,27 @@ void Checker::judge_tap(NodeId node, const Positions& rows, bool with_coverage) 
   report_.taps.push_back(result);
   report_.verdict = std::max(report_.verdict, result.verdict);
   if (with_coverage && judgement.failing.empty() && report_.verdict != Verdict::wrong) {
-    coverage_.add(node);
+    coverage_.add(node, rows);
   }
+}
+
+CheckProgress Checker::progress(NodeId next) const {
+  return {next, report_, coverage_.trials(), causes_.memory(), saw_non_finite_};
+}
+
+void Checker::resume(const CheckProgress& progress) {
+  const Report& earlier = progress.report;
+  report_.verdict = earlier.verdict;
+  report_.findings = earlier.findings;
+  report_.taps = earlier.taps;
+  report_.skipped = earlier.skipped;
+  for (Leeway& way : leeway_) {
+    if (std::ranges::count(earlier.warnings, way.remark) > 0) way.remark.clear();
+  }
+  report_.warnings = earlier.warnings;
+  coverage_.resume(progress.trials);
+  causes_.recall(progress.causes);
+  saw_non_finite_ = progress.saw_non_finite;
 }
 
 TapResult Checker::result_for(NodeId node, const Positions& rows) const {

@@ -7,16 +7,32 @@
 
 namespace step5 {
 
+/// All that a check knows between two layers.
+struct CheckProgress {
+  NodeId next = 0;  ///< the targets before it are done
+  Report report;
+  std::vector<FaultTrial> trials;
+  CauseFinder::Memory causes;
+  bool saw_non_finite = false;
+};
+
 /// Taps must be given in the model's order.
 class Checker {
  public:
   /// `targets` are those that will be judged, and not accepted as exact.
   Checker(const Evidence& evidence, const Demand& targets, const Profile& profile, Report& report);
 
+  /// Adds such targets, in later layers.
+  void expect(const Demand& targets) { replay_.expect(targets); }
+
   void accept_exact(NodeId node, const Positions& rows, bool with_coverage);
   void judge_tap(NodeId node, const Positions& rows, bool with_coverage);
 
   const Coverage& coverage() const { return coverage_; }
+
+  CheckProgress progress(NodeId next) const;
+  /// Before any tap is given.
+  void resume(const CheckProgress& progress);
 
  private:
   TapResult result_for(NodeId node, const Positions& rows) const;

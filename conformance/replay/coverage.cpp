@@ -10,6 +10,34 @@ constexpr Index first_rows = 2;
 constexpr Index more_rows = 128;
 constexpr Index max_tries = 4;
 
+/// The inputs and gaps of one try, at most: about 400 MB of estimates.
+constexpr Index affordable_elements = Index{1} << 24;
+
+/// What the oracle must read or compute to replay the rows with the fault.
+Index elements_behind(const Evidence& evidence, NodeId node, const Positions& rows,
+                      const Variant& fault) {
+  const Graph& graph = evidence.graph();
+  const auto elements = [&](NodeId each, const Positions& positions) {
+    if (each == tokens_node) return Index{0};
+    return std::ssize(positions) *
+           row_width(graph.model().config, graph[each].id.tap, graph.tokens());
+  };
+  Index total = 0;
+  for (Index i = 0; i < std::ssize(graph[node].inputs); ++i) {
+    total += elements(graph[node].inputs[i], rows_needed(graph[node].recipe, i, rows));
+  }
+  if (total > affordable_elements) return total;
+
+  const Positions none;
+  const auto known = [&](NodeId each) -> const Positions& {
+    return evidence.outruns_storage(each, fault) ? none : evidence.known(each);
+  };
+  for (const auto& [gap, positions] : graph.gaps_before({{node, rows}}, known)) {
+    total += elements(gap, positions);
+  }
+  return total;
+}
+
 /// The tap where the fault is first seen, and that op's inputs.
 std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
   std::vector<Tap> taps;
@@ -32,10 +60,12 @@ Coverage::Coverage(Replay& replay) : replay_(replay) {
   }
 }
 
-void Coverage::add(NodeId node) {
+void Coverage::add(NodeId node) { add(node, replay_.evidence().checkable(node)); }
+
+void Coverage::add(NodeId node, const Positions& judged) {
   const Evidence& evidence = replay_.evidence();
-  const Positions rows = evidence.rows_with_inputs(node);
-  const Demand gaps = evidence.gaps_before(node, without(evidence.checkable(node), rows));
+  const Positions rows = evidence.rows_with_inputs(node, judged);
+  const Demand gaps = evidence.gaps_before(node, without(judged, rows));
 
   for (FaultTrial& trial : trials_) {
     const Variant& variant = trial.fault->variants.front();
@@ -50,7 +80,15 @@ void Coverage::add(NodeId node) {
     if (rows.empty() || !replay_.is_touched(node, {}, variant) || trial.tries++ >= max_tries)
       continue;
     const auto shows_in = [&](Index count) {
-      return !compare(replay_, node, sample(rows, count), {&variant}).failing.empty();
+      // Later rows look back on more, so they are the ones to leave out.
+      for (Positions early = rows; !early.empty(); early.resize(early.size() / 2)) {
+        const Positions tried = sample(early, count);
+        if (elements_behind(evidence, node, tried, variant) <= affordable_elements) {
+          return !compare(replay_, node, tried, {&variant}).failing.empty();
+        }
+        trial.too_costly = true;
+      }
+      return false;
     };
     try {
       trial.ruled_out =
@@ -58,6 +96,13 @@ void Coverage::add(NodeId node) {
     } catch (const MissingWeight&) {
       trial.lacks_weight = true;
     }
+  }
+}
+
+void Coverage::resume(const std::vector<FaultTrial>& earlier) {
+  for (FaultTrial& trial : trials_) {
+    const auto found = std::ranges::find(earlier, trial.fault, &FaultTrial::fault);
+    if (found != earlier.end()) trial = *found;
   }
 }
 
@@ -69,6 +114,8 @@ std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
     if (trial.ruled_out) continue;
     if (trial.lacks_weight) {
       spots.push_back({trial.fault, "it reads a weight that was not given", {}});
+    } else if (trial.too_costly) {
+      spots.push_back({trial.fault, "it was not tried in rows with so long a history", {}});
     } else if (trial.tries > 0) {
       spots.push_back(
           {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}});
@@ -89,6 +136,7 @@ void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTri
       trials.push_back(next);
     } else if (!trial->ruled_out) {
       trial->lacks_weight |= next.lacks_weight && trial->tries < max_tries;
+      trial->too_costly |= next.too_costly && trial->tries < max_tries;
       trial->tries += next.tries;
       trial->ruled_out = next.ruled_out && trial->tries <= max_tries;
       trial->behind_gap |= next.behind_gap;

@@ -14,6 +14,10 @@ class Coverage {
 
   /// For each target that passed, while the replay is at it.
   void add(NodeId node);
+  /// The same, where only these rows were judged.
+  void add(NodeId node, const Positions& judged);
+  /// Takes over the trials of a check that was stopped.
+  void resume(const std::vector<FaultTrial>& earlier);
 
   std::vector<BlindSpot> blind_spots() const;
   const std::vector<FaultTrial>& trials() const { return trials_; }

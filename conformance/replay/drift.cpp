@@ -1,6 +1,5 @@
 #include "conformance/replay/drift.hpp"
 
-#include "conformance/replay/rerun.hpp"
 #include "ref_cpu/base/error.hpp"
 
 namespace step5 {
@@ -20,7 +19,8 @@ double relative_distance(const Rows& a, const Rows& b, const Rows& yardstick) {
 
 }  // namespace
 
-std::vector<LayerDrift> measure_drift(const Evidence& evidence, const Demand& targets) {
+std::vector<LayerDrift> measure_drift(const Evidence& evidence, const Demand& targets,
+                                      const Evaluator& evaluator) {
   const auto is_output = [&](NodeId node) { return evidence.graph()[node].id.tap == Tap::out; };
   Demand outputs;
   for (const auto& [node, positions] : targets) {
@@ -42,8 +42,8 @@ std::vector<LayerDrift> measure_drift(const Evidence& evidence, const Demand& ta
   };
   try {
     rerun(
-        evidence, outputs, [](NodeId /*node*/) { return false; }, keep);
-    rerun(evidence, outputs, is_output, measure);
+        evidence, outputs, [](NodeId /*node*/) { return false; }, keep, evaluator);
+    rerun(evidence, outputs, is_output, measure, evaluator);
   } catch (const InputError&) {
     // A value that is not finite ends the table, and so does a missing weight. Both are reported.
   }

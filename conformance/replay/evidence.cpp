@@ -7,6 +7,12 @@ namespace step5 {
 using oracle::Estimates;
 using oracle::Uncertain;
 
+bool looks_back(const oracle::Recipe& recipe, Index input) {
+  if (std::holds_alternative<oracle::Attention>(recipe.op)) return input == 1 || input == 2;
+  if (std::holds_alternative<oracle::Scores>(recipe.op)) return input == 2;
+  return std::holds_alternative<oracle::Summary>(recipe.op);
+}
+
 Evidence::Evidence(const Graph& graph, const Trace& trace) : graph_(graph), trace_(trace) {
   for (const Node& node : graph.nodes()) taps_.push_back(trace.find(node.id));
 }
@@ -66,18 +72,26 @@ Demand Evidence::gaps_before(const Demand& targets) const {
 }
 
 Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
-  const auto has_inputs = [&](const Positions& some) {
-    for (Index i = 0; i < std::ssize(graph_[node].inputs); ++i) {
-      const NodeId input = graph_[node].inputs[i];
-      if (input == tokens_node || graph_[input].id.tap == Tap::embed) continue;
-      const auto is_known = [&](Index row) {
-        return std::ranges::binary_search(known(input), row);
-      };
-      if (!std::ranges::all_of(rows_needed(graph_[node].recipe, i, some), is_known)) return false;
+  const oracle::Recipe& recipe = graph_[node].recipe;
+  for (Index i = 0; i < std::ssize(graph_[node].inputs); ++i) {
+    const NodeId input = graph_[node].inputs[i];
+    if (input == tokens_node || graph_[input].id.tap == Tap::embed) continue;
+    const Positions& present = known(input);
+    if (!looks_back(recipe, i)) {
+      rows = shared(rows, present);
+      continue;
     }
-    return true;
-  };
-  if (!has_inputs(rows)) std::erase_if(rows, [&](Index row) { return !has_inputs({row}); });
+    if (std::ssize(present) ==
+        row_count(graph_.model().config, graph_[input].id.tap, graph_.tokens()))
+      continue;
+    std::erase_if(rows, [&](Index row) {
+      const Positions needed = rows_needed(recipe, i, {row});
+      if (needed.empty()) return false;
+      const std::ranges::subrange from_first(std::ranges::lower_bound(present, needed.front()),
+                                             present.end());
+      return !std::ranges::includes(from_first, needed);
+    });
+  }
   return rows;
 }
 

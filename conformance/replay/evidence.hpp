@@ -7,6 +7,9 @@
 
 namespace step5 {
 
+/// Whether a row of the op reads other rows of that input than its own.
+bool looks_back(const oracle::Recipe& recipe, Index input);
+
 class Evidence {
  public:
   /// Both must outlive this object.

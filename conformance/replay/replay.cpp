@@ -13,6 +13,17 @@ constexpr Index working_elements = Index{1} << 24;
 /// Whether other layers or other positions read the tap.
 bool is_carried(Tap tap) { return tap == Tap::embed || tap == Tap::out || is_history(tap); }
 
+/// Drops the keys that no query may see. `mask` has a part for each group.
+void keep_visible(Positions& keys, const oracle::Attention& op, const Estimates& mask) {
+  const Index regions = mask.width() / op.heads.groups;
+  std::vector<bool> is_visible(regions);
+  const std::span<const oracle::Uncertain> seen = mask.values();
+  for (Index i = 0; i < std::ssize(seen); ++i) {
+    if (seen[i].value != 0 || seen[i].variance != 0) is_visible[i % regions] = true;
+  }
+  std::erase_if(keys, [&](Index key) { return !is_visible[key / *op.region]; });
+}
+
 }  // namespace
 
 /// Fills gaps under one scenario. What the scenario cannot affect comes from the baseline.
@@ -38,10 +49,15 @@ class Replay::Pass {
     const oracle::Recipe recipe = replay_.recipe(node, scenario_);
     if (recipe.is_choice()) return choose(node, recipe, positions);
     std::vector<Estimates> inputs(graph_[node].inputs.size());
-    oracle::Operands operands;
-    for (Index i = 0; i < std::ssize(inputs); ++i) {
-      inputs[i] = rows(graph_[node].inputs[i], rows_needed(recipe, i, positions));
-      operands.push_back(&inputs[i]);
+    oracle::Operands operands(inputs.size());
+    const auto* attention = std::get_if<oracle::Attention>(&recipe.op);
+    for (Index i = std::ssize(inputs) - 1; i >= 0; --i) {  // the regions before the history
+      Positions wanted = rows_needed(recipe, i, positions);
+      if (attention != nullptr && attention->region && looks_back(recipe, i)) {
+        keep_visible(wanted, *attention, inputs.back());
+      }
+      inputs[i] = rows(graph_[node].inputs[i], wanted);
+      operands[i] = &inputs[i];
     }
     return oracle::evaluate({recipe, scenario_.tolerance}, operands);
   }
@@ -107,19 +123,23 @@ class Replay::Pass {
 };
 
 Replay::Replay(const Evidence& evidence, const Demand& targets)
-    : evidence_(evidence),
-      plan_(evidence.gaps_before(targets)),
-      baseline_(std::make_unique<Pass>(*this)) {
-  std::erase_if(plan_,
-                [&](const auto& gap) { return !is_carried(evidence.graph()[gap.first].id.tap); });
+    : evidence_(evidence), baseline_(std::make_unique<Pass>(*this)) {
+  expect(targets);
 }
 
 Replay::~Replay() = default;
+
+void Replay::expect(const Demand& targets) {
+  for (const auto& [node, rows] : evidence_.gaps_before(targets)) {
+    if (is_carried(evidence_.graph()[node].id.tap)) plan_[node] = united(plan_[node], rows);
+  }
+}
 
 void Replay::advance_to(NodeId node) {
   const Graph& graph = evidence_.graph();
   const auto let_go_before = [&](NodeId current) {
     const Index oldest = graph[current].id.layer - 1;
+    if (graph[first_open_].id.layer < oldest) graph.model().source->release_pages();
     while (graph[first_open_].id.layer < oldest) ++first_open_;
     // The node just before the open ones is their residual.
     baseline_->filled.erase(baseline_->filled.begin(),

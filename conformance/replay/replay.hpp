@@ -39,6 +39,9 @@ class Replay {
 
   const Evidence& evidence() const { return evidence_; }
 
+  /// Adds targets, in layers after those that have been asked about.
+  void expect(const Demand& targets);
+
   /// Must be called for each target, in order, before it is asked about.
   void advance_to(NodeId node);
   bool is_open_to_scenarios(NodeId node) const { return node >= first_open_; }

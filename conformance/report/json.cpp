@@ -45,7 +45,8 @@ OrderedJson part_json(const ReportPart& part) {
   const auto trial = [](const FaultTrial& each) {
     return OrderedJson{{"fault", each.fault->id},       {"add", list_of(each.add, by_name)},
                        {"tries", each.tries},           {"ruled_out", each.ruled_out},
-                       {"behind_gap", each.behind_gap}, {"lacks_weight", each.lacks_weight}};
+                       {"behind_gap", each.behind_gap}, {"lacks_weight", each.lacks_weight},
+                       {"too_costly", each.too_costly}};
   };
   return {{"index", part.shard.index},
           {"count", part.shard.count},

@@ -85,9 +85,13 @@ TapResult result_in(const JsonField& json, Index layers) {
 }
 
 FaultTrial trial_in(const JsonField& json) {
-  return {fault_in(json["fault"]),      each_of(json["add"], kind_in),
-          count_in(json["tries"]),      json["ruled_out"].boolean(),
-          json["behind_gap"].boolean(), json["lacks_weight"].boolean()};
+  return {fault_in(json["fault"]),
+          each_of(json["add"], kind_in),
+          count_in(json["tries"]),
+          json["ruled_out"].boolean(),
+          json["behind_gap"].boolean(),
+          json["lacks_weight"].boolean(),
+          json.has("too_costly") && json["too_costly"].boolean()};
 }
 
 WeightError weight_error_in(const JsonField& json) {

@@ -88,6 +88,7 @@ struct FaultTrial {
   bool ruled_out = false;
   bool behind_gap = false;
   bool lacks_weight = false;
+  bool too_costly = false;  ///< late rows were left out
 };
 
 /// What merging needs to know of a shard's report.
