@@ -10,7 +10,7 @@ file(GLOB sources CONFIGURE_DEPENDS bench/*.cpp cli/*.cpp commands/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/eigen_peer[.]cpp$")
 add_executable(step5 main.cpp ${sources})
 target_link_libraries(step5 PRIVATE
-  step5_certify step5_conformance step5_converter step5_import step5_vectors
+  step5_certify step5_conformance step5_converter step5_import step5_resume step5_vectors
   step5_eigen_peer CLI11::CLI11)
 file(RELATIVE_PATH data_from_program
   ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/step5)
@@ -36,3 +36,4 @@ endif()
 add_subdirectory(adapters)
 add_subdirectory(converter)
 add_subdirectory(package)
+add_subdirectory(resume)

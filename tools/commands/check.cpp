@@ -1,5 +1,6 @@
 #include "conformance/check.hpp"
 
+#include "conformance/backends.hpp"
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
@@ -8,6 +9,7 @@
 #include "tools/cli/reports.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
+#include "tools/resume/checking.hpp"
 
 namespace step5::commands {
 namespace {
@@ -20,6 +22,8 @@ struct CheckArguments {
   std::string profile;
   std::string weights;
   std::string draft;
+  std::string resume;
+  std::string backend = "cpu";
   bool list_weights = false;
   bool no_gaps = false;
   bool fail_fast = false;
@@ -59,6 +63,42 @@ ExitStatus list_weights(const std::vector<NeededWeight>& weights) {
   return exit_passed;
 }
 
+/// The replay takes an InputError for a fault of the trace. So what only this back end refuses must
+/// not be one, or the verdict would depend on the back end.
+Evaluator evaluator_named(const std::string& name) {
+  const Backend backend = backend_named(name);
+  if (backend < Backend::cuda) return make_evaluator(backend);
+  return [device = make_evaluator(backend), name](const Op& op, const Inputs& inputs) {
+    try {
+      return device(op, inputs);
+    } catch (const InputError& error) {
+      make_evaluator(Backend::cpu)(op, inputs);
+      throw EnvironmentError("--backend {} cannot replay this trace, and cpu can: {}", name,
+                             error.what());
+    }
+  };
+}
+
+/// A trace of sampled rows has every key, and few of the values that the keys were made from.
+void warn_of_long_gaps(const Trace& trace) {
+  constexpr Index long_gap = 2048;
+  const auto rows_of = [&](TapId id) {
+    return trace.find(id) != nullptr ? std::ssize(trace.find(id)->positions()) : 0;
+  };
+  for (const auto& [id, tap] : trace.taps()) {
+    if (id.tap != Tap::k_rope || id.layer == 0) continue;
+    const Index lacking = rows_of(id) - std::max({rows_of({id.layer, Tap::k_proj}),
+                                                  rows_of({id.layer, Tap::attn_norm}),
+                                                  rows_of({id.layer - 1, Tap::out})});
+    if (lacking < long_gap) continue;
+    warn(
+        fmt::format("{} rows of {} lack their inputs, so the model will be run over them; "
+                    "--no-gaps leaves such rows out",
+                    lacking, tap.name()));
+    return;
+  }
+}
+
 Report check_with_progress(const Model& model, const Trace& trace, CheckOptions settings) {
   StatusLine progress;
   settings.on_tap = std::ref(progress);
@@ -88,8 +128,8 @@ Shard take_shard(CheckArguments& options) {
   if (options.shard == "auto" && options.report.json.find(mark) == std::string::npos) {
     throw InputError("--shard auto needs --json with {} in the file's name", mark);
   }
-  for (std::string* path :
-       {&options.report.json, &options.report.junit, &options.report.html, &options.weights}) {
+  for (std::string* path : {&options.report.json, &options.report.junit, &options.report.html,
+                            &options.weights, &options.resume}) {
     if (const auto at = path->find(mark); at != path->npos)
       path->replace(at, mark.size(), std::to_string(shard.index));
   }
@@ -116,8 +156,13 @@ ExitStatus run(CheckArguments options) {
     draft.emplace(options.draft);
   }
 
-  const ExitStatus status = outputs.deliver(check_with_progress(model, trace, settings));
+  settings.evaluator = evaluator_named(options.backend);
+  const resume::Checking checking(options.resume, model, trace, settings);
+  if (settings.fills_gaps) warn_of_long_gaps(trace);
+
+  const ExitStatus status = outputs.deliver(check_with_progress(model, trace, checking.options()));
   if (draft) write_draft(model, trace, settings, *draft, options.draft);
+  checking.remove_progress();
   // A launcher stops every rank when one of them fails, so the verdict is left to `merge`.
   return options.shard == "auto" ? exit_passed : status;
 }
@@ -145,6 +190,10 @@ Action check(Command& command) {
                "Print the tensors that the check needs, and stop");
   command.add("--shard", o->shard, "Judge one share of the layers, for `merge`: I/N, or auto")
       .value("SHARE");
+  command.add("--resume", o->resume, "Keep finished layers here, and go on from those that are")
+      .value("DIR");
+  command.add("--backend", o->backend, "Where to try for exact: scalar, cpu (default) or cuda")
+      .value("NAME");
   command.flag("--no-gaps", o->no_gaps, "Judge only rows whose inputs are in the trace");
   command.flag("--fail-fast", o->fail_fast, "Stop at the first tap that is wrong");
   command.flag("--drift", o->drift,

@@ -1,10 +1,11 @@
 #include "conformance/backends.hpp"
 #include "fixtures/fixtures.hpp"
-#include "golden/recorder.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "tools/cli/lists.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
+#include "tools/resume/recording.hpp"
 
 namespace step5::commands {
 namespace {
@@ -15,6 +16,7 @@ struct RecordArguments {
   std::optional<Index> random_tokens;
   std::string out;
   std::string digest;
+  std::string resume;
   std::string backend = "cpu";
   bool emulate = false;
   std::optional<Index> prefill;
@@ -56,13 +58,16 @@ ExitStatus run(RecordArguments options) {
 
   refuse_to_overwrite(options.out, options.tokens);
   refuse_to_overwrite(options.digest, options.tokens);
-  Recorder recorder(model.config, tokens, options.selection, options.out);
+  resume::Recording recording(model, tokens, options.selection, options.out, options.resume);
   std::optional<AtomicFile> digest_file;  // opened now, so that a bad path costs no run
   if (!options.digest.empty()) digest_file.emplace(options.digest);
   const std::vector<Index> passes =
       prefill_then_decode(count, options.prefill.value_or(count), options.chunk.value_or(count));
-  Digest digest =
-      recorder.finish(make_engine(backend, model)->run_whole(tokens, passes, &recorder));
+  const std::unique_ptr<Engine> engine = make_engine(backend, model);
+  Digest digest = [&] {
+    StatusLine progress;
+    return recording.run(*engine, passes, std::ref(progress));
+  }();
 
   if (digest_file) {
     digest.provenance = {{"step5", STEP5_VERSION},
@@ -73,6 +78,7 @@ ExitStatus run(RecordArguments options) {
                          {"prefill", std::to_string(options.prefill.value_or(count))}};
     digest_file->commit(to_text(digest));
   }
+  recording.remove_progress();
   fmt::print("logits_hash = {}\n", digest.logits_hash);
   return exit_passed;
 }
@@ -88,6 +94,8 @@ Action record(Command& command) {
   command.add("--random-tokens", o->random_tokens, 1, INT64_MAX, "Draw ids from the model's seed");
   command.add("--out", o->out, "The trace to write").value("TRACE");
   command.add("--digest", o->digest, "Write a hash for each tap").value("FILE");
+  command.add("--resume", o->resume, "Keep finished layers here, and go on from those that are")
+      .value("DIR");
   command.add("--backend", o->backend, "scalar, cpu (default) or cuda").value("NAME");
   command.flag("--emulate-dot16", o->emulate, "With cuda: leave the tensor cores unused");
   command.add("--prefill", o->prefill, 0, INT64_MAX,

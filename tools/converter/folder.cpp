@@ -14,7 +14,7 @@ namespace step5::converter {
 
 namespace fs = std::filesystem;
 
-OutputFolder::OutputFolder(Path path) : path_(std::move(path)) {
+OutputFolder::OutputFolder(Path path, std::string_view work) : path_(std::move(path)) {
   std::error_code error;
   created_ = fs::create_directories(path_, error);
   if (error == std::errc::no_space_on_device) {
@@ -27,8 +27,8 @@ OutputFolder::OutputFolder(Path path) : path_(std::move(path)) {
   }
   // Some network file systems have no locks, which is no reason to refuse.
   if (::flock(descriptor_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw InputError("{}: another conversion is running there, expected one at a time",
-                     path_.string());
+    throw InputError("{}: another {} is running there, expected one at a time", path_.string(),
+                     work);
   }
 }
 

@@ -10,8 +10,8 @@ namespace step5::converter {
 /// Holds a lock, so that two conversions never share a folder.
 class OutputFolder {
  public:
-  /// Creates the folder if need be.
-  explicit OutputFolder(Path path);
+  /// Creates the folder if need be. `work` names what is done there, for messages.
+  explicit OutputFolder(Path path, std::string_view work = "conversion");
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
   /// Removes a folder that it created and that is still empty.

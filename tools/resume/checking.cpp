@@ -1,0 +1,103 @@
+#include "tools/resume/checking.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <cstdlib>
+
+#include "conformance/replay/checker.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
+#include "tools/resume/terms.hpp"
+
+namespace step5::resume {
+namespace {
+
+using Forms = std::vector<CauseFinder::Memory::Form>;
+
+OrderedJson forms_json(const Forms& forms) {
+  OrderedJson list = OrderedJson::array();
+  for (const auto& [fault, variant] : forms) {
+    list.push_back({{"fault", fault->id}, {"form", variant - fault->variants.data()}});
+  }
+  return list;
+}
+
+Forms forms_in(const JsonField& list) {
+  Forms forms;
+  for (Index i = 0; i < list.list_size(); ++i) {
+    const Fault& fault = fault_named(list[i]["fault"].string());
+    const Index form = list[i]["form"].integer(0, std::ssize(fault.variants) - 1);
+    forms.emplace_back(&fault, &fault.variants[form]);
+  }
+  return forms;
+}
+
+OrderedJson state_of(const CheckProgress& progress) {
+  // A shard's report carries the trials already.
+  Report report = progress.report;
+  report.part = {.trials = progress.trials};
+  // It has null for all of these, which the other reports tell apart.
+  OrderedJson non_finite = OrderedJson::object();
+  for (const TapResult& tap : report.taps) {
+    if (!std::isfinite(tap.relative_error))
+      non_finite[tap.tap] = std::to_string(tap.relative_error);
+  }
+  return {{"next", progress.next},
+          {"saw_non_finite", progress.saw_non_finite},
+          {"named", forms_json(progress.causes.named)},
+          {"established", forms_json(progress.causes.established)},
+          {"searches_across_gaps", progress.causes.searches_across_gaps},
+          {"non_finite_errors", non_finite},
+          {"report", OrderedJson::parse(json_report(report, Verdict::conformant))}};
+}
+
+CheckProgress check_progress_in(const JsonField& state, const std::string& origin) {
+  Report report = parse_json_report(state["report"].value().dump(), origin);
+  if (!report.part) state["report"].fail("a report with its trials");
+  const JsonField non_finite = state["non_finite_errors"];
+  for (TapResult& tap : report.taps) {
+    if (!non_finite.has(tap.tap)) continue;
+    tap.relative_error = std::strtod(non_finite[tap.tap].string().c_str(), nullptr);
+  }
+  return {.next = state["next"].integer(0, INT64_MAX),
+          .report = report,
+          .trials = report.part->trials,
+          .causes = {forms_in(state["named"]), forms_in(state["established"]),
+                     state["searches_across_gaps"].integer(0, INT32_MAX)},
+          .saw_non_finite = state["saw_non_finite"].boolean()};
+}
+
+Terms terms_of(const Model& model, const Trace& trace, const CheckOptions& options) {
+  const Overlay* overlay = overlay_of(model);
+  const bool has_base = overlay != nullptr && overlay->base() != nullptr;
+  const Shard shard = options.shard.value_or(Shard{0, 0});
+  return {
+      {"model", model_term(has_base ? *overlay->base() : model)},
+      {"weights", files_term(overlay != nullptr ? overlay->path() : Path())},
+      {"trace", files_term(trace.path())},
+      {"profile", text_term(profile_text(options.profile))},
+      {"selection", text_term(fmt::format(
+                        "{}; {}/{}; {}; {}", fmt::join(options.layers.value_or(Positions()), ","),
+                        shard.index, shard.count, options.fills_gaps, options.fail_fast))}};
+}
+
+}  // namespace
+
+Checking::Checking(const Path& folder, const Model& model, const Trace& trace, CheckOptions options)
+    : options_(std::move(options)) {
+  if (folder.empty()) return;
+  folder_.emplace(folder, "check", terms_of(model, trace, options_));
+  options_.on_progress = [this](const CheckProgress& progress) {
+    folder_->save(state_of(progress));
+  };
+  if (!folder_->saved()) return;
+  earlier_ = std::make_shared<CheckProgress>(check_progress_in(*folder_->saved(), folder.string()));
+  options_.resumes = earlier_.get();
+  fmt::print(stderr, "Resuming after {} taps.\n", earlier_->report.taps.size());
+}
+
+void Checking::remove_progress() const {
+  if (folder_) folder_->remove();
+}
+
+}  // namespace step5::resume

@@ -1,0 +1,82 @@
+#include "tools/resume/progress.hpp"
+
+#include "golden/hash.hpp"
+#include "ref_cpu/base/error.hpp"
+
+namespace step5::resume {
+namespace {
+
+constexpr const char* progress_format = "step5-progress";
+constexpr int progress_version = 1;
+
+/// Starts the name of every file that is ours to remove.
+constexpr std::string_view own_prefix = "step5-progress.";
+
+bool is_own(const Path& file) { return file.filename().string().starts_with(own_prefix); }
+
+}  // namespace
+
+ProgressFolder::ProgressFolder(const Path& path, const std::string& command, Terms terms)
+    : folder_(path, command), terms_(std::move(terms)), journal_(file("json")) {
+  terms_.insert(terms_.begin(),
+                {{"command", command}, {"arithmetic", std::to_string(arithmetic_version)}});
+  if (std::filesystem::exists(journal_)) {
+    read();
+    return;
+  }
+  remove_files_but({});  // of a run that finished no layer, or was killed while it cleared up
+  folder_.require_empty();
+}
+
+void ProgressFolder::read() {
+  saved_ = parse_json_object(read_file(journal_), journal_.string());
+  const JsonField top(saved_, journal_.string());
+  if (top["format"].string() != progress_format) top["format"].fail(progress_format);
+  if (top["version"].value() != progress_version) {
+    top["version"].fail(fmt::format("{}; a later step5 may have written it", progress_version));
+  }
+  for (const auto& [name, value] : terms_) {
+    if (top["terms"][name].string() == value) continue;
+    throw InputError(
+        "{}: holds the progress of a run that differs in its {}, expected the same; remove the "
+        "folder to start again",
+        folder_.path().string(), name);
+  }
+}
+
+std::optional<JsonField> ProgressFolder::saved() const {
+  if (saved_.is_null()) return std::nullopt;
+  return JsonField(saved_, journal_.string())["state"];
+}
+
+Path ProgressFolder::file(const std::string& name) const {
+  return folder_.path() / (std::string(own_prefix) + name);
+}
+
+void ProgressFolder::save(const OrderedJson& state, const std::set<Path>& kept) const {
+  OrderedJson terms;
+  for (const auto& [name, value] : terms_) terms[name] = value;
+  folder_.sync();  // the files, before the state that names them
+  folder_.write(journal_.filename(), to_text({{"format", progress_format},
+                                              {"version", progress_version},
+                                              {"terms", terms},
+                                              {"state", state}}));
+  std::set<Path> remaining = kept;
+  remaining.insert(journal_);
+  remove_files_but(remaining);
+}
+
+void ProgressFolder::remove() const {
+  folder_.remove(journal_.filename());
+  remove_files_but({});
+  std::error_code holds_other_files;
+  std::filesystem::remove(folder_.path(), holds_other_files);
+}
+
+void ProgressFolder::remove_files_but(const std::set<Path>& kept) const {
+  for (const auto& entry : std::filesystem::directory_iterator(folder_.path())) {
+    if (is_own(entry.path()) && !kept.contains(entry.path())) std::filesystem::remove(entry.path());
+  }
+}
+
+}  // namespace step5::resume

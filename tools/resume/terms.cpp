@@ -1,0 +1,61 @@
+#include "tools/resume/terms.hpp"
+
+#include "ref_cpu/base/error.hpp"
+#include "tools/converter/checksum.hpp"
+
+namespace step5::resume {
+namespace {
+
+using converter::Checksum;
+
+/// Those that the tensors' shapes do not show.
+std::string settings_text(const Config& c) {
+  std::string text = fmt::format("{} {} {} {} {} {} {} {} {}", c.eps, c.heads.groups, c.window,
+                                 c.indexer.heads.groups, c.indexer.rope_span, c.indexer.region,
+                                 c.indexer.topk, c.slots, c.routed_scale);
+  for (const LayerConfig& layer : c.layers) {
+    text += fmt::format("; {} {} {} {}", layer.rope.span, layer.rope.theta, layer.swiglu_limit,
+                        layer.shared_limit);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string model_term(const Model& model) {
+  Checksum checksum;
+  checksum.add(settings_text(model.config));
+  for (const TensorSpec& spec : model.tensors) {
+    checksum.add(spec.name + " " + spec.describe());
+    try {
+      for (const Index row : {Index{0}, spec.rows() / 2, spec.rows() - 1}) {
+        checksum.add(model.source->read(spec, row, 1).bytes());
+      }
+    } catch (const InputError&) {
+      checksum.add("absent");  // a check of some layers needs only their shards
+    }
+  }
+  model.source->release_pages();
+  return checksum.hex();
+}
+
+std::string files_term(const Path& path) {
+  Checksum checksum;
+  for (const Path& name : path.empty() ? std::vector<Path>() : safetensors_in(path)) {
+    const MappedFile file(name);
+    for (auto rest = file.bytes(); !rest.empty(); file.release_pages()) {
+      const auto piece = rest.first(std::min(std::ssize(rest), converter::piece_bytes));
+      checksum.add(piece);
+      rest = rest.subspan(piece.size());
+    }
+  }
+  return checksum.hex();
+}
+
+std::string text_term(const std::string& text) {
+  Checksum checksum;
+  checksum.add(text);
+  return checksum.hex();
+}
+
+}  // namespace step5::resume

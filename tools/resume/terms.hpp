@@ -1,0 +1,17 @@
+// Short hashes that tell one run's inputs from another's.
+#pragma once
+
+#include "ref_cpu/checkpoint/model.hpp"
+
+namespace step5::resume {
+
+/// Covers the config, and the first, middle and last row of each tensor. The model's name and the
+/// division into shards do not count, so a folder may move or be fetched again.
+std::string model_term(const Model& model);
+
+/// Covers every byte of a safetensors file, or of a folder's. An empty path stands for none.
+std::string files_term(const Path& path);
+
+std::string text_term(const std::string& text);
+
+}  // namespace step5::resume
