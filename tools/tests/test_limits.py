@@ -1,0 +1,225 @@
+"""Past a limit, input is refused by name, with little memory. docs/limits.md lists the limits."""
+
+import json
+import resource
+import struct
+
+import numpy as np
+import pytest
+from conftest import ROOT
+
+MEMORY_CAP = 10**9
+CHECK = ("check", "--model", "synth:mini")
+TOKENS = {"dtype": "I32", "shape": [1], "data_offsets": [0, 4]}
+
+
+def cap():
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))  # no measure of speed: it ends a hang
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """Each thread reserves address space, which would make the cap depend on the machine."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def refusal(step5):
+    return lambda *args, **options: step5.refusal(*args, preexec_fn=cap, **options)
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="input.json"):
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    def write(header, data_bytes=4, name="input.safetensors"):
+        """The data are zeros, and take no room on the disk."""
+        text = (header if isinstance(header, str) else json.dumps(header)).encode()
+        with (tmp_path / name).open("wb") as out:
+            out.write(struct.pack("<Q", len(text)) + text)
+            out.truncate(8 + len(text) + data_bytes)
+        return tmp_path / name
+
+    return write
+
+
+def many_keys(count, value):
+    return "{" + ",".join(f'"{key}":{value}' for key in range(count)) + "}"
+
+
+def tokenizer_with(**changes):
+    return json.loads((ROOT / "fixtures/text/synthetic.tokenizer.json").read_text()) | changes
+
+
+def splitting_by(*patterns):
+    steps = [{"type": "Split", "behavior": "Isolated", "pattern": {"Regex": p}} for p in patterns]
+    sequence = {"type": "Sequence", "pretokenizers": [*steps, {"type": "ByteLevel"}]}
+    return tokenizer_with(pre_tokenizer=sequence)
+
+
+def parse_request(properties, definitions, output=""):
+    parameters = {"properties": properties, "$defs": definitions}
+    return json.dumps({"tools": [{"name": "f", "parameters": parameters}], "output": output})
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ("record", "--model", "synth:mini", "--tokens", "/dev/zero", "--out", "unused"),
+        ("merge", "/dev/zero"),
+        ("frame", "-"),
+    ],
+)
+def test_a_file_without_end(refusal, args, tmp_path):
+    with open("/dev/zero") as zeros:
+        assert "expected at most 268435456 bytes" in refusal(*args, stdin=zeros, cwd=tmp_path)
+
+
+def test_a_line_without_end(refusal):
+    message = refusal("parse", "--jsonl", "/dev/zero")
+    assert "line 1 is too long, expected at most 134217728 bytes" in message
+
+
+@pytest.mark.parametrize("length", [4095, 4096, 4097, 8192])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_line_is_whole_wherever_its_parts_end(step5, length, end):
+    thought = "a" * (length - len('{"output": ""}'))
+    line = json.dumps({"output": thought})
+    answers = step5("parse", "--jsonl", input=f"{line}\n\n{line}{end}").stdout.splitlines()
+    assert [json.loads(answer)["reasoning"] for answer in answers] == [thought, thought]
+
+
+def test_header_size(refusal, tensors):
+    path = tensors("{", data_bytes=100_000_000)
+    with path.open("r+b") as out:
+        out.write(struct.pack("<Q", 100_000_001))
+    assert "header of 100000001 bytes, expected at most 100000000" in refusal(*CHECK, path)
+
+
+def test_tensor_count(refusal, tensors, file, tmp_path):
+    path = tensors(many_keys(2**20 + 1, '{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'))
+    assert "at most 1048576 tensors" in refusal(*CHECK, path)
+    file((ROOT / "fixtures/configs/mini.json").read_text(), "config.json")
+    file('{"weight_map":' + many_keys(2**20 + 1, '"a"') + "}", "model.safetensors.index.json")
+    assert "at most 1048576 tensors" in refusal("inspect", tmp_path)
+
+
+def test_json_values(refusal, file):
+    path = file('{"a":[' + "0," * 10**7 + "0]}")
+    assert "at most 10000000 values" in refusal("diff", path, path)
+    assert "at most 10000000 values" in refusal("frame", path)
+
+
+def test_json_depth(refusal, file):
+    path = file('{"a":' * 10**6)
+    assert "nested at most 64 deep" in refusal("diff", path, path)
+    assert "nested over 256 deep" in refusal("frame", path)
+
+
+def test_punctuation_in_a_string_is_not_counted(step5):
+    thought = '\\"{:,' * (2**20 + 1)
+    answer = step5("parse", "--jsonl", input=json.dumps({"output": thought})).stdout
+    assert json.loads(answer)["reasoning"] == thought
+
+
+def test_axes(refusal, tensors, tmp_path):
+    assert "at most 64 axes" in refusal(*CHECK, tensors({"tokens": TOKENS | {"shape": [1] * 65}}))
+    header = f"{{'descr': '<i4', 'fortran_order': True, 'shape': {(1,) * 65}}}".encode()
+    path = tmp_path / "tokens.npy"
+    path.write_bytes(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + bytes(4))
+    record = ("record", "--model", "synth:mini", "--tokens", path, "--out", tmp_path / "unused")
+    assert "at most 64 axes" in refusal(*record)
+
+
+def test_elements(refusal, tensors):
+    path = tensors({"tokens": TOKENS | {"shape": [2**24, 2**24, 2]}})
+    assert "shape[2] is 2, expected an integer from 0 to 1" in refusal(*CHECK, path)
+
+
+def test_tokens_and_rows(refusal, tensors, tmp_path):
+    many = 2**27
+    path = tensors({"tokens": {"dtype": "U8", "shape": [many], "data_offsets": [0, many]}}, many)
+    assert "at most 16777216 entries" in refusal(*CHECK, path)
+    rows = {"dtype": "F8_E4M3", "shape": [many, 1], "data_offsets": [4, 4 + many]}
+    path = tensors({"tokens": TOKENS, "embed": rows}, 4 + many)
+    assert "at most 16777216 rows" in refusal("diff", path, path)
+    np.save(tmp_path / "tokens.npy", np.zeros(2**24 + 1, np.uint8))
+    record = ("record", "--model", "synth:mini", "--tokens", "tokens.npy", "--out", "unused")
+    assert "at most 16777216 tokens" in refusal(*record, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("hidden_size=262145", "expected an integer from 1 to 262144"),
+        ("num_hidden_layers=4097", "expected an integer from 1 to 4096"),
+        ("hidden_size=262144", "hidden_size times the widest projection is 33789313024"),
+        ("moe_intermediate_size=262144:moe_num_experts=65:moe_top_k=65", "moe_top_k times"),
+        (
+            "num_attention_heads=128:num_attention_groups=128:sparse_indexer_num_heads=128:topk=262144",
+            "times topk",
+        ),
+    ],
+)
+def test_config_dimensions(refusal, settings, message, tmp_path):
+    record = ("record", "--random-tokens", 1, "--out", tmp_path / "unused")
+    assert message in refusal(*record, "--model", f"synth:mini:{settings}")
+
+
+def test_config_keys(refusal, file):
+    assert "has 10001 keys, expected at most 10000" in refusal("inspect", file(many_keys(10001, 0)))
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "message"),
+    [
+        (splitting_by(*["x"] * 64), "at most 64 steps"),
+        (splitting_by("(a|aa)+$"), "match limit exceeded"),
+        (tokenizer_with(added_tokens=[{"id": 5000, "content": "a" * 4097}]), "at most 4096 bytes"),
+        (tokenizer_with(added_tokens=[{"id": 2**22, "content": "a"}]), "from 0 to 4194303"),
+    ],
+)
+def test_tokenizers(refusal, file, tokenizer, message):
+    line = json.dumps({"text": "a" * 60 + "!"})
+    assert message in refusal("tokenize", "--tokenizer", file(tokenizer), "--jsonl", input=line)
+
+
+def test_tangled_schemas(step5, refusal):
+    count = 4000
+    chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(count)}
+    chain[str(count)] = {"type": "integer"}
+    call = "</think><tool_call><function=f><parameter=0>7</parameter></function></tool_call>"
+    one = parse_request({"0": {"$ref": "#/$defs/0"}}, chain, call)
+    reply = json.loads(step5("parse", "--jsonl", input=one).stdout)
+    assert reply["tool_calls"][0]["arguments"] == {"0": 7}
+    wide = {"all": {"anyOf": [{}] * count}}
+    every = parse_request({str(i): {"$ref": "#/$defs/all"} for i in range(count)}, wide)
+    assert "too tangled" in refusal("parse", "--jsonl", input=every)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({"tensor": "*" * 65}, "at most 64 placeholders and stars"),
+        ({"tensor": "*a" * 30 + "b"}, "matches nothing"),  # 10^17 ways not to
+        ({"shape": [1] * 65}, "at most 64 axes"),
+        ({"transpose": list(range(65))}, "at most 64 axes"),
+        ({"shape": [2**31 - 1] * 3 + [-1]}, "at most 281474976710656 elements"),
+        ({"to": ["embed"] * 65}, "at most 64 taps"),
+        ({"to": "layers.3.region_scores"}, "at most 16777216 rows"),
+    ],
+)
+def test_import_maps(refusal, file, tensors, rule, message, tmp_path):
+    empty = {"dtype": "F32", "shape": [2**40, 2, 0], "data_offsets": [4, 4]}
+    dump = tensors({"ids": TOKENS, "a" * 60: empty})
+    rules = {"tokens": {"tensor": "ids"}, "taps": [{"to": "embed", "tensor": "a*"} | rule]}
+    options = ("--model", "synth:mini", "--map", file(rules), "--out", tmp_path / "unused")
+    assert message in refusal("import", *options, dump)
