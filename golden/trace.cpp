@@ -9,12 +9,18 @@
 namespace step5 {
 namespace {
 
-std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<TapId>& taps) {
+/// Each search reads the names of all taps, so a trace of many strangers gets only a few.
+constexpr std::size_t spelling_hints = 100;
+
+std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<TapId>& taps,
+                                bool with_hint) {
+  std::string warning = fmt::format("{} is not a tap{} and was not checked", stored.origin(),
+                                    stored.id ? " of this model (is it another model's?)" : "");
+  if (!with_hint) return warning;
   std::vector<std::string> names(taps.size());
   std::ranges::transform(taps, names.begin(), &TapId::name);
-  return fmt::format("{} is not a tap{} and was not checked; the nearest valid name is {}",
-                     stored.origin(), stored.id ? " of this model (is it another model's?)" : "",
-                     nearest_spelling(stored.tensor->spec.name, names));
+  return warning + "; the nearest valid name is " +
+         nearest_spelling(stored.tensor->spec.name, names);
 }
 
 }  // namespace
@@ -31,6 +37,7 @@ void TraceTap::add(const TraceTensor& stored) {
   }
   const TapLayout layout = layout_of(stored, config_, tokens_);
   name_ = spec.name;
+  const Index earlier = std::ssize(positions_);
 
   for (Index i = 0; i < std::ssize(layout.positions); ++i) {
     const Index position = layout.positions[i];
@@ -38,13 +45,47 @@ void TraceTap::add(const TraceTensor& stored) {
     const StoredRow row{stored.tensor->data + i * layout.width * size_of(spec.type), spec.type,
                         layout.width, stored.plain_region_ids};
     check_row(stored, row, position);
-    if (!rows_.emplace(position, row).second) {
+    if (!insert(position, row)) {
       throw InputError("{} has position {} a second time, expected each tap and position once",
                        stored.origin(), position);
     }
     positions_.push_back(position);
   }
-  std::ranges::sort(positions_);
+  // A port may write a file for each token, so only the rows that are out of order are moved.
+  const auto added = positions_.begin() + earlier;
+  if (added == positions_.end()) return;
+  std::sort(added, positions_.end());
+  std::inplace_merge(std::lower_bound(positions_.begin(), added, *added), added, positions_.end());
+}
+
+bool TraceTap::insert(Index position, const StoredRow& row) {
+  const auto next = runs_.upper_bound(position);
+  if (next != runs_.begin()) {
+    auto& [start, run] = *std::prev(next);
+    if (position < start + run.rows) return false;
+    const StoredRow& first = run.first;
+    if (position == start + run.rows && row.type == first.type && row.width == first.width &&
+        row.plain_region_ids == first.plain_region_ids &&
+        row.data == first.data + run.rows * row.width * size_of(row.type)) {
+      ++run.rows;
+      return true;
+    }
+  }
+  runs_.emplace_hint(next, position, Run{row, 1});
+  return true;
+}
+
+TraceTap::StoredRow TraceTap::row_at(Index position) const {
+  const auto next = runs_.upper_bound(position);
+  if (next != runs_.begin()) {
+    const auto& [start, run] = *std::prev(next);
+    StoredRow row = run.first;
+    if (position < start + run.rows) {
+      row.data += (position - start) * row.width * size_of(row.type);
+      return row;
+    }
+  }
+  throw std::out_of_range("no such row");
 }
 
 void TraceTap::check_row(const TraceTensor& stored, const StoredRow& row, Index position) const {
@@ -53,7 +94,7 @@ void TraceTap::check_row(const TraceTensor& stored, const StoredRow& row, Index 
     throw InputError("{} has {} scores for each group, expected {} at position {}", stored.origin(),
                      row.width / config_.heads.groups, position / config_.indexer.region, position);
   }
-  if (id_.tap == Tap::regions && !row.plain_region_ids && rows_.empty()) {
+  if (id_.tap == Tap::regions && !row.plain_region_ids && runs_.empty()) {
     const Index largest = std::ranges::max(read_ids(row));
     if (largest < 0 || largest > region_id_mask) return;
     throw InputError(
@@ -103,7 +144,7 @@ void TraceTap::read_regions(const StoredRow& row, Index position, std::span<floa
 Rows TraceTap::read(const Positions& positions) const {
   Rows rows(positions, width_);
   for (Index i = 0; i < rows.size(); ++i) {
-    const StoredRow& row = rows_.at(positions[i]);
+    const StoredRow row = row_at(positions[i]);
     if (id_.tap == Tap::region_scores) {
       read_scores(row, positions[i], rows[i]);
     } else if (id_.tap == Tap::regions) {
@@ -123,7 +164,7 @@ Trace::Trace(const Path& path, const Config& config)
   const std::vector<TapId> valid = taps_of(config);
   for (const TraceTensor& stored : files_.tensors()) {
     if (!stored.id || !std::ranges::binary_search(valid, *stored.id)) {
-      warnings_.push_back(unknown_tap_warning(stored, valid));
+      warnings_.push_back(unknown_tap_warning(stored, valid, warnings_.size() < spelling_hints));
     } else if (stored.tensor->spec.elements() > 0) {
       taps_.try_emplace(*stored.id, config, *stored.id, std::ssize(tokens_))
           .first->second.add(stored);

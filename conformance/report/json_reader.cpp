@@ -1,5 +1,6 @@
 #include "conformance/report/report.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/limits.hpp"
 
 namespace step5 {
 namespace {
@@ -12,7 +13,7 @@ auto each_of(const JsonField& list, Read read) {
   return items;
 }
 
-Index count_in(const JsonField& field) { return field.integer(0, INT64_MAX); }
+Index count_in(const JsonField& field) { return field.integer(0, limits::reported_count); }
 std::string text_in(const JsonField& field) { return field.string(); }
 
 /// Null stands for a number that is not finite.
@@ -84,9 +85,13 @@ TapResult result_in(const JsonField& json, Index layers) {
 }
 
 FaultTrial trial_in(const JsonField& json) {
-  return {fault_in(json["fault"]),      each_of(json["add"], kind_in),
-          count_in(json["tries"]),      json["ruled_out"].boolean(),
-          json["behind_gap"].boolean(), json["lacks_weight"].boolean()};
+  return {fault_in(json["fault"]),
+          each_of(json["add"], kind_in),
+          count_in(json["tries"]),
+          json["ruled_out"].boolean(),
+          json["behind_gap"].boolean(),
+          json["lacks_weight"].boolean(),
+          json.has("too_costly") && json["too_costly"].boolean()};
 }
 
 WeightError weight_error_in(const JsonField& json) {

@@ -20,6 +20,7 @@ class UncheckedWeights : public WeightSource {
     inner_->require(spec);
     return inner_->read(spec, first_row, rows);
   }
+  void release_pages() const override { inner_->release_pages(); }
 
  private:
   std::shared_ptr<const WeightSource> inner_;
@@ -27,7 +28,8 @@ class UncheckedWeights : public WeightSource {
 
 /// Explains a missing file, where a conversion is the reason.
 void refuse_unfinished(const Path& folder, const std::string& file) {
-  if (fs::exists(folder / file) || !fs::exists(folder / journal_file_name)) return;
+  std::error_code told_on_opening;
+  if (fs::exists(folder / file, told_on_opening) || !fs::exists(folder / journal_file_name)) return;
   throw InputError(
       "{}: is partly converted, expected a whole checkpoint; run `step5 convert` again",
       folder.string());
