@@ -95,6 +95,7 @@ class DeviceEngine : public Engine {
     if (whole_run() != nullptr) caches_.clear();
     if (plan_.weights == Residence::one_layer) {
       ops_.unload();
+      model().source->release_pages();
       // Pinning would read the experts that no token uses.
       if (layer >= 0 && layer < layers_) stream_experts(layer, layer + 1, Transfer::staged);
     }

@@ -2,7 +2,7 @@
 
 #include <typeinfo>
 
-#include "fixtures/synthetic.hpp"
+#include "fixtures/described.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
 
@@ -105,10 +105,12 @@ void require_sound_block_scales(const MatrixLayout& layout, Index matrix) {
   if (is_nan(decode_e4m3(largest))) layout.weight.read(first_row, layout.outputs);
 }
 
-// A subclass of SyntheticWeights may read something else.
+// Another subclass of SyntheticWeights may read something else.
 bool is_drawn(const MatrixLayout& layout) {
   const WeightSource& source = *layout.weight.source;
-  return typeid(source) == typeid(SyntheticWeights) && layout.planes.size() == 1 &&
+  const bool generated =
+      typeid(source) == typeid(SyntheticWeights) || typeid(source) == typeid(DescribedWeights);
+  return generated && layout.planes.size() == 1 &&
          layout.planes[0].pitch == layout.planes[0].row_bytes;
 }
 

@@ -2,6 +2,7 @@
 #include "fixtures/fixtures.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "tools/cli/device_options.hpp"
 #include "tools/cli/lists.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
@@ -23,6 +24,7 @@ struct RecordArguments {
   std::optional<Index> chunk;
   std::string rows;
   Selection selection;
+  DeviceOptions device;
 };
 
 std::vector<Token> choose_tokens(const RecordArguments& options, const Model& model) {
@@ -63,7 +65,7 @@ ExitStatus run(RecordArguments options) {
   if (!options.digest.empty()) digest_file.emplace(options.digest);
   const std::vector<Index> passes =
       prefill_then_decode(count, options.prefill.value_or(count), options.chunk.value_or(count));
-  const std::unique_ptr<Engine> engine = make_engine(backend, model);
+  const std::unique_ptr<Engine> engine = options.device.make_engine(backend, model);
   Digest digest = [&] {
     StatusLine progress;
     return recording.run(*engine, passes, std::ref(progress));
@@ -79,6 +81,7 @@ ExitStatus run(RecordArguments options) {
     digest_file->commit(to_text(digest));
   }
   recording.remove_progress();
+  options.device.report(*engine);
   fmt::print("logits_hash = {}\n", digest.logits_hash);
   return exit_passed;
 }
@@ -105,6 +108,7 @@ Action record(Command& command) {
   command.add("--rows", o->rows, "Positions to keep, such as 0,7,20-23").value("LIST");
   command.flag("--history", o->selection.history,
                "With --rows: keep all rows of the taps that attention looks back on");
+  o->device.declare(command);
   command.add_threads();
   return [o] { return run(*o); };
 }
