@@ -34,8 +34,6 @@ class Gpu {
 };
 
 // kernels.cpp
-std::vector<Measurement> product_kernels(Gpu& gpu);
-std::vector<Measurement> attention_kernels(Gpu& gpu);
 std::vector<Measurement> indexer_kernels(Gpu& gpu);
 
 /// Prefill and decode of the `wide` fixture, at 4,096 and at 32,768 tokens.
