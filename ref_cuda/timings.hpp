@@ -32,6 +32,9 @@ struct Ceilings {
 
 Ceilings measure_ceilings();
 
+/// A decode step's products: BF16 beside cuBLAS; NVFP4, the router and the experts without a peer.
+std::vector<Timing> time_few_row_products();
+
 /// Scores and selection, from one query to a long prefill; and selection alone.
 std::vector<Timing> time_indexer();
 constexpr const char* longest_query_work = "indexer, one query at 1M tokens";

@@ -29,7 +29,8 @@ struct Axis {
   int box;
 };
 
-CUtensorMap encode_map(const std::byte* data, std::initializer_list<Axis> axes) {
+CUtensorMap encode_map(const std::byte* data, CUtensorMapL2promotion promotion,
+                       std::initializer_list<Axis> axes) {
   constexpr int most_axes = 4;
   cuuint64_t sizes[most_axes];
   cuuint64_t strides[most_axes];
@@ -46,7 +47,7 @@ CUtensorMap encode_map(const std::byte* data, std::initializer_list<Axis> axes) 
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<std::byte*>(data), sizes, strides + 1,
       box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
       2 * box[0] == box_row_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
   return map;
 }
@@ -55,16 +56,19 @@ CUtensorMap encode_map(const std::byte* data, std::initializer_list<Axis> axes) 
 
 CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count, Index stride,
                     int row_bytes) {
-  return encode_map(first.data, {{first.pitch / 2, 2, row_bytes / 2},
-                                 {rows, first.pitch, box_rows},
-                                 {count, count > 1 ? stride : rows * first.pitch, 1}});
+  return encode_map(first.data, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    {{first.pitch / 2, 2, row_bytes / 2},
+                     {rows, first.pitch, box_rows},
+                     {count, count > 1 ? stride : rows * first.pitch, 1}});
 }
 
 CUtensorMap slab_map(Operand first, Index rows, Slabs box, Index count, Index stride) {
-  return encode_map(first.data, {{box.row_bytes / 2, 2, box.row_bytes / 2},
-                                 {rows, first.pitch, box.rows},
-                                 {first.pitch / box.row_bytes, box.row_bytes, box.count},
-                                 {count, count > 1 ? stride : rows * first.pitch, 1}});
+  // Fetching 256 bytes at a time streams a tenth slower.
+  return encode_map(first.data, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    {{box.row_bytes / 2, 2, box.row_bytes / 2},
+                     {rows, first.pitch, box.rows},
+                     {first.pitch / box.row_bytes, box.row_bytes, box.count},
+                     {count, count > 1 ? stride : rows * first.pitch, 1}});
 }
 
 }  // namespace step5::cuda::kernels

@@ -90,6 +90,28 @@ TEST_CASE("every E4M3 code is widened to its value") {
   CHECK(std::ranges::count_if(y.values(), is_nan) == 2 * inputs);
 }
 
+TEST_CASE("every NVFP4 code is widened with every scale", "[nvfp4]") {
+  constexpr Index inputs = 256;
+  constexpr Index outputs = 254 * 16;
+  const Weight plain = loose_weight("matrix", DType::bf16, {outputs, inputs});
+  const Nvfp4Tensors stored = nvfp4_tensors(plain.spec);
+  // Each row has one code among zeros, in a place that moves. Its scale is any but NaN.
+  std::vector<std::uint8_t> codes(stored.codes.bytes());
+  std::vector<std::uint8_t> scales(stored.block_scales.bytes(), encode_e4m3(1));
+  for (Index row = 0; row < outputs; ++row) {
+    const Index place = row * inputs + row / 3 % inputs;
+    codes[place / 2] = row % 16 << place % 2 * 4;
+    scales[place / nvfp4_block] = row / 16 + row / 16 / 0x7F;
+  }
+  const std::array g{0.3F};
+  QuantizedWeights source(nullptr);
+  source.put(stored.codes.name, std::as_bytes(std::span(codes)));
+  source.put(stored.block_scales.name, std::as_bytes(std::span(scales)));
+  source.put(stored.global_scales.name, std::as_bytes(std::span(g)));
+  const Rows x = drawn("x", {0}, inputs);
+  check_op(Linear{{.source = &source, .spec = plain.spec, .nvfp4 = true}}, {&x});
+}
+
 TEST_CASE("a row that is not finite spoils no other row") {
   Rows x = drawn("x", position_range(0, 20), 150);
   x[3][149] = canonical_nan();

@@ -1,141 +1,163 @@
-// Shares a product with few rows out among the multiprocessors, and sizes their rings.
+// Shares a product with few rows out among the multiprocessors, and lays out their shared memory.
 #include <algorithm>
-#include <bit>
 
 #include "ref_cuda/kernels/products/few_rows.hpp"
-#include "ref_cuda/kernels/products/strip_kernel.cuh"
+#include "ref_cuda/kernels/products/strip_block.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
 
 /// Over half a multiprocessor's memory: where two blocks fit, some get two while others get none.
-constexpr int ring_bytes = 200 << 10;
-constexpr int stage_bytes = 32 << 10;
-constexpr int schedulers = 4;
-constexpr int least_tile_outputs = 2 * a_rows;
-constexpr int most_tile_outputs = most_strips * a_rows;
-/// The widest input of FP8 experts, which a block keeps whole.
-constexpr int most_quantized_inputs = 16384;
+constexpr int ring_bytes = 160 << 10;
+/// Blocks that come in waves do share one, to hide each other's start.
+constexpr int wave_ring_bytes = 100 << 10;
+constexpr int stage_bytes = 28 << 10;
+
+template <WeightFormat format, int Outputs, int Tokens>
+__global__ void __launch_bounds__((most_strips + copying_warps) * warp_size, 1)
+    strip_kernel(const __grid_constant__ StripJob job) {
+#ifdef STEP5_HOPPER
+  using Strip = std::conditional_t<
+      format == WeightFormat::bf16, Bf16Strip<Tokens>,
+      std::conditional_t<format == WeightFormat::e4m3, Fp8Strip, Nvfp4Strip<Outputs, Tokens>>>;
+  __shared__ StageBarriers barriers;
+  admit_next_kernel();
+  StripBlock<Strip>(job, barriers).run();
+#endif
+}
+
+template <WeightFormat format, int Outputs>
+auto kernel_for(int tokens) {
+  return tokens > b_rows ? strip_kernel<format, Outputs, few_rows>
+                         : strip_kernel<format, Outputs, b_rows>;
+}
+
+auto choose_kernel(const StripJob& job, WeightFormat format) {
+  using enum WeightFormat;
+  if (format == bf16) return kernel_for<bf16, a_rows>(job.tokens);
+  if (format == e4m3) return strip_kernel<e4m3, a_rows, b_rows>;
+  return job.tile_outputs == job.strips * a_rows ? kernel_for<nvfp4, a_rows>(job.tokens)
+                                                 : kernel_for<nvfp4, a_rows / 2>(job.tokens);
+}
 
 constexpr int round_up(Index value, int unit) {
   return static_cast<int>(ceil_div(value, unit) * unit);
 }
 
-Index count_tiles(std::span<const Projection> projections, int tile_outputs) {
+int count_tiles(std::span<const Projection> projections, int tile_outputs) {
   Index tiles = 0;
-  for (const Projection& projection : projections)
+  for (const Projection& projection : projections) {
     tiles += ceil_div(projection.weights.outputs, tile_outputs);
-  return tiles;
+  }
+  return static_cast<int>(tiles);
 }
 
 /// The tile that leaves the busiest of `blocks` the least to do.
-int choose_tile_outputs(std::span<const Projection> projections, Index blocks) {
-  const bool widens = projections.front().weights.format != WeightFormat::bf16;
+int choose_tile_outputs(std::span<const Projection> projections, int tokens, Index blocks) {
+  const WeightFormat format = projections.front().weights.format;
+  const bool is_bf16 = format == WeightFormat::bf16;
+  const bool is_nvfp4 = format == WeightFormat::nvfp4;
+  const int unit = is_bf16 ? b_rows : is_nvfp4 ? warpgroup_rows : a_rows;
+  const int most = is_bf16 ? 2 * warpgroup_rows : most_strips * a_rows;
+  const int tile_overhead = is_nvfp4 ? 28 : 4;  // in outputs, as measured
   const auto cost = [&](int outputs) {
-    // Widening takes as long as the scheduler with the most strips does.
-    const int widening = widens ? 2 * round_up(outputs, schedulers * a_rows) : 0;
-    return ceil_div(count_tiles(projections, outputs), blocks) * (outputs + widening + 4);
+    return ceil_div(count_tiles(projections, outputs), blocks) * (outputs + tile_overhead);
   };
-  int best = least_tile_outputs;
-  for (int outputs = best + a_rows; outputs <= most_tile_outputs; outputs += a_rows) {
+  // Every tile reads all of x again, and with many tokens small tiles swamp the L2 cache.
+  int best = is_bf16 && tokens > b_rows ? 56 : warpgroup_rows / 2;
+  for (int outputs = round_up(best + 1, unit); outputs <= most; outputs += unit) {
     if (cost(outputs) < cost(best)) best = outputs;
   }
   return best;
 }
 
-RingLayout lay_out_ring(const StripJob& job, WeightFormat format) {
+int count_strips(WeightFormat format, int tile_outputs) {
+  return (format == WeightFormat::e4m3 ? tile_outputs : round_up(tile_outputs, warpgroup_rows)) /
+         a_rows;
+}
+
+StageLayout lay_out_stages(const StripJob& job, WeightFormat format, int ring) {
+  constexpr int least_stages = 4;
   constexpr int alignment = 8 * box_row_bytes;
-  const StretchShape shape = stretch_of(format);
+  const Stretch stretch = stretch_of(format);
   const bool is_fp8 = format == WeightFormat::e4m3;
-  const int weight_bytes = job.tile_outputs * shape.weight_bytes();
-  const int x_bytes = job.tokens * shape.inputs * 2;
-  const int kept_bytes = is_fp8 ? job.stretches * x_bytes : 0;
-  RingLayout ring{};
-  ring.stretches =
-      std::bit_floor<unsigned>(std::clamp(stage_bytes / weight_bytes, 1, job.stretches));
-  while (ring.stretches > 1 && ring.stretches * x_bytes > stage_bytes) ring.stretches /= 2;
-  ring.x = ring.stretches * weight_bytes;
-  ring.block_scales = ring.x + (is_fp8 ? 0 : ring.stretches * x_bytes);
-  ring.stage_bytes = round_up(
-      ring.block_scales + ring.stretches * job.tile_outputs * shape.scale_bytes, alignment);
-  ring.stages = std::min((ring_bytes - kept_bytes) / ring.stage_bytes, most_stages);
-  ring.quantized = ring.stages * ring.stage_bytes;
-  ring.input_scales = ring.quantized + kept_bytes;
-  return ring;
+  StageLayout layout{};
+  const int weight_bytes = job.tile_outputs * stretch.weight_bytes();
+  const int x_bytes = is_fp8 ? 0 : job.tokens * stretch.x_bytes();
+  const int scale_bytes = job.tile_outputs * stretch.scale_bytes;
+  const int kept_bytes = is_fp8 ? job.stretches * stretch.x_bytes() : 0;
+  const int bytes = weight_bytes + x_bytes + scale_bytes;
+  const int most_stretches = least(ring / (least_stages * bytes), job.stretches);
+  layout.stretches = std::max(least<int>(ceil_div(stage_bytes, bytes), most_stretches), 1);
+  layout.x = layout.stretches * weight_bytes;
+  layout.block_scales = layout.x + layout.stretches * x_bytes;
+  layout.stage_bytes = round_up(layout.block_scales + layout.stretches * scale_bytes, alignment);
+  layout.stages = std::min(ring / layout.stage_bytes, most_stages);
+  layout.quantized = layout.stages * layout.stage_bytes;
+  layout.input_scales = layout.quantized + kept_bytes;
+  return layout;
+}
+
+std::size_t shared_bytes(const StripJob& job, WeightFormat format) {
+  // The last strips of BF16 may read past the ring.
+  return job.layout.input_scales + (format == WeightFormat::e4m3 ? job.stretches * sizeof(float)
+                                                                 : warpgroup_rows * box_row_bytes);
 }
 
 void describe_operands(StripJob& job, const ProductInput& input,
                        std::span<const Projection> projections) {
   const WeightFormat format = projections.front().weights.format;
-  const StretchShape shape = stretch_of(format);
-  const int stretches = job.ring.stretches;
-  if (format != WeightFormat::e4m3)
-    job.x = slab_map(input.x, input.rows, {stretches * shape.x_slabs(), job.tokens});
+  const Stretch stretch = stretch_of(format);
+  const int stretches = job.layout.stretches;
+  job.input = input.x;
+  if (format != WeightFormat::e4m3) {
+    job.x = slab_map(input.x, input.rows, {stretches * stretch.x_slabs(), job.tokens});
+  }
   for (std::size_t i = 0; i < projections.size(); ++i) {
     const auto& [weights, y] = projections[i];
-    job.values[i] =
-        slab_map(weights.values, weights.outputs,
-                 {stretches * shape.weight_slabs, job.tile_outputs}, weights.count, weights.stride);
+    job.values[i] = slab_map(weights.values, weights.outputs,
+                             {stretches * stretch.weight_slabs, job.tile_outputs}, weights.count,
+                             weights.stride);
     if (format == WeightFormat::nvfp4) {
       job.block_scales[i] = slab_map(weights.block_scales, weights.outputs,
-                                     {stretches, job.tile_outputs, shape.scale_bytes},
+                                     {stretches, job.tile_outputs, stretch.scale_bytes},
                                      weights.count, weights.block_scale_stride);
     }
     job.targets[i] = {y, weights.scales, static_cast<int>(weights.outputs),
-                      static_cast<int>(count_tiles(projections.first(i + 1), job.tile_outputs))};
+                      count_tiles(projections.first(i + 1), job.tile_outputs)};
   }
-}
-
-template <WeightFormat format, int outputs>
-void launch_strips(const Queue& queue, const StripJob& job) {
-  auto kernel = strip_kernel<Strip<format, outputs, b_rows>>;
-  if constexpr (format != WeightFormat::e4m3) {
-    if (job.tokens > b_rows) kernel = strip_kernel<Strip<format, outputs, few_rows>>;
-  }
-  launch(queue,
-         {job.groups * job.group_blocks, (job.tile_outputs / outputs + copying_warps) * warp_size,
-          job.ring.input_scales + job.stretches * sizeof(float)},
-         kernel, job);
 }
 
 bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
                 std::span<const Projection> projections) {
-  if (!queue.hopper || input.rows == 0 ||
-      input.rows > few_rows * Index{uses.ids == nullptr ? 1 : 8} || projections.empty() ||
+  if (!queue.hopper || input.rows == 0 || projections.empty() ||
       projections.size() > most_projections)
     return false;
   const WeightFormat format = projections.front().weights.format;
   if (input.width % stretch_of(format).inputs != 0) return false;
-  if (format == WeightFormat::e4m3 && input.width > most_quantized_inputs) return false;
+  if (format == WeightFormat::e4m3 && input.width > warp_size * fp8_block) return false;
 
   const bool dense = uses.ids == nullptr;
+  const Index groups = dense ? 1 : input.rows * uses.per_input;
   StripJob job{};
-  job.input = input.x;
   job.uses = uses;
-  job.slots = dense ? nullptr : projections.front().weights.slots;
-  job.groups = dense ? 1 : input.rows * uses.per_input;
+  job.slots = projections.front().weights.slots;
   job.tokens = dense ? input.rows : 1;
   job.stretches = input.width / stretch_of(format).inputs;
-  // Many groups cannot share the multiprocessors evenly, so they come in waves of single tiles.
-  const Index group_blocks = job.groups <= few_rows
-                                 ? std::max<Index>(queue.multiprocessors / job.groups, 1)
-                                 : count_tiles(projections, most_tile_outputs);
-  job.tile_outputs = choose_tile_outputs(projections, group_blocks);
+  // Many groups cannot share the multiprocessors evenly, so they come in waves of short blocks.
+  const bool in_waves = groups > few_rows;
+  const Index blocks = std::max<Index>(queue.multiprocessors / groups, 1);
+  job.tile_outputs =
+      in_waves ? warpgroup_rows : choose_tile_outputs(projections, job.tokens, blocks);
+  job.strips = count_strips(format, job.tile_outputs);
   job.tiles = count_tiles(projections, job.tile_outputs);
-  job.block_tiles = ceil_div(job.tiles, group_blocks);
-  job.group_blocks = ceil_div(job.tiles, job.block_tiles);
-  job.ring = lay_out_ring(job, format);
+  job.group_blocks = ceil_div(job.tiles, in_waves ? 2 : ceil_div(job.tiles, blocks));
+  job.layout = lay_out_stages(job, format, in_waves ? wave_ring_bytes : ring_bytes);
   describe_operands(job, input, projections);
-
-  if (format == WeightFormat::bf16) {
-    launch_strips<WeightFormat::bf16, a_rows>(queue, job);
-  } else if (format == WeightFormat::e4m3) {
-    launch_strips<WeightFormat::e4m3, a_rows>(queue, job);
-  } else if (job.tile_outputs > least_tile_outputs) {
-    launch_strips<WeightFormat::nvfp4, a_rows>(queue, job);
-  } else {
-    launch_strips<WeightFormat::nvfp4, a_rows / 2>(queue, job);
-  }
+  launch(queue,
+         {groups * job.group_blocks, (job.strips + copying_warps) * warp_size,
+          shared_bytes(job, format)},
+         choose_kernel(job, format), job);
   return true;
 }
 
@@ -143,15 +165,15 @@ bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
 
 bool try_few_row_linear(const Queue& queue, const ProductInput& input,
                         std::span<const Projection> projections) {
-  return try_strips(queue, input, {.experts = 1, .ids = nullptr, .per_input = 1}, projections);
+  return input.rows <= few_rows &&
+         try_strips(queue, input, {.experts = 1, .ids = nullptr, .per_input = 1}, projections);
 }
 
 bool try_few_use_expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
                                std::span<const Projection> projections) {
   // Each use reads its expert anew, which costs little while few of them share one.
-  const Index count = input.rows * uses.per_input;
-  if (count > std::max<Index>(few_rows, uses.experts / 2)) return false;
-  return try_strips(queue, input, uses, projections);
+  return input.rows * uses.per_input <= std::max<Index>(few_rows, uses.experts / 2) &&
+         try_strips(queue, input, uses, projections);
 }
 
 }  // namespace step5::cuda::kernels

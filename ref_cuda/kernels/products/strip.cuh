@@ -1,157 +1,220 @@
-// One warp's part of a product with few rows: a strip of outputs, advanced a stretch of inputs at a
-// time. Weights are the As and tokens the Bs.
+// One warp's part of a product with few rows, for each format of weights. Weights are the As and
+// tokens the Bs. add() takes the chains through `count` stretches in the stage at an offset. When
+// it returns they are done with the stage before, and after finish() with all.
+//
+// Where four warps work as one, rows past the tile or the tokens give sums that nobody reads.
 #pragma once
 
-#include "ref_cpu/formats/nvfp4.hpp"
-#include "ref_cuda/kernels/hopper.cuh"
-#include "ref_cuda/kernels/products/products.hpp"
+#include "ref_cuda/kernels/products/strip_job.cuh"
 #include "ref_cuda/kernels/products/widen.cuh"
+#include "ref_cuda/kernels/wgmma.cuh"
+
+#ifdef STEP5_HOPPER
 
 namespace step5::cuda::kernels {
 
-/// A stretch is a whole number of slabs of every operand.
-struct StretchShape {
-  int inputs;
-  int weight_slabs;
-  int scale_bytes;  ///< in a row
-
-  __host__ __device__ constexpr int x_slabs() const { return inputs * 2 / box_row_bytes; }
-  __host__ __device__ constexpr int weight_bytes() const { return weight_slabs * box_row_bytes; }
-};
-
-__host__ __device__ constexpr StretchShape stretch_of(WeightFormat format) {
-  if (format == WeightFormat::nvfp4) return {nvfp4_block * chunk_bytes, 1, chunk_bytes};
-  return {fp8_block, format == WeightFormat::bf16 ? 2 : 1, 0};
+template <class Element = std::byte>
+__device__ Element* shared_at(int offset) {
+  return reinterpret_cast<Element*>(&shared_memory<std::byte>() + offset);
 }
 
-/// Where the chunk at `offset` of some slabs has landed.
-__device__ inline unsigned permuted(unsigned offset) {
-  return offset ^ (offset / box_row_bytes % 8 * chunk_bytes);
-}
-
-/// A stretch in shared memory.
-struct Stretch {
-  const std::byte* weights;       ///< from the strip's first output on
-  const std::byte* block_scales;  ///< likewise
-  int outputs;                    ///< in a slab
-  unsigned x;                     ///< a shared address
-  int tokens;                     ///< in a slab
-  float scale;                    ///< FP8 only: the weights' times the input's
-};
-
-/// With 8 outputs, half of each A is empty. That pays where widening is the limit and there are too
-/// few outputs to occupy every scheduler.
-template <WeightFormat Format, int Outputs, int Tokens>
-class Strip {
-  static constexpr int halves = Outputs / 8;
-  static constexpr int bs = Tokens / b_rows;
-  static constexpr int slices = stretch_of(Format).inputs / (2 * dot16_width);
-  static_assert(Outputs == a_rows || Format == WeightFormat::nvfp4);
-  using WeightTile = Tile<Outputs, box_row_bytes>;
-
+/// A step of wgmma follows the last sooner than one of mma.sync does, so that a few dozen chains
+/// keep up with memory.
+template <int Tokens>
+class Bf16Strip {
  public:
-  static constexpr WeightFormat format = Format;
-  static constexpr int outputs = Outputs;
+  static constexpr WeightFormat format = WeightFormat::bf16;
+  static constexpr int outputs = a_rows;
+  Sums sums[Tokens / b_rows] = {};
 
-  __device__ void add(const Stretch& stretch) {
-    if constexpr (format == WeightFormat::bf16) add_bf16(stretch);
-    if constexpr (format == WeightFormat::e4m3) add_e4m3(stretch);
-    if constexpr (format == WeightFormat::nvfp4) add_nvfp4(stretch);
-  }
+  __device__ explicit Bf16Strip(const StripJob& job)
+      : job_(job),
+        weights_(shared_at(warpgroup_id() * warpgroup_rows * box_row_bytes)),
+        x_(shared_at(job.layout.x)) {}
 
-  /// Calls take(token, output, sum) for each of this lane's sums.
-  template <class Take>
-  __device__ void for_each_sum(Take take) const {
+  __device__ void add(int stage, int count) {
+    SharedRows weights = weights_.after(stage);
+    SharedRows x = x_.after(stage);
+#pragma unroll 1
+    do {
+      begin_products(sums);
 #pragma unroll
-    for (int b = 0; b < bs; ++b) {
+      for (int slab = 0; slab < stretch_of(format).weight_slabs; ++slab) {
 #pragma unroll
-      for (int i = 0; i < 2 * halves; ++i) {
-        take(b * b_rows + Sums::b_row(i), Sums::a_row(i), sums_[b].values[i]);
+        for (int step = 0; step < box_steps; ++step) wgmma(sums, weights.step(step), x.step(step));
+        weights = weights.after(job_.tile_outputs * box_row_bytes);
+        x = x.after(job_.tokens * box_row_bytes);
       }
-    }
+      commit_products();
+    } while (--count > 0);
+    await_products<1>();
   }
+
+  __device__ void finish() { await_products<0>(sums); }
 
  private:
-  __device__ static const WeightTile& weights(const Stretch& stretch, int slab = 0) {
-    return *reinterpret_cast<const WeightTile*>(stretch.weights +
-                                                slab * stretch.outputs * box_row_bytes);
-  }
+  const StripJob& job_;
+  SharedRows weights_;
+  SharedRows x_;
+};
 
-  /// The Bs of a slice's two steps. The last token stands in for those that are missing.
-  __device__ static Fragment load_x(const Stretch& stretch, int b, int slice) {
-    const int token = least(b * b_rows + lane_id() % 8, stretch.tokens - 1);
-    const unsigned row = stretch.x + (slice / 2 * stretch.tokens + token) * box_row_bytes;
-    return load_fragment(permuted(row + lane_id() / 8 * chunk_bytes) ^ slice % 2 * 4 * chunk_bytes);
-  }
+/// One token, which the block has quantised.
+class Fp8Strip {
+ public:
+  static constexpr WeightFormat format = WeightFormat::e4m3;
+  static constexpr int outputs = a_rows;
+  Sums sums[1] = {};
+  float weight_scale = 0;  ///< of the stretch with this lane's number
 
-  __device__ void add_bf16(const Stretch& stretch) {
-    // Nothing but the chain should stand between two steps, so all loads come first.
-    Fragment as[2 * slices];
-    Fragment x[slices][bs];
+  __device__ explicit Fp8Strip(const StripJob& job) : job_(job) {}
+
+  /// Every warp with a strip takes part. Eight lanes share a scale.
+  __device__ static void quantize_input(const StripJob& job, int row) {
+    struct alignas(chunk_bytes) Step {
+      Bf16 values[dot16_width];
+    };
+    const int steps = job.stretches * stretch_steps;
+    const int threads = job.strips * warp_size;
+    for (int step = threadIdx.x; step - lane_id() < steps; step += threads) {
+      const Step x = reinterpret_cast<const Step*>(job.input.row(row))[least(step, steps - 1)];
+      float largest = 0.0F;
 #pragma unroll
-    for (int step = 0; step < 2 * slices; ++step) {
-      as[step] = weights(stretch, step / 4).load_a(0, step % 4);
-      for (int b = 0; b < bs && step % 2 == 0; ++b) x[step / 2][b] = load_x(stretch, b, step / 2);
-    }
+      for (const float value : x.values) largest = maximum(largest, fabsf(value));
+      for (int half = stretch_steps / 2; half > 0; half /= 2) {
+        largest = maximum(largest, __shfl_xor_sync(all_lanes, largest, half));
+      }
+      if (step >= steps) break;
+      const float scale = activation_scale(largest);
+      if (step % stretch_steps == 0)
+        shared_at<float>(job.layout.input_scales)[step / stretch_steps] = scale;
+      const auto four = [&, factor = 1.0F / scale](int k) {
+        const Bf16* values = x.values + k;
+        return encode_e4m3_pair(values[0] * factor, values[1] * factor) |
+               encode_e4m3_pair(values[2] * factor, values[3] * factor) << 16;
+      };
 #pragma unroll
-    for (int step = 0; step < 2 * slices; ++step) {
-      for (int b = 0; b < bs; ++b) TensorCores::mma(sums_[b], as[step], x[step / 2][b], step % 2);
+      for (int i = 0; i < 2; ++i) {
+        const auto [words] = Fragment(widen_to_fp16(four(8 * i), four(8 * i + 4)));
+        shared_at<uint4>(job.layout.quantized)[2 * step + i] = {words[0], words[2], words[1],
+                                                                words[3]};
+      }
     }
+    __syncwarp();
+    asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
   }
 
-  __device__ void add_e4m3(const Stretch& stretch) {
-    static_assert(bs == 1);
-    Sums fresh = {};
+  __device__ void add(int stage, int count) {
+    const auto* weights = shared_at<Tile<a_rows, box_row_bytes>>(stage) + warp_id();
+#pragma unroll 1
+    do {
+      const uint2* x =
+          shared_at<uint2>(job_.layout.quantized) + done_ * stretch_steps * 4 + lane_id() % 4;
+      const float scale = shared_at<float>(job_.layout.input_scales)[done_] *
+                          __shfl_sync(all_lanes, weight_scale, done_);
+      Sums fresh = {};
 #pragma unroll
-    for (int slice = 0; slice < slices; ++slice) {
-      const Fragment codes = weights(stretch).load_a(0, slice);
-      const Fragment x = load_x(stretch, 0, slice);
-      for (int half = 0; half < 2; ++half) TensorCores::mma(fresh, widen(codes, half), x, half);
-    }
-    for (int i = 0; i < 4; ++i)
-      sums_[0].values[i] = fmaf(fresh.values[i], stretch.scale, sums_[0].values[i]);
+      for (int slice = 0; slice < stretch_steps / 2; ++slice) {
+        const Fragment codes = weights->load_a(0, slice);
+        multiply(fresh, widen_to_fp16(codes.words[0], codes.words[1]), x[8 * slice]);
+        multiply(fresh, widen_to_fp16(codes.words[2], codes.words[3]), x[8 * slice + 4]);
+      }
+      for (const int i : {0, 2})
+        sums[0].values[i] = fmaf(fresh.values[i], scale, sums[0].values[i]);
+      ++done_;
+      weights += job_.strips;
+    } while (--count > 0);
   }
 
-  __device__ void add_nvfp4(const Stretch& stretch) {
-    // The four lanes of a row widen four of its scales each, in pairs, and pass them round.
+  __device__ void finish() {}
+
+ private:
+  static constexpr int stretch_steps = fp8_block / dot16_width;
+
+  /// One step, of which a lane has four neighbouring inputs.
+  __device__ static void multiply(Sums& sums, const Fp16Fragment& a, uint2 b) {
+    float(&c)[4] = sums.values;
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.x), "r"(b.y));
+  }
+
+  const StripJob& job_;
+  int done_ = 0;  // stretches
+};
+
+/// With 8 outputs half of each A is empty, which pays when there are too few outputs to keep every
+/// scheduler widening.
+template <int Outputs, int Tokens>
+class Nvfp4Strip {
+ public:
+  static constexpr WeightFormat format = WeightFormat::nvfp4;
+  static constexpr int outputs = Outputs;
+  Sums sums[Tokens / b_rows] = {};
+
+  __device__ explicit Nvfp4Strip(const StripJob& job) : job_(job), x_(shared_at(job.layout.x)) {}
+
+  __device__ void add(int stage, int count) {
+    const auto* weights = shared_at<WeightTile>(stage) + warp_id();
+    const auto* scales = shared_at<ScaleWords>(stage + job_.layout.block_scales) + warp_id();
+    SharedRows x = x_.after(stage);
+#pragma unroll 1
+    do {
+      add_stretch(*weights, *scales, x);
+      weights += job_.strips;
+      scales += job_.strips;
+    } while (--count > 0);
+  }
+
+  __device__ void finish() { await_products<0>(sums); }
+
+ private:
+  static constexpr int halves = Outputs / 8;
+  using WeightTile = Tile<Outputs, box_row_bytes>;
+  using ScaleWords = std::uint32_t[halves][warp_size];
+
+  /// Widens the weights for one slab of x while the tensor cores have those for the last.
+  __device__ void add_stretch(const WeightTile& weights, const ScaleWords& scale_codes,
+                              SharedRows& x) {
+    constexpr int slabs = stretch_of(format).x_slabs();
+    // Each of a row's four lanes widens the scales for one slab, and they pass them round.
     std::uint32_t scales[halves][2];
+    uint4 codes[halves][2 * slabs];
 #pragma unroll
     for (int half = 0; half < halves; ++half) {
-      const std::uint32_t codes = reinterpret_cast<const std::uint32_t*>(
-          stretch.block_scales)[half * warp_size + lane_id()];
-      scales[half][0] = widen_odd_bytes(__byte_perm(codes, 0, 0x1100));
-      scales[half][1] = widen_odd_bytes(__byte_perm(codes, 0, 0x3322));
+      for (int pair = 0; pair < 2; ++pair)
+        scales[half][pair] = widen_scales(scale_codes[half][lane_id()], pair);
+      for (int i = 0; i < 2; ++i) codes[half][i] = *weights.chunk(Sums::a_row(2 * half), i);
     }
-    // A lane takes bytes t and t + 4 of a step, and pairs their low codes and their high codes.
-    const unsigned own_bytes = 0x0400 + 0x0101 * (lane_id() % 4);
 #pragma unroll
-    for (int slice = 0; slice < slices; ++slice) {
-      Fragment as[2] = {};
+    for (int slab = 0; slab < slabs; ++slab) {
+      Fragment(&as)[box_steps] = as_[slab % 2];
 #pragma unroll
-      for (int half = 0; half < halves; ++half) {
-        const uint4 codes = *weights(stretch).chunk(Sums::a_row(2 * half), slice);
-        const std::uint32_t pair = __shfl_sync(all_lanes, scales[half][slice % 2], slice / 2, 4);
-        const std::uint32_t bytes[] = {__byte_perm(codes.x, codes.y, own_bytes),
-                                       __byte_perm(codes.z, codes.w, own_bytes)};
-        for (int step = 0; step < 2; ++step) {
-          as[step].words[half] = widen_nibbles<0>(bytes[step], twice(pair, step));
-          as[step].words[half + 2] = widen_nibbles<1>(bytes[step], twice(pair, step));
-        }
+      for (int i = 0; i < 2 * halves; ++i) {
+        const int half = i / 2;
+        const int pair = i % 2;
+        const uint4 both = codes[half][2 * slab + pair];
+        if (slab + 1 < slabs)
+          codes[half][2 * slab + pair + 2] =
+              *weights.chunk(Sums::a_row(2 * half), 2 * slab + pair + 2);
+        const std::uint32_t two = __shfl_sync(all_lanes, scales[half][pair], slab, 4);
+        widen_codes({both.x, both.y}, block_scale(two, 0), as[2 * pair], half);
+        widen_codes({both.z, both.w}, block_scale(two, 1), as[2 * pair + 1], half);
       }
+      begin_products(sums, as);
 #pragma unroll
-      for (int b = 0; b < bs; ++b) {
-        const Fragment x = load_x(stretch, b, slice);
-        for (int step = 0; step < 2; ++step) {
-          const std::uint32_t low = x.words[2 * step];
-          const std::uint32_t high = x.words[2 * step + 1];
-          TensorCores::mma(sums_[b], as[step],
-                           {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)}, 0);
-        }
-      }
+      for (int step = 0; step < box_steps; ++step) wgmma(sums, as[step], x.step(step));
+      commit_products();
+      await_products<1>(as_[1 - slab % 2]);
+      x = x.after(job_.tokens * box_row_bytes);
     }
   }
 
-  Sums sums_[bs] = {};
+  const StripJob& job_;
+  SharedRows x_;
+  Fragment as_[2][box_steps] = {};
 };
 
 }  // namespace step5::cuda::kernels
+
+#endif

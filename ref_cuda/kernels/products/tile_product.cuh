@@ -168,14 +168,11 @@ class TileProduct {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         const int row = first_row + Sums::a_row(2 * lower);
-        const uint4 chunk = *stage.weights.chunk(row, slice);
-        const std::uint32_t codes[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-        const auto* scales = reinterpret_cast<const std::uint32_t*>(&stage.block_scales[row]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          as[i / 2].words[i % 2 * 2 + lower] = widen_byte(
-              codes[i], lane_id() % 4, widen_scale(scales[slice / 2], slice % 2 * 2 + i / 2));
-        }
+        const uint4 codes = *stage.weights.chunk(row, slice);
+        const auto* words = reinterpret_cast<const std::uint32_t*>(&stage.block_scales[row]);
+        const std::uint32_t scales = widen_scales(words[slice / 2], slice % 2);
+        widen_codes({codes.x, codes.y}, block_scale(scales, 0), as[0], lower);
+        widen_codes({codes.z, codes.w}, block_scale(scales, 1), as[1], lower);
       }
     } else if constexpr (is_fp8) {
       const Fragment codes = stage.weights.load_a(first_row, slice);

@@ -38,6 +38,19 @@ __device__ inline std::uint32_t widen_scale(std::uint32_t scales, int byte) {
   return widen_odd_bytes(__byte_perm(scales, 0, 0x1111 * byte));
 }
 
+/// The E2M1 codes in the lowest four bits of each half, times BF16 scales. The product is exact.
+__device__ inline std::uint32_t widen_nibbles(std::uint32_t codes, std::uint32_t scales) {
+  constexpr std::uint32_t bias_gap = 0x7E807E80;  // 2^126
+  // Of the code's two copies, one gives the sign and the other the size.
+  const std::uint32_t moved = (codes & 0x000F000F) * 0x1040 & 0x81C081C0;
+  return fma_bf16_pair(fma_bf16_pair(moved, bias_gap, 0), scales, 0);
+}
+
+/// The two E2M1 codes in one byte of a word, times BF16 scales.
+__device__ inline std::uint32_t widen_byte(std::uint32_t codes, int byte, std::uint32_t scales) {
+  return widen_nibbles(__byte_perm(codes, 0, 0x4440 + byte) * 0x1001, scales);
+}
+
 /// The low or the high half of a word, in both halves. The multiplier selects it at no cost.
 __device__ inline std::uint32_t twice(std::uint32_t pair, int half) {
   std::uint32_t halves[2];
@@ -48,19 +61,44 @@ __device__ inline std::uint32_t twice(std::uint32_t pair, int half) {
   return halves[half];
 }
 
-/// The low or the high E2M1 codes of bytes 0 and 2, times BF16 scales. The product is exact.
-template <int Nibble = 0>
-__device__ inline std::uint32_t widen_nibbles(std::uint32_t codes, std::uint32_t scales) {
-  constexpr std::uint32_t bias_gap = 0x7E807E80;  // 2^126
-  // Of the code's two copies, one gives the sign and the other the size.
-  const std::uint32_t moved =
-      (codes & 0x000F000F << 4 * Nibble) * (0x1040 >> 4 * Nibble) & 0x81C081C0;
-  return fma_bf16_pair(fma_bf16_pair(moved, bias_gap, 0), scales, 0);
+/// A scale as widen_codes() needs it: in both halves, by itself and times −48.
+struct BlockScale {
+  std::uint32_t factor;
+  std::uint32_t offset;
+};
+
+/// The E4M3 scales in two neighbouring bytes of a word, as BF16.
+__device__ inline std::uint32_t widen_scales(std::uint32_t codes, int pair) {
+  return widen_odd_bytes(__byte_perm(codes, 0, pair == 0 ? 0x1100 : 0x3322));
 }
 
-/// The two E2M1 codes in one byte of a word, times BF16 scales.
-__device__ inline std::uint32_t widen_byte(std::uint32_t codes, int byte, std::uint32_t scales) {
-  return widen_nibbles(__byte_perm(codes, 0, 0x4440 + byte) * 0x1001, scales);
+__device__ inline BlockScale block_scale(std::uint32_t scales, int half) {
+  constexpr std::uint32_t minus_48 = 0xC240C240;
+  return {twice(scales, half), twice(fma_bf16_pair(scales, minus_48, 0), half)};
+}
+
+/// Each of the low four nibbles picks one of eight bytes, all under 0x80, or zero by its high bit.
+__device__ inline std::uint32_t look_up(std::uint64_t table, std::uint32_t nibbles) {
+  std::uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(bytes)
+      : "r"(static_cast<std::uint32_t>(table)), "r"(static_cast<std::uint32_t>(table >> 32)),
+        "r"(nibbles));
+  return bytes;
+}
+
+/// This lane's code · s from a step's 16 codes, for the upper or the lower rows of an A. Exact.
+__device__ inline void widen_codes(uint2 codes, BlockScale scale, Fragment& a, int lower) {
+  // With 0x42 before it, the byte 0x40 + 4v is the BF16 value 48 + v.
+  constexpr std::uint64_t positive = 0x58504C4846444240;
+  constexpr std::uint64_t negative_backwards = 0x403E3C3A38343028;
+  const std::uint32_t own = __byte_perm(codes.x, codes.y, 0x40 + 0x11 * (lane_id() % 4));
+  // threadIdx.y is zero. It makes the compiler keep the tables in registers instead of making them
+  // anew.
+  const std::uint32_t bytes =
+      look_up(positive ^ threadIdx.y, own) + look_up(negative_backwards ^ threadIdx.y, ~own);
+  a.words[lower] = fma_bf16_pair(__byte_perm(bytes, 0x42, 0x4140), scale.factor, scale.offset);
+  a.words[lower + 2] = fma_bf16_pair(__byte_perm(bytes, 0x42, 0x4342), scale.factor, scale.offset);
 }
 
 }  // namespace step5::cuda::kernels
