@@ -80,13 +80,14 @@ Evaluator evaluator_named(const std::string& name) {
 }
 
 /// A trace of sampled rows has every key, and few of the values that the keys were made from.
-void warn_of_long_gaps(const Trace& trace) {
+void warn_of_long_gaps(const Trace& trace, const std::optional<Positions>& layers) {
   constexpr Index long_gap = 2048;
   const auto rows_of = [&](TapId id) {
     return trace.find(id) != nullptr ? std::ssize(trace.find(id)->positions()) : 0;
   };
   for (const auto& [id, tap] : trace.taps()) {
     if (id.tap != Tap::k_rope || id.layer == 0) continue;
+    if (layers && !std::ranges::binary_search(*layers, id.layer)) continue;
     const Index lacking = rows_of(id) - std::max({rows_of({id.layer, Tap::k_proj}),
                                                   rows_of({id.layer, Tap::attn_norm}),
                                                   rows_of({id.layer - 1, Tap::out})});
@@ -158,7 +159,7 @@ ExitStatus run(CheckArguments options) {
 
   settings.evaluator = evaluator_named(options.backend);
   const resume::Checking checking(options.resume, model, trace, settings);
-  if (settings.fills_gaps) warn_of_long_gaps(trace);
+  if (settings.fills_gaps) warn_of_long_gaps(trace, settings.layers);
 
   const ExitStatus status = outputs.deliver(check_with_progress(model, trace, checking.options()));
   if (draft) write_draft(model, trace, settings, *draft, options.draft);

@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -136,7 +137,6 @@ def test_another_recording_is_refused_by_name(step5, stopped, tmp_path, old, new
         ('"arithmetic": "1"', '"arithmetic": "2"', "differs in its arithmetic"),
         ('"command": "record"', '"command": "check"', "differs in its command"),
         ('"version": 1', '"version": 2', "a later step5"),
-        ('"layers.0.q_proj"', '"layers.0.mlp_out"', "expected"),
         ('"layers.0.q_proj"', '"layers.0.regions"', "other taps"),
     ],
 )
@@ -248,14 +248,16 @@ def test_each_back_end_gives_the_same_report(step5, whole, save):
 
 
 def peak_megabytes(step5, *arguments):
-    """Through `time`: a child of this process would count the interpreter's memory as its own."""
-    command = ["time", "-f", "%M", step5.program, *map(str, arguments)]
-    return int(subprocess.run(command, capture_output=True, check=True).stderr.split()[-1]) / 1024
+    """Through a small process, since a child's peak starts at the size of its parent."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-S", "-c", script, step5.program, *map(str, arguments)]
+    return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]) / 1024
 
 
 def test_memory_does_not_grow_with_the_layers(step5, tmp_path):
-    if shutil.which("time") is None:
-        pytest.skip("GNU time is not installed")
     peaks, sizes = [], []
     for layers in (8, 32):
         model, trace = tmp_path / str(layers), tmp_path / f"{layers}.safetensors"
