@@ -34,6 +34,16 @@ __device__ inline Fragment load_fragment(unsigned address) {
   return f;
 }
 
+/// The same, with each 8 × 8 values transposed.
+__device__ inline Fragment load_transposed_fragment(unsigned address) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
+               : "r"(address)
+               : "memory");
+  return f;
+}
+
 /// A row's chunks are permuted by its number, so that a column of eight meets every bank once.
 template <int Rows, int RowBytes>
 class alignas(128) Tile {
@@ -60,12 +70,8 @@ class alignas(128) Tile {
 
   /// The same bytes as load_a(), with k running down the rows: two Bs of one step.
   __device__ Fragment load_b_transposed(int first_row, int column) const {
-    Fragment f;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
-                 : "r"(lane_chunk(first_row + lane_id() % 16, 2 * column + lane_id() / 16))
-                 : "memory");
-    return f;
+    return load_transposed_fragment(
+        lane_chunk(first_row + lane_id() % 16, 2 * column + lane_id() / 16));
   }
 
  private:

@@ -4,11 +4,16 @@
 namespace step5::cuda::kernels {
 namespace {
 
+bool has_release_shape(const Attention& a) {
+  return a.heads.dim == release_head_dim && a.heads.per_group() <= most_group_heads &&
+         (a.regions == nullptr || a.region_bits == release_region_bits);
+}
+
 /// A sweep reads the whole history for a dozen queries, which pays until they list little of it.
 bool sweeps_pay(const Attention& a) {
   constexpr Index fewest_rows = 64;
   constexpr Index most_regions_for_each_listed = 32;
-  return a.region_bits == swept_region_bits && a.first_key == 0 && a.rows.count >= fewest_rows &&
+  return a.first_key == 0 && a.rows.count >= fewest_rows &&
          (a.key_count >> a.region_bits) <= a.listed * most_regions_for_each_listed;
 }
 
@@ -16,13 +21,12 @@ bool sweeps_pay(const Attention& a) {
 
 void attend(const Queue& queue, const Attention& a, Bf16* y) {
   if (a.rows.count == 0) return;
-  if (queue.hopper && a.heads.dim == release_head_dim && a.heads.per_group() <= most_group_heads) {
+  if (queue.hopper && has_release_shape(a) && a.rows.scattered == nullptr) {
     const bool few = a.rows.count * a.heads.groups < queue.multiprocessors;
-    const bool consecutive = a.rows.scattered == nullptr;
     if (few && a.segments > 0 && a.segments <= most_spread_segments)
       return attend_by_segment(queue, a, y);
-    if (!few && consecutive && a.regions == nullptr) return attend_to_windows(queue, a, y);
-    if (consecutive && a.regions != nullptr && sweeps_pay(a)) return attend_in_sweeps(queue, a, y);
+    if (!few && a.regions == nullptr) return attend_to_windows(queue, a, y);
+    if (a.regions != nullptr && sweeps_pay(a)) return attend_in_sweeps(queue, a, y);
   }
   attend_generally(queue, a, y);
 }

@@ -8,20 +8,21 @@ namespace step5::cuda::kernels {
 /// Any shape, on any card.
 void attend_generally(const Queue& queue, const Attention& attention, Bf16* y);
 
-// The others need Hopper, heads of the release's size, and no more of them in a group than this.
+// The others need Hopper, consecutive queries, heads and regions of the release's size, and no more
+// heads in a group than the release has.
 
 constexpr int release_head_dim = 192;
+constexpr int release_region_bits = 3;
 constexpr int most_group_heads = 16;
 
 /// For a few queries.
 void attend_by_segment(const Queue& queue, const Attention& attention, Bf16* y);
-constexpr int most_spread_segments = 36;
+constexpr int most_spread_segments = 33;
 
-/// For the windows of consecutive queries.
+/// For windows.
 void attend_to_windows(const Queue& queue, const Attention& attention, Bf16* y);
 
-/// For the lists of many consecutive queries, in a history that starts at position 0.
+/// For the lists of many queries, in a history that starts at position 0.
 void attend_in_sweeps(const Queue& queue, const Attention& attention, Bf16* y);
-constexpr int swept_region_bits = 3;
 
 }  // namespace step5::cuda::kernels

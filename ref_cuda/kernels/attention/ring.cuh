@@ -38,6 +38,11 @@ class Turnstile {
     if (lane_id() == 0) freed_[stage(turn)].arrive();
   }
 
+  __device__ void release(unsigned first, unsigned end) {
+    __syncwarp();
+    if (lane_id() < end - first) freed_[stage(first + lane_id())].arrive();
+  }
+
  private:
   Barrier filled_[Stages];
   Barrier freed_[Stages];

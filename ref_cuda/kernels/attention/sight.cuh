@@ -11,6 +11,13 @@ __device__ inline SlotRange window_slots(Index position, Index window) {
   return {position < window ? 0 : end - static_cast<int>(window), end};
 }
 
+/// The slots end at the first −1, or at the first token after the query. This is where they end
+/// at the latest because of the list's region at `place`.
+__device__ inline int end_at(int place, int region, int region_size, int position) {
+  const int seen = region < 0 ? 0 : max(position + 1 - region * region_size, 0);
+  return seen < region_size ? place * region_size + seen : INT_MAX;
+}
+
 /// What the heads of one group of one query see.
 class Sight {
  public:
@@ -24,21 +31,12 @@ class Sight {
   /// The whole warp must make this call.
   __device__ SlotRange slots() const {
     if (a_.regions == nullptr) return window_slots(a_.rows[row_], a_.window);
-    // The slots end at the first −1, or at the first token after the query.
-    constexpr int in_flight = 17;  // so that the release's 513 regions take one trip to memory
-    const int tokens = static_cast<int>(a_.rows[row_]) + 1;
+    const int position = static_cast<int>(a_.rows[row_]);
     const int size = 1 << a_.region_bits;
-    const int listed = static_cast<int>(a_.listed);
-    int end = listed * size;
-#pragma unroll 1
-    for (int first = 0; first < listed; first += in_flight * warp_size) {
-#pragma unroll
-      for (int turn = 0; turn < in_flight; ++turn) {
-        const int i = least(first + turn * warp_size + lane_id(), listed - 1);
-        const int region = list()[i];
-        const int seen = region < 0 ? 0 : max(tokens - region * size, 0);
-        if (seen < size) end = min(end, i * size + seen);
-      }
+    int end = static_cast<int>(a_.listed) * size;
+#pragma unroll 8
+    for (int place = lane_id(); place < static_cast<int>(a_.listed); place += warp_size) {
+      end = min(end, end_at(place, list()[place], size, position));
     }
     return {0, __reduce_min_sync(all_lanes, end)};
   }

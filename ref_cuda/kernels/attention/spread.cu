@@ -1,11 +1,11 @@
 // Attention for a few queries, on Hopper, where only latency counts. A block does one segment of
 // one group of one query, with all its loads in flight at once. Up to eight such blocks form a
-// cluster and merge their sums among themselves. More leave that to a second kernel.
+// cluster, and share the merging of their sums. More leave that to a second kernel.
 #include <cooperative_groups.h>
 
 #include "ref_cuda/kernels/attention/result.cuh"
 #include "ref_cuda/kernels/attention/sight.cuh"
-#include "ref_cuda/kernels/hopper.cuh"
+#include "ref_cuda/kernels/cluster.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -15,10 +15,10 @@ constexpr int warps = segment_steps;
 constexpr int threads = warps * warp_size;
 constexpr int largest_cluster = 8;
 
-/// One segment's sums.
+/// One head's sums for one segment. Its size keeps neighbours apart in the banks.
 struct alignas(32) Partial {
-  float2 top_and_total[a_rows];                       ///< the total is zero if no slot is visible
-  float weighted[a_rows][release_head_dim + b_rows];  ///< padded against bank conflicts
+  float2 weighted[release_head_dim / 2];
+  float2 top_and_total;  ///< the total is zero if no slot is visible
 };
 
 struct Plan {
@@ -34,44 +34,54 @@ struct Layout {
     struct {
       float4 e[segment_size / b_rows][warp_size];
       uint4 weights[segment_steps][warp_size];
-      Partial partial;
     } later;
   };
   SlotTile values[head_tiles];
-  Tile<2 * a_rows, tile_dims * sizeof(Bf16)> queries[head_tiles];  // a turn's worth of rows
+  Tile<a_rows, tile_dims * sizeof(Bf16)> queries[head_tiles];
   alignas(16) float tops[a_rows][warps];
+  alignas(16) int ends[warps];
+};
+
+struct ClusterLayout : Layout {
+  /// Of every segment, for the heads that this block merges.
+  Partial received[a_rows + largest_cluster - 1];
 };
 
 #ifdef STEP5_HOPPER
 
 /// Most warps then take this many dimensions of the values, and the last one takes Σe.
 constexpr int warp_dims = 32;
+constexpr int most_listed = most_spread_segments * segment_size / release_region;
 
-/// A warp merges `Pairs` × 64 dimensions of one head. Its lanes find the factors of all merges at
-/// once, since the running maximum does not depend on the order in which it is taken.
-template <int MostSegments, int Pairs, class PartialOf>
-__device__ void merge_head(PartialOf partial_of, int segments, int head, int first_dim, float gate,
-                           Bf16* y) {
+/// L2 stays coherent, so this may come before the kernels that write there have ended.
+__device__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// A warp merges `Tiles` tiles of one head. Its lanes find the factors of all merges at once, since
+/// the running maximum does not depend on the order in which it is taken.
+template <int MostSegments, int Tiles>
+__device__ void merge_head(const Partial* partials, int segments, int first_tile, float gate,
+                           Bf16* head) {
   constexpr int rounds = (MostSegments + warp_size - 1) / warp_size;
-  float2 own[rounds];
+  const int first_pair = first_tile * warp_size + lane_id();
+  float2 own[rounds] = {};
 #pragma unroll
   for (int round = 0; round < rounds; ++round) {
     const int segment = round * warp_size + lane_id();
-    own[round] = segment < segments ? partial_of(segment)->top_and_total[head] : float2{};
+    if (segment < segments) own[round] = partials[segment].top_and_total;
   }
-  float2 added[MostSegments][Pairs];
+  float2 added[MostSegments][Tiles] = {};
 #pragma unroll
-  for (int segment = 0; segment < MostSegments; ++segment) {
-    const float* row = partial_of(least(segment, segments - 1))->weighted[head] + first_dim;
-#pragma unroll
-    for (int pair = 0; pair < Pairs; ++pair) {
-      added[segment][pair] = reinterpret_cast<const float2*>(row)[pair * warp_size + lane_id()];
-    }
+  for (int n = 0; n < MostSegments * Tiles; ++n) {
+    const float2* pair = &partials[n / Tiles].weighted[first_pair] + n % Tiles * warp_size;
+    if (n / Tiles < segments) added[n / Tiles][n % Tiles] = *pair;
   }
 
+  const float factor = gate_head(1.0F, gate);
   float top = -infinity();
   float total = 0.0F;
-  float2 weighted[Pairs] = {};
+  float weighted[2 * Tiles] = {};
 #pragma unroll
   for (int round = 0; round < rounds; ++round) {
     const int count = least(warp_size, MostSegments - round * warp_size);
@@ -87,42 +97,96 @@ __device__ void merge_head(PartialOf partial_of, int segments, int head, int fir
     if (own[round].y == 0.0F) mine = {1.0F, -0.0F};
 #pragma unroll
     for (int lane = 0; lane < count; ++lane) {
-      const int segment = round * warp_size + lane;
-      const Blend merge = {__shfl_sync(all_lanes, mine.running_factor, lane),
+      const Blend blend = {__shfl_sync(all_lanes, mine.running_factor, lane),
                            __shfl_sync(all_lanes, mine.segment_factor, lane)};
-      total = merge(total, __shfl_sync(all_lanes, own[round].y, lane));
+      total = blend(total, __shfl_sync(all_lanes, own[round].y, lane));
 #pragma unroll
-      for (int pair = 0; pair < Pairs; ++pair) {
-        const float2 sum = segment < segments ? added[segment][pair] : float2{};
-        weighted[pair] = {merge(weighted[pair].x, sum.x), merge(weighted[pair].y, sum.y)};
+      for (int tile = 0; tile < Tiles; ++tile) {
+        const float2 pair = added[round * warp_size + lane][tile];
+        weighted[2 * tile] = blend(weighted[2 * tile], pair.x);
+        weighted[2 * tile + 1] = blend(weighted[2 * tile + 1], pair.y);
       }
     }
   }
+  divide(weighted, total);
 #pragma unroll
-  for (int pair = 0; pair < Pairs; ++pair) {
-    reinterpret_cast<std::uint32_t*>(y + first_dim)[pair * warp_size + lane_id()] =
-        gated_pair(weighted[pair].x / total, weighted[pair].y / total, gate);
+  for (int tile = 0; tile < Tiles; ++tile) {
+    reinterpret_cast<std::uint32_t*>(head)[first_pair + tile * warp_size] =
+        gated_pair(weighted[2 * tile], weighted[2 * tile + 1], factor);
   }
 }
 
-/// L2 stays coherent, so a window may be asked for before the newest key has been written.
-__device__ void prefetch_window(const Attention& a, Index row, int group, int nth_segment) {
-  if (a.regions != nullptr || a.rows.scattered != nullptr) return;
-  const SlotRange slots = window_slots(a.rows.first + row, a.window);
-  const int slot = (slots.first_segment() + nth_segment) * segment_size + threadIdx.x / 2;
-  if (!slots.contains(slot)) return;
-  const Operand source = threadIdx.x % 2 == 0 ? a.keys : a.values;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                   source.row((slot - a.first_key) * a.heads.groups + group)),
-               "n"(release_head_dim * sizeof(Bf16)));
+/// One thread's share of a segment's loads: the same chunk of each tile, for half a region.
+class Loader {
+ public:
+  static constexpr int rows = segment_size * SlotTile::row_chunks / threads;
+
+  __device__ static int first_slot() { return threadIdx.x / SlotTile::row_chunks * rows; }
+  __device__ static int column() { return threadIdx.x % SlotTile::row_chunks; }
+
+  /// `key` is in this thread's first slot.
+  __device__ Loader(const Attention& a, int group, int key, SlotRange visible)
+      : step_(static_cast<int>(a.heads.groups) * row_bytes),
+        offset_(Index{key - static_cast<int>(a.first_key)} * step_ +
+                (group * row_bytes + column() * chunk_bytes)),
+        visible_(visible) {}
+
+  /// Like prefetch(), a whole row for each thread.
+  __device__ void prefetch_rows(const Attention& a) const {
+    const int row = column() % rows;
+    if (!visible_.contains(first_slot() + row)) return;
+    const std::byte* from =
+        (column() < rows ? a.keys : a.values).data + offset_ + row * step_ - column() * chunk_bytes;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "n"(row_bytes));
+  }
+
+  __device__ void request(SlotTile (&tiles)[head_tiles], Operand source) const {
+#pragma unroll
+    for (int n = 0; n < rows * head_tiles; ++n) {
+      const int row = n / head_tiles;
+      copy_chunk_async(tiles[n % head_tiles].chunk(first_slot() + row, column()),
+                       source.data + offset_ + row * step_ + n % head_tiles * SlotTile::row_bytes,
+                       visible_.contains(first_slot() + row));
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+ private:
+  static constexpr int row_bytes = release_head_dim * sizeof(Bf16);
+
+  int step_;
+  Index offset_;
+  SlotRange visible_;
+};
+
+__device__ void request_queries(Layout& shared, const std::byte* first, int group_heads) {
+  const int head = threadIdx.x / SlotTile::row_chunks;
+  if (head < a_rows) {
+#pragma unroll
+    for (int tile = 0; tile < head_tiles; ++tile) {
+      copy_chunk_async(
+          shared.queries[tile].chunk(head, Loader::column()),
+          first + (head * head_tiles + tile) * SlotTile::row_bytes + Loader::column() * chunk_bytes,
+          head < group_heads);
+    }
+  }
+  asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-template <class AnyTile, class RowOf>
-__device__ void request(AnyTile (&tiles)[head_tiles], Operand source, RowOf row_of) {
-  const TileFiller<AnyTile, threads> filler(source, row_of);
+/// Sight::slots(), by the whole block.
+__device__ int end_of_slots(Layout& shared, const int* list, int listed, int position) {
+  int end = listed * release_region;
 #pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) filler.fill(tiles[tile], tile);
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  for (int first = 0; first < most_listed; first += threads) {
+    const int place = least<int>(first + threadIdx.x, listed - 1);
+    end = min(end, end_at(place, list[place], release_region, position));
+  }
+  end = __reduce_min_sync(all_lanes, end);
+  if (lane_id() == 0) shared.ends[warp_id()] = end;
+  __syncthreads();
+#pragma unroll
+  for (const int other : shared.ends) end = min(end, other);
+  return end;
 }
 
 /// Waits for all threads' requests but the latest `Pending`.
@@ -182,7 +246,9 @@ __device__ float2 find_weights(Layout& shared, SlotRange visible, float scale) {
   return {top[0], top[1]};
 }
 
-__device__ void add_up_weights(const Layout& shared, float2 top, bool empty, Partial& partial) {
+/// `partials` are those of this lane's two heads.
+__device__ void add_up_weights(const Layout& shared, float2 top, bool empty,
+                               Partial* const (&partials)[2]) {
   float total[2] = {};
 #pragma unroll
   for (const auto& lanes : shared.later.e) {
@@ -195,12 +261,12 @@ __device__ void add_up_weights(const Layout& shared, float2 top, bool empty, Par
     const float own_top = head == 0 ? top.x : top.y;
     const float sum =
         spoiled_by(own_top, fold_head(total[head], [](float a, float b) { return a + b; }));
-    if (lane_id() % 4 == 0)
-      partial.top_and_total[Sums::a_row(2 * head)] = {own_top, empty ? 0.0F : sum};
+    if (lane_id() % 4 == 0) partials[head]->top_and_total = {own_top, empty ? 0.0F : sum};
   }
 }
 
-__device__ void weigh_values(const Layout& shared, bool empty, Partial& partial) {
+/// Slots that are not visible have a weight and a value of zero.
+__device__ void weigh_values(const Layout& shared, Partial* const (&partials)[2]) {
   const int first_dim = warp_id() * warp_dims;
   Sums sums[warp_dims / b_rows] = {};
 #pragma unroll
@@ -217,59 +283,87 @@ __device__ void weigh_values(const Layout& shared, bool empty, Partial& partial)
   }
 #pragma unroll
   for (int n = 0; n < 2 * warp_dims / b_rows; ++n) {
-    const int i = n % 2 * 2;
-    float* pair = &partial.weighted[Sums::a_row(i)][first_dim + n / 2 * b_rows + Sums::b_row(i)];
-    *reinterpret_cast<float2*>(pair) =
-        empty ? float2{} : float2{sums[n / 2].values[i], sums[n / 2].values[i + 1]};
+    const float* pair = &sums[n / 2].values[n % 2 * 2];
+    partials[n % 2]->weighted[(first_dim + Sums::b_row(0)) / 2 + n / 2 * b_rows / 2] = {pair[0],
+                                                                                        pair[1]};
+  }
+}
+
+/// Starts all loads of the block's segment, which is its query's `nth`. Gives the visible slots.
+template <bool Listed>
+__device__ SlotRange request_segment(const Attention& a, int row, int group, int nth,
+                                     Index first_head, int group_heads, Layout& shared) {
+  const int position = static_cast<int>(a.rows.first) + row;
+  const std::byte* queries = a.queries.row(first_head);
+  const auto request = [&](const Loader& loader) {
+    loader.request(shared.keys, a.keys);
+    loader.request(shared.values, a.values);
+  };
+  if constexpr (Listed) {
+    const int* list = Sight(a, row, group).list();
+    const int listed = static_cast<int>(a.listed);
+    const int slot = nth * segment_size + Loader::first_slot();
+    prefetch(list + least<int>(threadIdx.x * ceil_div(most_listed, threads), listed - 1));
+    await_inputs();
+    const int region = list[least(slot / release_region, listed - 1)];
+    request_queries(shared, queries, group_heads);
+    const SlotRange visible =
+        SlotRange{0, end_of_slots(shared, list, listed, position)}.within(nth);
+    request(Loader(a, group, region * release_region + slot % release_region, visible));
+    return visible;
+  } else {
+    const SlotRange slots = window_slots(position, a.window);
+    const int segment = slots.first_segment() + nth;
+    const Loader loader(a, group, segment * segment_size + Loader::first_slot(),
+                        slots.within(segment));
+    loader.prefetch_rows(a);
+    await_inputs();
+    request_queries(shared, queries, group_heads);
+    request(loader);
+    return slots.within(segment);
   }
 }
 
 #endif
 
-template <bool Clustered>
+/// `partials` is [rows, groups, 16 heads, segments].
+template <bool Listed, bool Clustered>
 __global__ void __launch_bounds__(threads)
     segment_kernel(const __grid_constant__ Attention a, Plan plan, Partial* partials, Bf16* y) {
 #ifdef STEP5_HOPPER
+  admit_next_kernel();
   Layout& shared = shared_memory<Layout>();
   const int nth = blockIdx.x % plan.segments;
-  const int group = blockIdx.x / plan.segments % plan.groups;
-  const int row = blockIdx.x / plan.segments / plan.groups;
-  const Index first_head = first_head_of(a, row, group, plan.group_heads);
-  admit_next_kernel();
-  prefetch_window(a, row, group, nth);
-  await_inputs();
+  const int row_and_group = blockIdx.x / plan.segments;
+  const Index first_head = Index{row_and_group} * plan.group_heads;
+  // A cluster's blocks take turns at the heads.
+  Partial* received = shared_memory<ClusterLayout>().received;
+  const auto partial_of = [&](int head) {
+    if (!Clustered) return partials + (Index{row_and_group} * a_rows + head) * plan.segments + nth;
+    return cooperative_groups::this_cluster().map_shared_rank(
+        received + head / plan.segments * plan.segments + nth, head % plan.segments);
+  };
+  Partial* const own[2] = {partial_of(Sums::a_row(0)), partial_of(Sums::a_row(2))};
+  if (Clustered) sync_cluster();  // all have started
 
-  request(shared.queries, a.queries,
-          [&](int i) { return i < plan.group_heads ? first_head + i : -1; });
-  const Sight sight(a, row, group);
-  const SlotRange slots = sight.slots();
-  const int segment = slots.first_segment() + nth;
-  const auto row_of = [&](int i) { return sight.row_in(segment * segment_size + i, slots); };
-  request(shared.keys, a.keys, row_of);
-  request(shared.values, a.values, row_of);
-  const int merged_head = warp_id() * plan.segments + nth;
-  float gate = Clustered
-                   ? gate_factor(a.gates, first_head + least(merged_head, plan.group_heads - 1))
-                   : 0.0F;
-
-  const SlotRange visible = slots.within(segment);
+  const SlotRange visible =
+      request_segment<Listed>(a, row_and_group / plan.groups, row_and_group % plan.groups, nth,
+                              first_head, plan.group_heads, shared);
+  const int merged = warp_id() * plan.segments + nth;
+  float gate =
+      Clustered ? gate_of(a.gates, first_head + least(merged, plan.group_heads - 1)) : 0.0F;
   const float2 top = find_weights(shared, visible, plan.scale);
   await_requests<0>();
-  Partial& partial = Clustered ? shared.later.partial : partials[blockIdx.x];
-  if (warp_id() == warps - 1) add_up_weights(shared, top, visible.none(), partial);
-  if (warp_id() < release_head_dim / warp_dims) weigh_values(shared, visible.none(), partial);
+  if (warp_id() == warps - 1) add_up_weights(shared, top, visible.none(), own);
+  if (warp_id() < release_head_dim / warp_dims) weigh_values(shared, own);
 
   if constexpr (Clustered) {
-    const auto cluster = cooperative_groups::this_cluster();
-    cluster.sync();
-    const auto partial_of = [&](int rank) { return cluster.map_shared_rank(&partial, rank); };
-    for (int head = merged_head; head < plan.group_heads; head += warps * plan.segments) {
-      if (head != merged_head) gate = gate_factor(a.gates, first_head + head);
-      merge_head<largest_cluster, head_tiles>(partial_of, plan.segments, head, 0, gate,
+    sync_cluster();
+    for (int head = merged; head < plan.group_heads; head += warps * plan.segments) {
+      if (head != merged) gate = gate_of(a.gates, first_head + head);
+      merge_head<largest_cluster, head_tiles>(received + head - nth, plan.segments, 0, gate,
                                               y + (first_head + head) * release_head_dim);
     }
-    // No block's memory may go while another reads it. Nothing needs to be made visible.
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   }
 #endif
 }
@@ -279,11 +373,12 @@ __global__ void __launch_bounds__(warp_size)
     merge_kernel(const Partial* partials, Plan plan, const Bf16* gates, Bf16* y) {
 #ifdef STEP5_HOPPER
   const int head = blockIdx.x / head_tiles;
-  const Partial* first = partials + Index{head / plan.group_heads} * plan.segments;
+  const Partial* first =
+      partials + Index{head / plan.group_heads * a_rows + head % plan.group_heads} * plan.segments;
+  if (gates != nullptr) prefetch(gates + head);
   begin_kernel();
-  merge_head<most_spread_segments, 1>([&](int segment) { return first + segment; }, plan.segments,
-                                      head % plan.group_heads, blockIdx.x % head_tiles * tile_dims,
-                                      gate_factor(gates, head), y + Index{head} * release_head_dim);
+  merge_head<most_spread_segments, 1>(first, plan.segments, blockIdx.x % head_tiles,
+                                      gate_of(gates, head), y + Index{head} * release_head_dim);
 #endif
 }
 
@@ -293,14 +388,14 @@ void attend_by_segment(const Queue& queue, const Attention& a, Bf16* y) {
   const Plan plan{static_cast<int>(a.segments), static_cast<int>(a.heads.groups),
                   static_cast<int>(a.heads.per_group()), attention_scale(a.heads.dim)};
   const Index blocks = a.rows.count * a.heads.groups * a.segments;
-  if (a.segments <= largest_cluster) {
-    launch(queue, {blocks, threads, sizeof(Layout), plan.segments}, segment_kernel<true>, a, plan,
-           nullptr, y);
-    return;
+  if (a.regions == nullptr && a.segments <= largest_cluster) {
+    return launch(queue, {blocks, threads, sizeof(ClusterLayout), plan.segments},
+                  segment_kernel<false, true>, a, plan, nullptr, y);
   }
-  const auto partials = queue.scratch<Partial>(blocks);
-  launch(queue, {blocks, threads, sizeof(Layout)}, segment_kernel<false>, a, plan, partials.get(),
-         y);
+  const auto partials = queue.scratch<Partial>(blocks * a_rows);
+  launch(queue, {blocks, threads, sizeof(Layout)},
+         a.regions != nullptr ? segment_kernel<true, false> : segment_kernel<false, false>, a, plan,
+         partials.get(), y);
   launch(queue, {a.rows.count * a.heads.count * head_tiles, warp_size}, merge_kernel,
          partials.get(), plan, a.gates, y);
 }

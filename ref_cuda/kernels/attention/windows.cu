@@ -122,7 +122,6 @@ __device__ void add_all_values(Layout& shared, unsigned turn, SegmentSoftmax& so
   };
 #pragma unroll
   for (int tile = 0; tile < head_tiles; ++tile) shared.tile_turns.await(turn + tile);
-  pin(softmax.weights);
   start(0);
 #pragma unroll
   for (int tile = 0; tile < head_tiles; ++tile) {
@@ -152,9 +151,26 @@ __device__ void add_visible_values(Layout& shared, unsigned turn, const SegmentS
   }
 }
 
+/// Only the warpgroup that holds this takes exps. Left to themselves, both would want the tensor
+/// cores at the same time, and then both the ordinary ones.
+struct Baton {
+  __device__ void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(warpgroups * warpgroup_threads)
+                 : "memory");
+  }
+  __device__ void hand_over() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(warpgroups * warpgroup_threads)
+                 : "memory");
+  }
+
+  int warpgroup;
+};
+
 __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf16* y) {
   const int query = __shfl_sync(all_lanes, warp_id(), 0);
   const int warpgroup = query / warpgroup_warps;
+  const Baton baton{warpgroup};
+  if (warpgroup == 1) baton.hand_over();
   unsigned turn = 0;
   for (int round = 0; Job::number(round) < plan.jobs; ++round) {
     const Job job(a, plan, round);
@@ -164,7 +180,7 @@ __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf
                               job.slots(a, warpgroup * warpgroup_warps).end};
     const Index row = least<Index>(job.first_row + query, a.rows.count - 1);
     const Index first_head = first_head_of(a, row, job.group, plan.group_heads);
-    const HeadGates gates(a.gates, first_head, plan.group_heads);
+    const HeadWriter writer(a.gates, first_head, plan.group_heads, y);
     RunningTotals running;
     DimSums weighted[head_tiles] = {};
     shared.query_turns.await(round);
@@ -174,6 +190,11 @@ __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf
       multiply_keys(shared, turn, warpgroup, dots);
       if (segment + 1 == slots.end_segment()) shared.query_turns.release(round);
       const SlotRange visible = own.within(segment);
+      baton.take();
+      pin(dots);
+      SegmentSoftmax softmax(dots, visible, plan.scale);
+      pin(softmax.weights);
+      baton.hand_over();
       if (visible.none()) {
         for (int tile = head_tiles; tile < 2 * head_tiles; ++tile) {
           shared.tile_turns.await(turn + tile);
@@ -181,7 +202,6 @@ __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf
         }
         continue;
       }
-      SegmentSoftmax softmax(dots, visible, plan.scale);
       const Factors factors = running.add(softmax);
       if (common.within(segment).all()) {
         add_all_values(shared, turn + head_tiles, softmax, factors, weighted);
@@ -190,12 +210,11 @@ __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf
       }
     }
     if (job.first_row + query >= a.rows.count) continue;
-#pragma unroll
-    for (int tile = 0; tile < head_tiles; ++tile) {
-      store_heads(weighted[tile], running.total, gates.factors, plan.group_heads,
-                  y + first_head * release_head_dim + tile * tile_dims);
-    }
+    constexpr int per_tile = tile_dims / b_rows;
+    writer.write<head_tiles * per_tile>([&](int b) { return weighted[b / per_tile][b % per_tile]; },
+                                        running.total, 0);
   }
+  if (warpgroup == 0) baton.take();
 }
 
 #endif

@@ -1,0 +1,121 @@
+// The history's way through a block's shared memory in a sweep, and one warp's way along its list.
+#pragma once
+
+#include "ref_cuda/kernels/attention/result.cuh"
+#include "ref_cuda/kernels/attention/ring.cuh"
+#include "ref_cuda/kernels/attention/sight.cuh"
+
+namespace step5::cuda::kernels {
+
+static_assert(release_region == b_rows);
+
+/// Some chunks of a region's tokens, in the order in which ldmatrix takes them.
+template <int Chunks>
+using PackedRegion = uint4[Chunks][release_region];
+
+/// A ring of tiles, which are what passes in one turn.
+template <class Region, int TileRegions, int Stages>
+struct Passage {
+  static constexpr unsigned tile_regions = TileRegions;
+  static constexpr unsigned stages = Stages;
+  using Packed = Region;
+
+  Region regions[Stages * TileRegions];
+  Turnstile<Stages> turnstile;
+};
+
+#ifdef STEP5_HOPPER
+
+/// By one thread.
+template <class AnyPassage>
+__device__ void feed(AnyPassage& passage, const typename AnyPassage::Packed* history,
+                     unsigned turns) {
+  constexpr int bytes = sizeof *history * AnyPassage::tile_regions;
+#pragma unroll 1
+  for (unsigned turn = 0; turn < turns; ++turn) {
+    copy_bytes_async(passage.regions[passage.turnstile.stage(turn) * AnyPassage::tile_regions],
+                     history + turn * AnyPassage::tile_regions, bytes,
+                     passage.turnstile.claim(turn, bytes));
+  }
+}
+
+/// A step's slots are two regions. They are taken from the passage if both can be there at once.
+template <class AnyPassage>
+class Sweep {
+ public:
+  __device__ Sweep(AnyPassage& passage, const Sight& sight)
+      : passage_(passage),
+        list_(sight.list()),
+        slots_(__shfl_sync(all_lanes, sight.slots().end, 0)) {
+    if (slots_ > 0) look_up(0);
+  }
+
+  __device__ int slots() const { return slots_; }
+
+  /// Starts to read a segment's part of the list. Places past the end repeat the last region.
+  __device__ void look_up(int segment) {
+    listed_ = list_[least(place(segment), (slots_ - 1) / release_region)];
+  }
+
+  /// Marks the steps that are routine: they are whole, and in the same tiles as the step before.
+  __device__ void begin(int segment) {
+    const unsigned tile = listed_ / AnyPassage::tile_regions;
+    const bool moved = tile != __shfl_up_sync(all_lanes, tile, 2);
+    eventful_ = __ballot_sync(all_lanes, moved || place(segment) >= slots_ / release_region) | 3;
+  }
+
+  __device__ bool routine(int step) const { return (eventful_ & 3 << 2 * step) == 0; }
+
+  /// The first or the second of a step.
+  __device__ unsigned region(int step, int which) const {
+    return __shfl_sync(all_lanes, listed_, 2 * step + which);
+  }
+
+  /// Waits for the regions of a step that is not routine. If they are far apart, or the list does
+  /// not ascend, this is false and they must be read from device memory.
+  __device__ bool reach(int step) {
+    const unsigned first = region(step, 0) / AnyPassage::tile_regions;
+    const unsigned second = region(step, 1) / AnyPassage::tile_regions;
+    if (first < held_ || second - first >= AnyPassage::stages) [[unlikely]] {
+      eventful_ = all_lanes;
+      return false;
+    }
+    hold(first, second + 1);
+    return true;
+  }
+
+  __device__ unsigned address(unsigned region) const {
+    return shared_address(
+        passage_.regions[region % (AnyPassage::stages * AnyPassage::tile_regions)]);
+  }
+
+  /// Gives up the turns before `first`, and waits for those before `end`. In the end a warp must
+  /// give up all.
+  __device__ void hold(unsigned first, unsigned end) {
+    passage_.turnstile.release(held_, least(first, arrived_));
+#pragma unroll 1
+    for (; arrived_ < end; ++arrived_) {
+      passage_.turnstile.await(arrived_);
+      if (arrived_ < first) passage_.turnstile.release(arrived_);
+    }
+    held_ = first;
+  }
+
+ private:
+  __device__ static int place(int segment) {
+    constexpr int places = segment_size / release_region;
+    return segment * places + lane_id() % places;
+  }
+
+  AnyPassage& passage_;
+  const int* list_;
+  int slots_;
+  unsigned listed_ = 0;
+  unsigned eventful_ = 0;  ///< two bits for each step
+  unsigned held_ = 0;      ///< the first turn not given up
+  unsigned arrived_ = 0;   ///< the first not waited for
+};
+
+#endif
+
+}  // namespace step5::cuda::kernels
