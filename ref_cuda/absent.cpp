@@ -38,6 +38,8 @@ Index device_bytes_in_use() { refuse(); }
 
 Ceilings measure_ceilings() { refuse(); }
 
+std::vector<Timing> time_attention() { refuse(); }
+
 std::vector<Timing> time_indexer() { refuse(); }
 
 }  // namespace step5::cuda

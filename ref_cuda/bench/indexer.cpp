@@ -2,7 +2,7 @@
 #include "fixtures/synthetic.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/vector/cpu.hpp"
-#include "ref_cuda/bench/stopwatch.hpp"
+#include "ref_cuda/bench/drawn_tensors.hpp"
 #include "ref_cuda/engine/device.hpp"
 #include "ref_cuda/engine/device_ops.hpp"
 #include "ref_cuda/timings.hpp"
@@ -12,19 +12,6 @@ namespace {
 
 constexpr IndexerConfig timed_indexer{.heads = {16, 4, 256}, .region = 8, .topk = 512};
 constexpr Index whole_context = 1 << 20;
-
-Tensor drawn_tensor(const Stream& stream, std::string_view name, const Places& places, Index width,
-                    DType type) {
-  return {places, width, type, drawn(stream, name, type, places.size() * width)};
-}
-
-double bytes_of(const Tensor& x) { return static_cast<double>(x.rows() * x.row_bytes()); }
-
-/// The first, the middle and the last row.
-Rows some_rows_of(const Stream& stream, const Tensor& x) {
-  const Positions ends = united({x.places.first()}, {x.places.last()});
-  return download(stream, select(stream, x, united(ends, {x.places.first() + x.rows() / 2})));
-}
 
 void require_selection(const Rows& got, const IndexerConfig& indexer, const Rows& scores,
                        const std::string& work) {

@@ -1,5 +1,6 @@
 #include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/scalar/scalar.hpp"
+#include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/tests/support.hpp"
 
 namespace step5::testing {
@@ -30,7 +31,91 @@ Positions query_positions(int which) {
   return many;
 }
 
+/// What Hopper's kernels must not stumble over, each in a few of the queries or keys.
+void add_special_values(Scene& s) {
+  const auto scale = [](std::span<float> row, float factor) {
+    for (float& value : row) value = bf(value * factor);
+  };
+  const Index last = s.q.positions().back();
+  scale(s.q[0], 64);  // most e are zero
+  for (Index row = 0; row < s.values.size(); ++row) {
+    scale(s.values[row].subspan(40, 1), 0x1p-125F);  // subnormal sums and quotients
+    scale(s.values[row].subspan(100, 1), 0x1p100F);
+    s.values[row][160] = 0;
+  }
+  s.values.at(last)[0] = canonical_nan();  // masked for all but the last query
+  s.values.at(last)[1] = infinity();
+  s.keys.at(last)[s.keys.width() - 1] = infinity();
+}
+
+/// On the tensor cores alone, since emulation takes the general path.
+void check_fast_path(const Op& op, const Inputs& inputs) {
+  const Rows expected = cpu::evaluator()(op, inputs);
+  CHECK(std::ranges::count_if(expected.values(), is_finite) * 2 > std::ssize(expected.values()));
+  CHECK_THAT(difference(cuda::evaluator()(op, inputs), expected, Nans::must_match),
+             Catch::Equals(""));
+}
+
+struct FastCase {
+  const char* name;
+  Heads heads;
+  Index first;
+  Index rows;
+  Index reach;  ///< the window, or how many regions are chosen
+};
+
+void check_windows(const FastCase& c) {
+  INFO(c.name);
+  Scene s(c.heads, position_range(c.first, c.first + c.rows));
+  add_special_values(s);
+  const Positions seen =
+      position_range(std::max<Index>(c.first - c.reach + 1, 0), c.first + c.rows);
+  const Rows keys = s.keys.select(seen);
+  const Rows values = s.values.select(seen);
+  check_fast_path(SlidingAttention{c.heads, c.reach}, {&s.q, &keys, &values});
+}
+
+void check_lists(const FastCase& c) {
+  INFO(c.name);
+  Scene s(c.heads, position_range(c.first, c.first + c.rows));
+  add_special_values(s);
+  const IndexerConfig indexer{.heads = c.heads, .region = 8, .topk = c.reach};
+  Rows regions = random_selection(indexer, s.q.positions());
+  // The selector makes none of these, but an op's lists may be anything.
+  std::ranges::reverse(regions[0].first(c.reach));
+  if (c.rows > 4) {
+    regions[1][c.reach / 2] = -1;
+    regions[2][0] = -1;
+    std::ranges::rotate(regions[3].first(c.reach + 1), regions[3].begin() + 2);
+    const Index latest = c.first / indexer.region - 1;
+    regions[4][0] = 0;  // far from its neighbour
+    regions[4][1] = static_cast<float>(latest);
+  }
+  check_fast_path(SparseAttention{c.heads, indexer.region}, {&s.q, &s.keys, &s.values, &regions});
+}
+
 }  // namespace
+
+TEST_CASE("attention to windows matches at the release's head size") {
+  check_windows(GENERATE(FastCase{"a cluster, with an empty segment", {32, 2, 192}, 510, 3, 384},
+                         FastCase{"a cluster of one", {10, 2, 192}, 0, 5, 512},
+                         FastCase{"the largest cluster", {32, 2, 192}, 1000, 1, 2000},
+                         FastCase{"too long for a cluster", {6, 2, 192}, 1151, 2, 2000},
+                         FastCase{"many queries", {32, 2, 192}, 347, 67, 300},
+                         FastCase{"many narrow windows", {6, 2, 192}, 61, 70, 2}));
+}
+
+TEST_CASE("attention to lists matches at the release's head size") {
+  check_lists(GENERATE(FastCase{"a few queries", {32, 2, 192}, 700, 6, 40},
+                       FastCase{"the release's list", {6, 2, 192}, 4300, 1, 512},
+                       FastCase{"a sweep", {32, 2, 192}, 1400, 67, 34},
+                       FastCase{"a sweep of lists that are not full", {6, 2, 192}, 100, 70, 17}));
+}
+
+TEST_CASE("attention matches when there is more than one round of blocks", "[slow]") {
+  check_windows({"windows", {8, 4, 192}, 0, 601, 260});
+  check_lists({"two launches of a sweep", {4, 4, 192}, 1200, 1001, 20});
+}
 
 TEST_CASE("attention matches for any shape of heads and any way of filling the device") {
   const Heads heads = GENERATE(Heads{32, 2, 192}, Heads{38, 2, 21}, Heads{2, 2, 264});
