@@ -61,8 +61,9 @@ bool is_digest(const Path& path) {
   const MappedFile file(path);
   // A safetensors file starts with a 64-bit length, whose high bytes are zero.
   const auto start = file.bytes().first(std::min<std::size_t>(file.bytes().size(), 8));
-  return std::ranges::count(start, std::byte{'{'}) > 0 &&
-         std::ranges::count(start, std::byte{0}) == 0;
+  if (start.size() == 8 && start[6] == std::byte{0} && start[7] == std::byte{0}) return false;
+  return path.extension() == ".json" || (std::ranges::count(start, std::byte{'{'}) > 0 &&
+                                         std::ranges::count(start, std::byte{0}) == 0);
 }
 
 Digest digest_of(const Path& path) { return Side(path).digest; }

@@ -21,10 +21,7 @@ std::string read_hash(const JsonField& field) {
 Digest read_digest(const Path& path) {
   const Json json = parse_json_object(read_file(path), path.string());
   const JsonField top(json, path.string());
-  if (top["format"].string() != format_name) top["format"].fail(format_name);
-  if (top["version"].value() != digest_version) {
-    top["version"].fail(fmt::format("{}; a later step5 may have written it", digest_version));
-  }
+  top.require_format(format_name, digest_version);
 
   Digest digest;
   digest.tokens = top["tokens"].integer(1, INT32_MAX);

@@ -7,7 +7,9 @@
 #include "golden/import/npy.hpp"
 #include "golden/trace_files.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/mistaken_file.hpp"
 
 namespace step5 {
 namespace {
@@ -37,6 +39,22 @@ std::string as_plain_text(std::string text) {
     std::erase(text, '\0');
   }
   return text;
+}
+
+/// What a tokenizer or a server's endpoint gives, such as {"input_ids": […], "attention_mask": …}.
+std::vector<Index> parse_id_object(std::string_view text, const std::string& origin) {
+  const Json json = parse_json_object(text, origin);
+  const JsonField top(json, origin);
+  std::vector<JsonField> lists;
+  for (const char* key : {"ids", "input_ids", "tokens", "token_ids"}) {
+    if (top.has(key)) lists.push_back(top[key]);
+  }
+  if (lists.size() != 1) top.fail("exactly one of the keys ids, input_ids, tokens and token_ids");
+  const bool is_batch_of_one = lists[0].list_size() == 1 && lists[0].value()[0].is_array();
+  const JsonField list = is_batch_of_one ? lists[0][0] : lists[0];
+  std::vector<Index> ids(list.list_size());
+  for (Index i = 0; i < std::ssize(ids); ++i) ids[i] = list[i].integer(0, INT32_MAX);
+  return ids;
 }
 
 std::vector<Index> parse_text(std::string_view text, const std::string& origin) {
@@ -85,7 +103,11 @@ std::vector<Index> read_token_file(const Path& path) {
   std::string file = read_file(path);
   if (const auto bytes = std::as_bytes(std::span(file)); is_npy(bytes))
     return parse_npy(bytes, path.string());
-  return parse_text(as_plain_text(std::move(file)), path.string());
+  const std::string text = as_plain_text(std::move(file));
+  refuse_mistaken_file(text, path.string(), "token ids as JSON, text or .npy");
+  const bool is_object =
+      text.find('{') != text.npos && text.find('{') == text.find_first_not_of(" \t\r\n");
+  return (is_object ? parse_id_object : parse_text)(text, path.string());
 }
 
 }  // namespace step5

@@ -6,8 +6,8 @@
 
 namespace step5 {
 
-/// Reads token ids from a JSON list, text with commas, semicolons or white space between the ids,
-/// a one-dimensional .npy array, or the `tokens` of a trace.
+/// Reads token ids from a JSON list or an object that holds one, text with commas, semicolons or
+/// white space between the ids, a one-dimensional .npy array, or the `tokens` of a trace.
 std::vector<Index> read_token_file(const Path& path);
 
 }  // namespace step5

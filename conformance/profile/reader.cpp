@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include "conformance/profile/profile.hpp"
 #include "conformance/profile/vocabulary.hpp"
 #include "ref_cpu/base/error.hpp"
@@ -13,13 +11,10 @@ using Words = std::vector<std::string>;
 
 class ProfileReader {
  public:
-  explicit ProfileReader(std::string origin) : origin_(std::move(origin)) {}
-
   Profile read(const JsonField& top) {
-    allow_keys(top, "",
-               {"format", "version", "name", "notes", "activations", "indexer", "taps", "cache",
-                "queries", "product_inputs", "all_reduce", "accept"});
-    if (top.has("format")) one_of(top["format"], {std::string(profile_file::format_name)});
+    top.allow_keys({"format", "version", "name", "notes", "activations", "indexer", "taps", "cache",
+                    "queries", "product_inputs", "all_reduce", "accept"});
+    if (top.has("format")) top["format"].one_of({std::string(profile_file::format_name)});
     if (top.has("version")) top["version"].integer(1, profile_file::version);
     if (top.has("name")) profile_.name = printable(top["name"].string());
     if (top.has("activations")) profile_.activations = format(top["activations"], wide_types);
@@ -27,7 +22,7 @@ class ProfileReader {
       profile_.indexer = format(top["indexer"], {"e4m3", "bf16", "f16", "f32"});
     if (top.has("taps")) read_tap_types(top["taps"]);
     if (top.has("cache")) read_cache(top["cache"]);
-    if (top.has("queries")) profile_.queries = coding(top["queries"], "queries.");
+    if (top.has("queries")) profile_.queries = coding(top["queries"]);
     if (top.has("product_inputs")) read_product_inputs(top["product_inputs"]);
     if (top.has("all_reduce")) read_all_reduce(top["all_reduce"]);
     if (top.has("accept")) read_accepted(top["accept"]);
@@ -37,22 +32,8 @@ class ProfileReader {
  private:
   inline static const Words wide_types{"bf16", "f16", "f32"};
 
-  void allow_keys(const JsonField& field, std::string_view path, const Words& keys) const {
-    for (const auto& [key, ignored] : field.object().items()) {
-      if (std::ranges::count(keys, key) > 0) continue;
-      throw InputError("{}: the key {}{} is unknown; the nearest valid one is {}{}", origin_, path,
-                       printable(key), path, nearest_spelling(key, keys));
-    }
-  }
-
-  static std::string one_of(const JsonField& field, const Words& words) {
-    if (field.value().is_string() && std::ranges::count(words, field.string()) > 0)
-      return field.string();
-    field.fail(fmt::format("{}{}", words.size() > 1 ? "one of " : "", fmt::join(words, ", ")));
-  }
-
   static oracle::Format format(const JsonField& field, const Words& allowed) {
-    return std::ranges::find(profile_file::formats, one_of(field, allowed),
+    return std::ranges::find(profile_file::formats, allowed[field.one_of(allowed)],
                              &profile_file::NamedFormat::name)
         ->format;
   }
@@ -60,14 +41,12 @@ class ProfileReader {
   static oracle::Coding named_coding(const JsonField& field) {
     Words names;
     for (const auto& [name, coding] : profile_file::codings) names.emplace_back(name);
-    return std::ranges::find(profile_file::codings, one_of(field, names),
-                             &profile_file::NamedCoding::name)
-        ->coding;
+    return profile_file::codings[field.one_of(names)].coding;
   }
 
-  oracle::Coding coding(const JsonField& field, const std::string& path) const {
+  static oracle::Coding coding(const JsonField& field) {
     if (!field.value().is_object()) return named_coding(field);
-    allow_keys(field, path, {"type", "block", "scale", "scale_rounded_first", "global_scale"});
+    field.allow_keys({"type", "block", "scale", "scale_rounded_first", "global_scale"});
     oracle::Coding result = named_coding(field["type"]);
     for (const std::string key : {"block", "scale", "scale_rounded_first"}) {
       if (field.has(key) && result.block == 0)
@@ -105,7 +84,7 @@ class ProfileReader {
       const auto tap = static_cast<Tap>(i);
       if (is_float(type_of(tap))) taps[names.emplace_back(name_of(tap))] = tap;
     }
-    allow_keys(field, "taps.", names);
+    field.allow_keys(names);
     for (const auto& [name, tap] : taps) {
       if (field.has(name)) profile_.tap_types[tap] = format(field[name], wide_types);
     }
@@ -113,39 +92,39 @@ class ProfileReader {
 
   void read_cache(const JsonField& field) {
     if (!field.value().is_object() || field.has("type")) {
-      profile_.keys = profile_.values = coding(field, "cache.");
+      profile_.keys = profile_.values = coding(field);
       return;
     }
-    allow_keys(field, "cache.", {"type", "keys", "values"});
-    if (field.has("keys")) profile_.keys = coding(field["keys"], "cache.keys.");
-    if (field.has("values")) profile_.values = coding(field["values"], "cache.values.");
+    field.allow_keys({"type", "keys", "values"});
+    if (field.has("keys")) profile_.keys = coding(field["keys"]);
+    if (field.has("values")) profile_.values = coding(field["values"]);
   }
 
   /// A group overrides "all", and a single tap its group.
   void read_product_inputs(const JsonField& field) {
     std::vector<ProductGroup> scopes = product_groups();
     if (!field.value().is_object() || field.has("type")) {
-      return set_inputs(scopes.front().taps, field, "product_inputs.");
+      return set_inputs(scopes.front().taps, field);
     }
     for (const Tap tap : product_taps()) scopes.push_back({name_of(tap), {tap}});
     Words names;
     for (const ProductGroup& scope : scopes) names.emplace_back(scope.name);
-    allow_keys(field, "product_inputs.", names);
+    field.allow_keys(names);
     for (const ProductGroup& scope : scopes) {
       const std::string key(scope.name);
-      if (field.has(key)) set_inputs(scope.taps, field[key], "product_inputs." + key + ".");
+      if (field.has(key)) set_inputs(scope.taps, field[key]);
     }
   }
 
-  void set_inputs(const std::vector<Tap>& taps, const JsonField& field, const std::string& path) {
+  void set_inputs(const std::vector<Tap>& taps, const JsonField& field) {
     for (const Tap tap : taps) {
       profile_.product_inputs.erase(tap);
-      if (field.value() != "default") profile_.product_inputs[tap] = coding(field, path);
+      if (field.value() != "default") profile_.product_inputs[tap] = coding(field);
     }
   }
 
   void read_all_reduce(const JsonField& field) {
-    allow_keys(field, "all_reduce.", {"type", "ranks"});
+    field.allow_keys({"type", "ranks"});
     profile_.all_reduce = {format(field["type"], wide_types), field["ranks"].integer(2, 64)};
   }
 
@@ -163,7 +142,6 @@ class ProfileReader {
     }
   }
 
-  std::string origin_;
   Profile profile_;
 };
 
@@ -171,7 +149,7 @@ class ProfileReader {
 
 Profile parse_profile(std::string_view text, const std::string& origin) {
   const Json json = parse_json_object(text, origin);
-  return ProfileReader(origin).read(JsonField(json, origin));
+  return ProfileReader().read(JsonField(json, origin));
 }
 
 Profile read_profile(const Path& path) {

@@ -104,8 +104,7 @@ WeightError weight_error_in(const JsonField& json) {
 Report parse_json_report(std::string_view text, const std::string& origin) {
   const Json parsed = parse_json_object(text, origin);
   const JsonField json(parsed, origin);
-  if (json["format"].value() != "step5-check") json["format"].fail("step5-check");
-  json["version"].integer(1, report_version);
+  json.require_format("step5-check", report_version);
 
   const Index layers = count_in(json["model_layers"]);
   Report report{

@@ -67,19 +67,23 @@ void add_finding(Finding finding, std::vector<Finding>& earlier) {
 
 }  // namespace
 
+void append_findings(Report& whole, const Report& later) {
+  whole.verdict = std::max(whole.verdict, later.verdict);
+  for (const Finding& finding : later.findings) add_finding(finding, whole.findings);
+  append(whole.taps, later.taps);
+  append(whole.skipped, later.skipped);
+  append(whole.weight_errors, later.weight_errors);
+  append_new(whole.missing_weights, later.missing_weights);
+  append_new(whole.warnings, later.warnings);
+}
+
 Report merge_reports(const std::vector<Path>& files) {
   const std::vector<ShardReport> parts = read_in_order(files);
   Report whole = parts.front().report;
   std::vector<FaultTrial> trials = whole.part->trials;
   whole.part.reset();
   for (const auto& [file, report] : std::span(parts).subspan(1)) {
-    whole.verdict = std::max(whole.verdict, report.verdict);
-    for (const Finding& finding : report.findings) add_finding(finding, whole.findings);
-    append(whole.taps, report.taps);
-    append(whole.skipped, report.skipped);
-    append(whole.weight_errors, report.weight_errors);
-    append_new(whole.missing_weights, report.missing_weights);
-    append_new(whole.warnings, report.warnings);
+    append_findings(whole, report);
     continue_trials(trials, report.part->trials);
   }
   if (whole.taps.empty()) {

@@ -8,4 +8,7 @@ namespace step5 {
 /// Refuses a missing or repeated shard, and one from another check.
 Report merge_reports(const std::vector<Path>& files);
 
+/// Adds what a check of later layers found. The coverage is left to the caller.
+void append_findings(Report& whole, const Report& later);
+
 }  // namespace step5

@@ -1,5 +1,7 @@
 #include "conformance/suites/conform.hpp"
 
+#include <mutex>
+
 #include "conformance/suites/stored_runs.hpp"
 #include "conformance/suites/vendor.hpp"
 #include "conformance/text/suites.hpp"
@@ -22,8 +24,14 @@ void conform(const ConformOptions& options, const std::function<void(const Outco
   const auto is_wanted = [&](Effort effort) {
     return effort <= (options.slow ? Effort::slow : Effort::quick);
   };
+  std::mutex announcing;
+  const auto announce = [&](const std::string& check) {
+    const std::lock_guard lock(announcing);
+    if (options.on_start) options.on_start(check);
+  };
   const auto on = [&](Backend backend, const std::string& check,
                       const std::function<Outcome()>& run) {
+    announce(check + " on " + std::string(name_of(backend)));
     const std::string obstacle = unavailable_reason(backend);
     return obstacle.empty()
                ? run()
@@ -38,8 +46,10 @@ void conform(const ConformOptions& options, const std::function<void(const Outco
     if (backend == Backend::scalar && !options.slow) continue;
     show(on(backend, "vendor indexer", [&] { return check_indexer(vendor, backend); }));
   }
-  for (const char* name : {"mini", "mini-layer-outputs"}) show(check_recording(vendor, name, true));
-  for (const char* name : {"long", "wide"}) show(check_recording(vendor, name, options.slow));
+  for (const std::string name : {"mini", "mini-layer-outputs", "long", "wide"}) {
+    announce("vendor " + name);
+    show(check_recording(vendor, name, name.starts_with("mini") || options.slow));
+  }
 
   for (const Backend backend : options.backends) {
     std::vector<std::string> names{"mini", "mini-bf16", "long", "wide"};

@@ -14,6 +14,8 @@ struct ConformOptions {
   /// Adds what takes minutes on a CPU.
   bool slow = false;
   std::string tokenizer;  ///< the user's own tokenizer.json, or empty
+  /// Is told what is being checked. It may be empty.
+  std::function<void(std::string_view)> on_start;
 };
 
 /// Shows each outcome as soon as it is known. What a missing device prevents is shown as skipped.

@@ -73,11 +73,7 @@ Json read_manifest(const Path& folder) {
                      manifest_name);
   }
   Json json = parse_json_object(read_file(path), path.string());
-  const JsonField top(json, path.string());
-  if (top["format"].string() != manifest_format) top["format"].fail(manifest_format);
-  if (top["version"].value() != manifest_version) {
-    top["version"].fail(fmt::format("{}; a later step5 may have written it", manifest_version));
-  }
+  JsonField(json, path.string()).require_format(manifest_format, manifest_version);
   return json;
 }
 

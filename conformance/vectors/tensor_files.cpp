@@ -1,6 +1,7 @@
 #include "conformance/vectors/tensor_files.hpp"
 
 #include "golden/import/npy.hpp"
+#include "ref_cpu/base/folder.hpp"
 
 namespace step5::vectors {
 namespace {
@@ -25,11 +26,7 @@ TensorSpec raw_output_spec(const Path& path, Index bytes, const Task& task) {
 
 }  // namespace
 
-void make_folder(const Path& path) {
-  std::error_code error;
-  std::filesystem::create_directories(path, error);
-  if (error) throw InputError("{}: cannot create the folder: {}", path.string(), error.message());
-}
+void make_folder(const Path& path) { step5::make_folder(path); }
 
 void write_safetensors(const Path& path, const NamedTensors& tensors) {
   std::vector<TensorSpec> specs;

@@ -19,23 +19,11 @@ const Words source_keys{"file",  "tensor",    "dtype", "offset",
                         "shape", "transpose", "ranks", "round"};
 const Words rule_keys{"to", "split", "block", "plus", "positions", "optional"};
 
-void refuse_unknown_keys(const JsonField& field, const std::string& origin, Words known,
-                         const Words& more = {}) {
+/// Any object of a map may have a comment.
+void allow_keys(const JsonField& field, Words known, const Words& more = {}) {
   known.insert(known.end(), more.begin(), more.end());
   known.emplace_back("comment");
-  for (const auto& [key, ignored] : field.object().items()) {
-    if (std::ranges::count(known, key) > 0) continue;
-    throw InputError("{} has the unknown key \"{}\"; the nearest valid one is {}", origin,
-                     printable(key), nearest_spelling(key, known));
-  }
-}
-
-/// The place of the field's word among `words`.
-Index one_of(const JsonField& field, const Words& words, std::string_view expected) {
-  const auto found =
-      std::ranges::find_if(words, [&](const std::string& word) { return field.value() == word; });
-  if (found == words.end()) field.fail(expected);
-  return found - words.begin();
+  field.allow_keys(known);
 }
 
 std::vector<Index> integer_list(const JsonField& field, Index least) {
@@ -102,11 +90,10 @@ Source parse_source(const JsonField& field, const std::string& origin, const Sou
   if (field.has("ranks")) {
     if (!source.has(rank_number))
       field["ranks"].fail("no such key without {rank} in the file or tensor");
-    source.ranks = static_cast<RankMode>(
-        one_of(field["ranks"], {"join", "add", "same", "rows"}, "join, add, same or rows"));
+    source.ranks = static_cast<RankMode>(field["ranks"].one_of({"join", "add", "same", "rows"}));
   }
   if (field.has("round")) {
-    one_of(field["round"], {"F32", "BF16", "F16"}, "F32, BF16 or F16");
+    field["round"].one_of({"F32", "BF16", "F16"});
     source.round = dtype_named(field["round"].string());
   }
   return source;
@@ -115,7 +102,7 @@ Source parse_source(const JsonField& field, const std::string& origin, const Sou
 /// Tokens and positions. A string is a file.
 Source parse_id_source(const JsonField& field, const std::string& origin, const Source& beside) {
   if (field.value().is_string()) return {origin, pattern_of(field)};
-  refuse_unknown_keys(field, origin, {"file", "tensor", "dtype", "offset"});
+  allow_keys(field, {"file", "tensor", "dtype", "offset"});
   return parse_source(field, origin, beside);
 }
 
@@ -147,7 +134,7 @@ Placement parse_placement(const JsonField& field, const Source& source) {
   if (field.value().is_array()) return {Kind::listed, integer_list(field, 0)};
   if (field.value().is_object())
     return {Kind::dumped, {}, parse_id_source(field, source.origin + ".positions", source)};
-  return {one_of(field, {"first", "last"}, "first, last, a list, or a file or tensor") == 0
+  return {field.one_of({"first", "last"}, "first, last, a list, or a file or tensor") == 0
               ? Kind::first
               : Kind::last};
 }
@@ -166,8 +153,7 @@ void parse_targets(const JsonField& field, Rule& rule) {
   if (rule.targets.empty()) to.fail("a tap, or the taps of a fused tensor");
   if (field.has("split")) {
     if (rule.targets.size() == 1) field["split"].fail("no such key when `to` is one tap");
-    rule.interleaved =
-        one_of(field["split"], {"concatenated", "interleaved"}, "concatenated or interleaved") == 1;
+    rule.interleaved = field["split"].one_of({"concatenated", "interleaved"}) == 1;
   }
   if (field.has("block")) {
     if (!rule.interleaved) field["block"].fail("no such key unless split is interleaved");
@@ -177,7 +163,7 @@ void parse_targets(const JsonField& field, Rule& rule) {
 
 Source parse_addend(const JsonField& field, const std::string& origin, const Source& beside,
                     const Words& more_keys) {
-  refuse_unknown_keys(field, origin, source_keys, more_keys);
+  allow_keys(field, source_keys, more_keys);
   Source source = parse_source(field, origin, beside);
   if (source.has(rank_number) && !field.has("ranks")) {
     throw InputError("{} has {{rank}} and no key ranks, expected join, add, same or rows", origin);
@@ -215,12 +201,11 @@ std::string Source::describe() const {
 Map parse_map(std::string_view text, const std::string& origin) {
   const Json json = parse_json_object(text, origin);
   const JsonField top(json, origin);
-  if (top.has("format")) one_of(top["format"], {"step5-import"}, "step5-import");
+  if (top.has("format")) top["format"].one_of({"step5-import"});
   if (top.has("version") && top["version"].value() != map_version) {
     top["version"].fail(fmt::format("{}; the map may be for a later step5", map_version));
   }
-  refuse_unknown_keys(top, origin + ": the top level",
-                      {"format", "version", "file", "tokens", "taps"});
+  allow_keys(top, {"format", "version", "file", "tokens", "taps"});
 
   Map map{origin};
   const Source shared{.file =

@@ -7,6 +7,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/mistaken_file.hpp"
 
 namespace step5 {
 namespace {
@@ -72,6 +73,7 @@ NpyArray::NpyArray(std::span<const std::byte> file, const std::string& origin,
   constexpr std::size_t length_at = 8;  // after the magic and the version
   const std::string_view text = text_of(file);
   if (!is_npy(file) || text.size() < length_at + 4) {
+    if (!is_npy(file)) refuse_mistaken_file(text, origin, "a .npy file");
     throw InputError("{}: has no NumPy header, expected a .npy file", origin);
   }
   const std::size_t length_bytes = text[numpy_magic.size()] == 1 ? 2 : 4;

@@ -5,14 +5,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <cstring>
 #include <utility>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/folder.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/temporaries.hpp"
 
 namespace step5 {
 namespace {
@@ -21,14 +23,17 @@ namespace fs = std::filesystem;
 
 using Buffer = std::array<char, 1 << 16>;
 
-/// Blames the machine for exhausted or failing resources, and the request for the rest.
 [[noreturn]] void fail(const Path& path, std::string_view action, int code = errno) {
-  const std::string message =
-      fmt::format("{}: cannot {}: {}", path.string(), action, std::strerror(code));
-  for (const int exhausted : {ENOSPC, EDQUOT, EFBIG, EIO, ENOMEM, EMFILE, ENFILE, EPIPE}) {
-    if (code == exhausted) throw EnvironmentError("{}", message);
-  }
-  throw InputError("{}", message);
+  fail_on_path(path, action, code);
+}
+
+/// As in `--json /dev/stdout >> log`, where to replace the file would lose the log.
+bool is_appended_to(const Path& path) {
+  return std::ranges::any_of(std::array{STDOUT_FILENO, STDERR_FILENO}, [&](int stream) {
+    std::error_code is_closed;
+    return fs::equivalent(path, fmt::format("/proc/self/fd/{}", stream), is_closed) &&
+           (::fcntl(stream, F_GETFL) & O_APPEND) != 0;
+  });
 }
 
 Descriptor open_or_fail(const Path& path, int flags) {
@@ -95,8 +100,8 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   std::error_code error;
   const fs::file_status status = fs::status(path_, error);
   if (fs::is_directory(status) || !path_.has_filename()) fail(path_, "write", EISDIR);
-  is_stream_ = fs::is_other(status);
-  destination_ = is_stream_ ? fs::temp_directory_path() / path_.filename()
+  is_stream_ = fs::is_other(status) || is_appended_to(path_);
+  destination_ = is_stream_ ? system_temporary_folder() / path_.filename()
                             : fs::weakly_canonical(fs::absolute(path_), error);
   if (!is_stream_ && error) fail(path_, "write", error.value());
   scratch_ = fmt::format("{}.{}.partial", destination_.string(), ::getpid());
@@ -104,8 +109,11 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   // A nameless file leaves nothing behind even after SIGKILL, but not every file system has them.
   file_ = Descriptor(::open(scratch_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
   if (file_.valid()) return;
-  file_ = Descriptor(::open(scratch_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666));
-  if (!file_.valid()) fail(path_, "write");
+  create_temporary([&] {
+    file_ = Descriptor(::open(scratch_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666));
+    if (!file_.valid()) fail(path_, "write");
+    return scratch_;
+  });
   scratch_exists_ = true;
 }
 
@@ -117,7 +125,9 @@ AtomicFile::AtomicFile(Path path, const Path& draft) : AtomicFile(std::move(path
 }
 
 AtomicFile::~AtomicFile() {
-  if (scratch_exists_) ::unlink(scratch_.c_str());
+  if (!scratch_exists_) return;
+  ::unlink(scratch_.c_str());
+  forget_temporary(scratch_);
 }
 
 void AtomicFile::write_at(Index offset, std::span<const std::byte> bytes) {
@@ -135,10 +145,14 @@ void AtomicFile::adopt_draft() {
   std::error_code not_there;
   // Renaming a link onto another of the same file would leave both.
   if (fs::equivalent(draft_path_, destination_, not_there)) ::unlink(destination_.c_str());
-  if (is_stream_) {
-    file_ = std::move(draft_);
-  } else if (!scratch_exists_ && ::link(draft_path_.c_str(), scratch_.c_str()) == 0) {
-    scratch_exists_ = true;
+  bool is_linked = false;
+  if (!is_stream_ && !scratch_exists_) {
+    create_temporary([&] {
+      if (::link(draft_path_.c_str(), scratch_.c_str()) == 0) is_linked = scratch_exists_ = true;
+      return is_linked ? scratch_ : Path();
+    });
+  }
+  if (is_stream_ || is_linked) {
     file_ = std::move(draft_);
   } else {
     copy_whole(draft_, file_, path_);
@@ -151,13 +165,18 @@ void AtomicFile::commit() {
   if (::fsync(file_.get()) != 0) fail(path_, "write");
   if (!scratch_exists_) {
     const std::string nameless = fmt::format("/proc/self/fd/{}", file_.get());
-    if (::linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, scratch_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
-      fail(path_, "write");
-    }
+    create_temporary([&] {
+      if (::linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, scratch_.c_str(), AT_SYMLINK_FOLLOW) !=
+          0) {
+        fail(path_, "write");
+      }
+      return scratch_;
+    });
     scratch_exists_ = true;
   }
   if (::rename(scratch_.c_str(), destination_.c_str()) != 0) fail(path_, "write");
   scratch_exists_ = false;
+  forget_temporary(scratch_);
 }
 
 void AtomicFile::commit(std::string_view text) {
@@ -165,7 +184,9 @@ void AtomicFile::commit(std::string_view text) {
   commit();
 }
 
-void AtomicFile::copy_to_stream() const { copy_whole(file_, open_or_fail(path_, O_WRONLY), path_); }
+void AtomicFile::copy_to_stream() const {
+  copy_whole(file_, open_or_fail(path_, O_WRONLY | O_APPEND), path_);
+}
 
 void refuse_to_overwrite(const Path& output, const Path& input) {
   std::error_code either_is_missing;

@@ -1,11 +1,15 @@
 #include "ref_cpu/base/json.hpp"
 
+#include <fmt/format.h>
+
 #include <set>
 #include <vector>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json_size.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/mistaken_file.hpp"
+#include "ref_cpu/base/spelling.hpp"
 
 namespace step5 {
 namespace {
@@ -56,6 +60,7 @@ class StrictScan : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse_json_object(std::string_view text, std::string_view origin) {
+  refuse_mistaken_file(text, origin, "JSON");
   if (const std::string limit = exceeded_json_limit(text); !limit.empty()) {
     throw InputError("{}: expected JSON with {}", origin, limit);
   }
@@ -79,7 +84,7 @@ bool JsonField::has(const std::string& key) const {
 }
 
 JsonField JsonField::operator[](const std::string& key) const {
-  std::string path = key_.empty() ? key : key_ + "." + key;
+  std::string path = path_to(key);
   if (!has(key)) throw InputError("{}: {} is missing, expected a value", origin_, path);
   return {value_->at(key), origin_, std::move(path)};
 }
@@ -121,6 +126,28 @@ bool JsonField::boolean(std::string_view expected) const {
 std::string JsonField::string() const {
   if (!value_->is_string()) fail("a string");
   return value_->get<std::string>();
+}
+
+Index JsonField::one_of(const std::vector<std::string>& words, std::string_view expected) const {
+  const auto found = value_->is_string() ? std::ranges::find(words, string()) : words.end();
+  if (found != words.end()) return found - words.begin();
+  if (!expected.empty()) fail(expected);
+  fail(fmt::format("{}{}", words.size() > 1 ? "one of " : "", fmt::join(words, ", ")));
+}
+
+void JsonField::allow_keys(const std::vector<std::string>& known) const {
+  for (const auto& [key, ignored] : object().items()) {
+    if (std::ranges::count(known, key) > 0) continue;
+    throw InputError("{}: the key {} is unknown; the nearest valid one is {}", origin_,
+                     Json(path_to(key)).dump(), path_to(nearest_spelling(key, known)));
+  }
+}
+
+void JsonField::require_format(std::string_view format, Index version) const {
+  (*this)["format"].one_of({std::string(format)});
+  const JsonField found = (*this)["version"];
+  if (found.value() != version)
+    found.fail(fmt::format("{}; a later step5 may have written it", version));
 }
 
 void JsonField::fail(std::string_view expected) const {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "ref_cpu/base/index.hpp"
 
@@ -36,10 +37,21 @@ class JsonField {
   double number() const;
   bool boolean(std::string_view expected = "true or false") const;
   std::string string() const;
+  /// The place of this string among `words`. By default an error lists them as `expected`.
+  Index one_of(const std::vector<std::string>& words, std::string_view expected = "") const;
+
+  /// Names the nearest valid key, if this object has one that is not among `known`.
+  void allow_keys(const std::vector<std::string>& known) const;
+  /// Requires the keys `format` and `version` of one of the project's own files.
+  void require_format(std::string_view format, Index version) const;
 
   [[noreturn]] void fail(std::string_view expected) const;
 
  private:
+  std::string path_to(const std::string& key) const {
+    return key_.empty() ? key : key_ + "." + key;
+  }
+
   const Json* value_;
   std::string origin_;
   std::string key_;

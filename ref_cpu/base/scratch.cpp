@@ -5,20 +5,23 @@
 #include <cstring>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/folder.hpp"
+#include "ref_cpu/base/temporaries.hpp"
 
 namespace step5 {
 
 ScratchFolder::ScratchFolder() {
-  std::string name = std::filesystem::temp_directory_path() / "step5-XXXXXX";
-  if (::mkdtemp(name.data()) == nullptr) {
+  std::string name = system_temporary_folder() / "step5-XXXXXX";
+  create_temporary([&] {
+    if (::mkdtemp(name.data()) != nullptr) return path_ = name;
     throw EnvironmentError("{}: cannot create the folder: {}", name, std::strerror(errno));
-  }
-  path_ = name;
+  });
 }
 
 ScratchFolder::~ScratchFolder() {
   std::error_code ignored;
   std::filesystem::remove_all(path_, ignored);
+  forget_temporary(path_);
 }
 
 }  // namespace step5

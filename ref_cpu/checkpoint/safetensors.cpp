@@ -10,6 +10,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/mistaken_file.hpp"
 
 namespace step5 {
 namespace {
@@ -18,11 +19,10 @@ constexpr Index length_bytes = 8;
 
 std::string_view header_of(std::span<const std::byte> file, const std::string& origin) {
   const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
-  if (text.starts_with("version https://git-lfs")) {
-    throw InputError("{}: is a Git LFS pointer, expected the data; run `git lfs pull`", origin);
-  }
   std::uint64_t length = 0;
   if (text.size() > length_bytes) std::memcpy(&length, text.data(), length_bytes);
+  // A valid length may spell another format's signature.
+  if (length == 0 || length > text.size()) refuse_mistaken_file(text, origin, "a safetensors file");
   const bool is_too_long = length > limits::header_bytes;
   if (is_too_long && length <= text.size() - length_bytes && text[length_bytes] == '{') {
     throw InputError("{}: has a header of {} bytes, expected at most {}", origin, length,

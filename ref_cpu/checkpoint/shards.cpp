@@ -26,6 +26,9 @@ class UncheckedWeights : public WeightSource {
   std::shared_ptr<const WeightSource> inner_;
 };
 
+/// A broken link counts, so that opening it says what is wrong.
+bool is_there(const Path& file) { return fs::exists(fs::symlink_status(file)); }
+
 /// Explains a missing file, where a conversion is the reason.
 void refuse_unfinished(const Path& folder, const std::string& file) {
   std::error_code told_on_opening;
@@ -55,7 +58,7 @@ bool ShardIndex::has_nvfp4() const {
 
 ShardIndex read_shard_index(const Path& folder) {
   ShardIndex index{folder / index_file_name, {}};
-  if (fs::exists(index.listing)) {
+  if (is_there(index.listing)) {
     const Json json = parse_json_object(read_file(index.listing), index.listing.string());
     const JsonField map = JsonField(json, index.listing.string())["weight_map"];
     for (const auto& [name, ignored] : map.object().items()) index.add(name, map[name].string());
@@ -63,7 +66,7 @@ ShardIndex read_shard_index(const Path& folder) {
   }
   index.listing = folder / single_shard_name;
   refuse_unfinished(folder, single_shard_name);
-  if (!fs::exists(index.listing)) {
+  if (!is_there(index.listing)) {
     throw InputError("{}: has no weights, expected {} or {}", folder.string(), index_file_name,
                      single_shard_name);
   }
@@ -74,6 +77,10 @@ ShardIndex read_shard_index(const Path& folder) {
 
 Config read_config(const Path& folder, const ShardIndex& index) {
   const Path file = folder / config_file_name;
+  if (!is_there(file) && fs::is_directory(folder / "snapshots")) {
+    throw InputError("{}: is a Hugging Face cache, expected one of the folders in its snapshots/",
+                     folder.string());
+  }
   Config config = parse_config(read_file(file), file.string());
   config.has_nvfp4 = index.has_nvfp4();
   const Path settings = folder / quant_config_file_name;

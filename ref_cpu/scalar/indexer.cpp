@@ -4,7 +4,6 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/formats/dot16.hpp"
-#include "ref_cpu/scalar/formulas.hpp"
 #include "ref_cpu/scalar/scalar.hpp"
 
 namespace step5::scalar {

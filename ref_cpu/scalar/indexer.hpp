@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ref_cpu/model/rows.hpp"
+#include "ref_cpu/scalar/formulas.hpp"
 
 namespace step5::scalar {
 

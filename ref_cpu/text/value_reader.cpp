@@ -4,6 +4,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json_size.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/mistaken_file.hpp"
 #include "ref_cpu/text/value.hpp"
 
 namespace step5::text {
@@ -105,6 +106,7 @@ class Builder : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Value read_json(std::string_view text, const Origin& origin) {
+  refuse_mistaken_file(text, origin.name, "JSON");
   require_utf8(text, origin);
   Builder builder(/*allow_repeats=*/false);
   if (std::optional<Value> value = builder.read(text)) return std::move(*value);

@@ -1,21 +1,33 @@
 #include "tools/cli/command.hpp"
 
 #include <CLI/CLI.hpp>
-#include <csignal>
 #include <map>
+#include <sstream>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/base/spelling.hpp"
 #include "ref_cpu/checkpoint/safetensors.hpp"
 #include "tools/cli/lists.hpp"
+#include "tools/cli/process_setup.hpp"
+#include "tools/cli/status_line.hpp"
 
 namespace step5 {
 namespace {
 
 ExitStatus report(ExitStatus status, std::string_view message) {
   std::fflush(stdout);
-  std::fputs(fmt::format("step5: {}\n", printable(message)).c_str(), stderr);
+  StatusLine::clear();
+  write_error(fmt::format("step5: {}\n", printable(message)));
   return status;
+}
+
+void require_subcommand(const std::string& word, const std::vector<Subcommand>& subcommands) {
+  std::vector<std::string> names(subcommands.size());
+  std::ranges::transform(subcommands, names.begin(), &Subcommand::name);
+  if (std::ranges::count(names, word) > 0) return;
+  throw InputError("\"{}\" is no subcommand; the nearest is {} (see --help)", word,
+                   nearest_spelling(word, names));
 }
 
 ExitStatus parse_and_run(int argc, char** argv, const std::vector<Subcommand>& subcommands) {
@@ -31,13 +43,16 @@ ExitStatus parse_and_run(int argc, char** argv, const std::vector<Subcommand>& s
     actions[parser] = declare(command);
     if (argc > 1 && std::string_view(argv[1]) == name) words = command.words();
   }
+  if (argc > 1 && argv[1][0] != '-') require_subcommand(argv[1], subcommands);
   // CLI11 would read another program's words as its own: it splits "[a,b]", for one.
   char** const end = argv + argc;
   char** const dashes = words != nullptr ? std::find(argv, end, std::string_view("--")) : end;
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::Success& request) {
-    app.exit(request);
+    std::ostringstream text;
+    app.exit(request, text);
+    write_out(text.str());
     return exit_passed;
   } catch (const CLI::ParseError& error) {
     throw InputError("{} (see --help)", error.what());
@@ -113,17 +128,12 @@ void Command::add_threads() {
       ->type_name("N");
 }
 
-void warn(std::string_view message) {
-  fmt::print(stderr, "step5: warning: {}\n", printable(message));
-}
-
 ExitStatus run_program(int argc, char** argv, const std::vector<Subcommand>& subcommands) {
-  // Failed writes are then reported like any other error.
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);
+  reserve_standard_streams();
+  handle_signals();
   try {
     const ExitStatus status = parse_and_run(argc, argv, subcommands);
-    if (std::fflush(stdout) != 0) return report(exit_environment, "cannot write standard output");
+    write_out("");  // output that was lost must not pass
     return status;
   } catch (const InputError& error) {
     return report(exit_bad_input, error.what());

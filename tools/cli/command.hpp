@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ref_cpu/base/index.hpp"
+#include "tools/cli/output.hpp"
 
 namespace CLI {
 class App;
@@ -51,9 +52,6 @@ class Command {
   CLI::App& app_;
   std::vector<std::string>* words_ = nullptr;
 };
-
-/// Prints one line to standard error.
-void warn(std::string_view message);
 
 /// Declares a subcommand's arguments, and returns what to run once they are parsed.
 using Action = std::function<ExitStatus()>;

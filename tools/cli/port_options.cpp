@@ -1,7 +1,5 @@
 #include "tools/cli/port_options.hpp"
 
-#include <unistd.h>
-
 #include <charconv>
 #include <cmath>
 
@@ -47,10 +45,6 @@ certify::TimeLimit PortOptions::time_limit() const {
   if (!timeout_per_token.empty())
     limit.seconds_per_token = parse_seconds(timeout_per_token, "--timeout-per-token");
   return limit;
-}
-
-void show_activity(std::string_view text) {
-  if (::isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\x1b[K{}", text);
 }
 
 }  // namespace step5

@@ -23,7 +23,4 @@ struct PortOptions {
   std::string timeout_per_token;
 };
 
-/// A line on standard error that the next replaces, if that is a terminal. Empty text clears it.
-void show_activity(std::string_view text);
-
 }  // namespace step5

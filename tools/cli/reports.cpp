@@ -20,22 +20,22 @@ void ReportOptions::add_to(Command& command) {
 }
 
 ReportOutputs::ReportOutputs(const ReportOptions& options, const std::vector<std::string>& inputs)
-    : options_(options), required_(required_verdict(options.require)) {
-  for (const auto& [path, render] : {std::pair<std::string, Render>(options.json, json_report),
-                                     {options.junit, junit_report},
-                                     {options.html, html_report}}) {
-    if (path.empty() || path == "-") continue;
-    for (const std::string& input : inputs) refuse_to_overwrite(path, input);
-    outputs_.emplace_back(path, render);
-  }
+    : required_(required_verdict(options.require)),
+      verbose_(options.verbose),
+      json_(options.json, inputs),
+      junit_(options.junit, inputs),
+      html_(options.html, inputs) {
+  require_one_standard_output({options.json, options.junit, options.html});
 }
 
 ExitStatus ReportOutputs::deliver(const Report& report) {
-  for (Output& output : outputs_) output.file.commit(output.render(report, required_));
+  if (junit_.is_wanted()) junit_.write(junit_report(report, required_));
+  if (html_.is_wanted()) html_.write(html_report(report, required_));
   for (const std::string& warning : report.warnings) warn(warning);
-  fmt::print("{}", options_.json == "-" ? json_report(report, required_)
-                                        : terminal_report(report, required_, options_.verbose));
-  std::fflush(stdout);
+  if (json_.is_wanted()) json_.write(json_report(report, required_));
+  if (!json_.is_standard_output() && !junit_.is_standard_output() && !html_.is_standard_output()) {
+    write_out(terminal_report(report, required_, verbose_));
+  }
   return report.verdict <= required_ ? exit_passed : exit_failed;
 }
 

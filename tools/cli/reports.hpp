@@ -1,8 +1,6 @@
 // The report options that `check` and `merge` share.
 #pragma once
 
-#include <list>
-
 #include "conformance/report/report.hpp"
 #include "tools/cli/command.hpp"
 
@@ -30,17 +28,11 @@ class ReportOutputs {
   ExitStatus deliver(const Report& report);
 
  private:
-  using Render = std::string (*)(const Report&, Verdict);
-  struct Output {
-    Output(const Path& path, Render format) : file(path), render(format) {}
-
-    AtomicFile file;
-    Render render;
-  };
-
-  ReportOptions options_;
   Verdict required_;
-  std::list<Output> outputs_;
+  bool verbose_;
+  ResultFile json_;
+  ResultFile junit_;
+  ResultFile html_;
 };
 
 }  // namespace step5

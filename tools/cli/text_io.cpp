@@ -44,12 +44,6 @@ std::string read_text(const std::string& path) {
   return text;
 }
 
-void write_out(std::string_view text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    throw EnvironmentError("cannot write standard output: {}", std::strerror(errno));
-  }
-}
-
 void answer_lines(const std::string& path, const std::function<Value(const Field&)>& answer) {
   std::ifstream file;
   if (path != "-") {

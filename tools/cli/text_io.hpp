@@ -4,15 +4,13 @@
 #include <functional>
 
 #include "ref_cpu/text/reply.hpp"
+#include "tools/cli/output.hpp"
 
 namespace step5::text {
 
 Origin origin_of(const std::string& path);
 /// The bytes as they stand, which must be UTF-8.
 std::string read_text(const std::string& path);
-
-/// Flushes, so that a reader at the other end of a pipe need not wait.
-void write_out(std::string_view text);
 
 /// Answers each line of JSON with one line.
 void answer_lines(const std::string& path, const std::function<Value(const Field&)>& answer);

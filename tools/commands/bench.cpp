@@ -10,6 +10,7 @@
 #include "ref_cuda/cuda.hpp"
 #include "tools/bench/gpu.hpp"
 #include "tools/bench/report.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -62,22 +63,18 @@ std::vector<BenchSection> chosen_sections(const BenchArguments& arguments) {
 
 ExitStatus run_bench(const BenchArguments& arguments) {
   const std::vector<BenchSection> sections = chosen_sections(arguments);
-  std::optional<AtomicFile> json;  // opened now, so that a bad path costs no run
-  if (!arguments.json.empty() && arguments.json != "-") {
-    refuse_to_overwrite(arguments.json, arguments.tokenizer);
-    refuse_to_overwrite(arguments.json, arguments.python);
-    json.emplace(arguments.json);
-  }
+  ResultFile json(arguments.json, {arguments.tokenizer, arguments.python});
   const auto show = [&](const std::string& text) {
-    if (arguments.json != "-") fmt::print("{}", text);
-    std::fflush(stdout);
+    if (!json.is_standard_output()) write_out(text);
   };
 
   show(bench::table_heading());
   std::vector<bench::SectionResult> results;
   std::optional<bench::Gpu> gpu;
   std::string obstacle;
+  const StatusLine status;
   for (const BenchSection& section : sections) {
+    status(section.name, std::ssize(results), std::ssize(sections));
     if (section.on_host) {
       results.push_back({.name = section.name, .lines = section.on_host()});
     } else if (obstacle = cuda::unavailable_reason(); !obstacle.empty()) {
@@ -93,8 +90,7 @@ ExitStatus run_bench(const BenchArguments& arguments) {
   if (gpu) card = {cuda::describe_device().name, gpu->ceilings()};
   if (card) show(bench::card_text(*card));
   if (!obstacle.empty()) show(fmt::format("cuda: skipped, {}\n", obstacle));
-  if (json) json->commit(bench::results_json(results, card));
-  if (arguments.json == "-") fmt::print("{}", bench::results_json(results, card));
+  json.write(bench::results_json(results, card));
   return exit_passed;
 }
 

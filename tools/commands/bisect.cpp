@@ -6,6 +6,7 @@
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 #include "tools/cli/port_options.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -37,13 +38,13 @@ std::vector<Token> prompt_of(const BisectArguments& arguments, const Model& mode
 }
 
 /// A port needs a folder, so a model that is generated on demand is written out.
-Path checkpoint_of(const Model& model, const Path& parent) {
+Path checkpoint_of(const Model& model, const Path& parent, const StatusLine& status) {
   if (!model.name.starts_with("synth:")) return model.name;
   const std::string& config = synthetic_config(model);
   // Names can hold paths and settings, so the config's hash tells such models apart.
   Path folder = parent / fmt::format("model-{:08x}-seed{}",
                                      std::hash<std::string>()(config) & 0xFFFFFFFF, seed_of(model));
-  write_synthetic(config, seed_of(model), folder);
+  write_synthetic(config, seed_of(model), folder, default_shard_bytes, std::cref(status));
   return folder;
 }
 
@@ -56,7 +57,8 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
                      options.tokens.size());
   }
   options.budget = arguments.budget.value_or(options.budget);
-  options.on_job = show_activity;
+  const StatusLine status;
+  options.on_job = std::cref(status);
 
   const Path jobs =
       std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.port.out)) / "jobs" /
@@ -68,9 +70,8 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
   certify::Driver driver(arguments.port.words, arguments.port.out, arguments.port.time_limit());
   const ScratchFolder scratch;
   const std::string& kept = arguments.port.checkpoints;
-  options.checkpoint = checkpoint_of(model, kept.empty() ? scratch.path() : Path(kept));
+  options.checkpoint = checkpoint_of(model, kept.empty() ? scratch.path() : Path(kept), status);
   certify::Bisection result = bisect_port(driver, model, options);
-  show_activity("");
   write_file(driver.folder() / "bisect.json", bisection_json(result));
   return result;
 }
@@ -92,20 +93,14 @@ ExitStatus run(const BisectArguments& arguments) {
   options.weights = arguments.weights;
   const Model own = options.weights.empty() ? model : with_overlay(model, options.weights);
   const std::vector<std::string>& words = arguments.port.words;
-  std::optional<AtomicFile> json;  // opened now, so that a bad path costs no run
-  if (!arguments.json.empty() && arguments.json != "-") {
-    for (const std::string& input : {arguments.tokens, arguments.port.profile, arguments.weights}) {
-      refuse_to_overwrite(arguments.json, input);
-    }
-    for (const std::string& word : words) refuse_to_overwrite(arguments.json, word);
-    json.emplace(arguments.json);
-  }
+  std::vector inputs{arguments.tokens, arguments.port.profile, arguments.weights};
+  inputs.insert(inputs.end(), words.begin(), words.end());
+  ResultFile json(arguments.json, inputs);
 
   const certify::Bisection result = arguments.offline
                                         ? bisect_offline(own, {words.begin(), words.end()}, options)
                                         : run_port(arguments, model, options);
-  if (json) json->commit(bisection_json(result));
-  fmt::print("{}", arguments.json == "-" ? bisection_json(result) : bisection_text(result));
+  json.write(bisection_json(result), bisection_text(result));
   const bool only_advised = arguments.offline && words.empty();
   return result.outcome == certify::Bisection::Outcome::passed || only_advised ? exit_passed
                                                                                : exit_failed;

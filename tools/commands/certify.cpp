@@ -1,7 +1,9 @@
 #include "conformance/certify/suite/certify.hpp"
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/folder.hpp"
 #include "tools/cli/port_options.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/converter/convert.hpp"
 
@@ -37,48 +39,41 @@ certify::CertifyOptions options_of(const CertifyArguments& arguments) {
   if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
   if (!arguments.port.profile.empty()) options.profile = read_profile(arguments.port.profile);
   options.to_nvfp4 = [](const Path& from, const Path& to) { converter::convert(from, to); };
-  options.on_job = show_activity;
-  options.on_area = [is_quiet = arguments.json == "-"](const certify::AreaResult& result) {
-    show_activity("");
-    if (!is_quiet) fmt::print("{}", area_line(result));
-    std::fflush(stdout);
-  };
   validate(options);
   return options;
 }
 
-/// A second copy of the certificate, opened before the work starts so that a bad path costs no run.
-std::unique_ptr<AtomicFile> open_copy(const std::string& path, const CertifyArguments& arguments) {
-  if (path.empty() || path == "-") return nullptr;
-  refuse_to_overwrite(path, arguments.port.profile);
-  refuse_to_overwrite(path, arguments.tokenizer);
-  return std::make_unique<AtomicFile>(path);
-}
-
 ExitStatus run(const CertifyArguments& arguments) {
-  const certify::CertifyOptions options = options_of(arguments);
+  certify::CertifyOptions options = options_of(arguments);
   const Path folder = arguments.port.out;
   certify::require_program(arguments.port.words);
-  std::error_code left_to_the_driver;
-  std::filesystem::create_directories(folder, left_to_the_driver);  // the copies may be in it
-  const auto json = open_copy(arguments.json, arguments);
-  const auto junit = open_copy(arguments.junit, arguments);
-  const auto html = open_copy(arguments.html, arguments);
+  require_one_standard_output({arguments.json, arguments.junit, arguments.html});
+  make_folder(folder);  // the copies may be in it
+  const std::vector inputs{arguments.port.profile, arguments.tokenizer};
+  ResultFile json(arguments.json, inputs);
+  ResultFile junit(arguments.junit, inputs);
+  ResultFile html(arguments.html, inputs);
+  const bool is_quiet =
+      json.is_standard_output() || junit.is_standard_output() || html.is_standard_output();
+  const StatusLine status;
+  options.on_job = std::cref(status);
+  options.on_area = [&](const certify::AreaResult& result) {
+    if (!is_quiet) write_out(area_line(result));
+  };
   certify::Driver driver(arguments.port.words, folder, arguments.port.time_limit());
 
   const certify::Certificate certificate = certify_port(driver, options);
   write_file(folder / "certificate.json", certificate_json(certificate));
   write_file(folder / "certificate.xml", certificate_junit(certificate));
   write_file(folder / "certificate.html", certificate_html(certificate, ""));
-  if (json) json->commit(certificate_json(certificate));
-  if (junit) junit->commit(certificate_junit(certificate));
-  if (html) {
+  json.write(certificate_json(certificate));
+  junit.write(certificate_junit(certificate));
+  if (html.is_wanted()) {
     const Path page_folder = std::filesystem::absolute(arguments.html).parent_path();
-    html->commit(certificate_html(certificate, std::filesystem::relative(folder, page_folder)));
+    html.write(certificate_html(certificate, std::filesystem::relative(folder, page_folder)));
   }
   for (const std::string& warning : certificate.warnings) warn(warning);
-  fmt::print("{}", arguments.json == "-" ? certificate_json(certificate)
-                                         : closing_text(certificate, folder));
+  if (!is_quiet) write_out(closing_text(certificate, folder));
   return certificate.passed() ? exit_passed : exit_failed;
 }
 

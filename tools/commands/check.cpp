@@ -51,7 +51,7 @@ Model model_to_check(const CheckArguments& options) {
 ExitStatus list_weights(const std::vector<NeededWeight>& weights) {
   bool has_open_stack = false;
   for (const NeededWeight& weight : weights) {
-    fmt::print("{}\n", weight.name());
+    print_out("{}\n", weight.name());
     has_open_stack |= !weight.expert && weight.tensor.find("moe.") != std::string::npos &&
                       weight.tensor.ends_with("_proj.weight");
   }
@@ -113,9 +113,9 @@ void write_draft(const Model& model, const Trace& trace, CheckOptions settings, 
   file.commit(profile_text(settings.profile));
   settings.coverage = settings.drift = false;
   const Report report = check_with_progress(model, trace, settings);
-  fmt::print(stderr, "Drafted {}. With it the verdict would be {}{}.\n", path,
-             name_of(report.verdict),
-             report.first() != nullptr ? ", at " + report.first()->tap : "");
+  write_error(fmt::format("Drafted {}. With it the verdict would be {}{}.\n", path,
+                          name_of(report.verdict),
+                          report.first() != nullptr ? ", at " + report.first()->tap : ""));
 }
 
 /// Gives each shard's files their own names.

@@ -45,21 +45,15 @@ ExitStatus run_check_op(const CheckOpArguments& arguments) {
                      arguments.outputs);
   }
   const vectors::Folder folder(arguments.folder, arguments.cases);
-  std::optional<AtomicFile> json;  // opened first, so that a bad path costs no run
-  if (!arguments.json.empty() && arguments.json != "-") {
-    refuse_to_overwrite(arguments.json, Path(arguments.folder) / "manifest.json");
-    json.emplace(arguments.json);
-  }
+  ResultFile json(arguments.json, {Path(arguments.folder) / "manifest.json"});
 
   const std::vector<vectors::Result> results = judge_outputs(folder, arguments);
   for (const vectors::Result& result : results) {
     if (result.status == vectors::Result::Status::unreadable) throw InputError("{}", result.detail);
   }
-  if (json) json->commit(json_report(results, required));
   if (folder.left_out() > 0)
     warn(fmt::format("--cases skipped {} of the folder's cases", folder.left_out()));
-  fmt::print("{}", arguments.json == "-" ? json_report(results, required)
-                                         : terminal_report(results, required, arguments.verbose));
+  json.write(json_report(results, required), terminal_report(results, required, arguments.verbose));
   return verdict_of(results) <= required ? exit_passed : exit_failed;
 }
 

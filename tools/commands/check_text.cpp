@@ -65,9 +65,7 @@ Value to_report(Suite suite, const Judgement& judgement) {
 
 ExitStatus run(const CheckTextOptions& options) {
   const Suite suite = suite_named(options.suite);
-  for (const std::string& input : {options.answers, options.cases, options.tokenizer}) {
-    refuse_to_overwrite(options.json, input);
-  }
+  ResultFile json(options.json, {options.answers, options.cases, options.tokenizer});
   std::optional<TokenizerFile> tokenizer;
   if (!options.tokenizer.empty()) {
     if (suite != Suite::tokenize) throw InputError("--tokenizer goes with the suite tokenize only");
@@ -78,9 +76,7 @@ ExitStatus run(const CheckTextOptions& options) {
                                           : read_lines(options.cases);
   const Judgement judgement =
       judge(suite, cases, read_lines(options.answers), tokenizer ? &*tokenizer : nullptr);
-  const std::string report = to_json(to_report(suite, judgement)) + "\n";
-  if (!options.json.empty() && options.json != "-") write_file(options.json, report);
-  write_out(options.json == "-" ? report : describe(judgement));
+  json.write(to_json(to_report(suite, judgement)) + "\n", describe(judgement));
   return judgement.passed() ? exit_passed : exit_failed;
 }
 

@@ -6,6 +6,7 @@
 #include "ref_cpu/base/json.hpp"
 #include "ref_cuda/cuda.hpp"
 #include "tools/cli/bundled.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -25,11 +26,13 @@ Path find_goldens() {
   throw InputError("{}: is missing, expected the goldens there or in --golden", folder.string());
 }
 
-OrderedJson device_json() {
+OrderedJson device_json(bool is_quiet) {
   if (!cuda::unavailable_reason().empty()) return nullptr;
   const cuda::Device device = cuda::describe_device();
-  fmt::print("{}, driver {}, CUDA {}; its tensor cores {} the probe\n\n", device.name,
-             device.driver, device.runtime, device.tensor_cores_match ? "pass" : "fail");
+  if (!is_quiet) {
+    print_out("{}, driver {}, CUDA {}; its tensor cores {} the probe\n\n", device.name,
+              device.driver, device.runtime, device.tensor_cores_match ? "pass" : "fail");
+  }
   return {{"name", device.name},
           {"driver", device.driver},
           {"cuda", device.runtime},
@@ -48,19 +51,20 @@ ExitStatus run(const ConformArguments& options) {
   }
   if (options.backends.empty())
     settings.backends.assign(std::begin(all_backends), std::end(all_backends));
-  std::optional<AtomicFile> json_file;
-  if (!options.json.empty()) json_file.emplace(options.json);
+  ResultFile json_file(options.json, {options.tokenizer});
+  const StatusLine progress;
+  settings.on_start = std::cref(progress);
 
   OrderedJson json{{"format", "step5-conform"},
                    {"version", 1},
                    {"step5", STEP5_VERSION},
-                   {"device", device_json()}};
+                   {"device", device_json(json_file.is_standard_output())}};
   constexpr std::array<std::string_view, 3> labels{"passed", "FAILED", "skipped"};
   std::array<int, 3> counts{};
-  const auto print_row = [](std::string_view check, std::string_view subject,
-                            std::string_view status, std::string_view detail) {
-    fmt::print("{:<27}{:<15}{:<9}{}\n", check, subject, status, detail);
-    std::fflush(stdout);
+  const auto print_row = [&](std::string_view check, std::string_view subject,
+                             std::string_view status, std::string_view detail) {
+    if (json_file.is_standard_output()) return;
+    print_out("{:<27}{:<15}{:<9}{}\n", check, subject, status, detail);
   };
   print_row("check", "on", "result", "detail");
   step5::conform(settings, [&](const Outcome& outcome) {
@@ -73,8 +77,8 @@ ExitStatus run(const ConformArguments& options) {
          {"status", outcome.status == Outcome::Status::failed ? "failed" : labels.at(status)},
          {"detail", outcome.detail}});
   });
-  fmt::print("\n{} passed, {} failed, {} skipped\n", counts[0], counts[1], counts[2]);
-  if (json_file) json_file->commit(to_text(json));
+  json_file.write(to_text(json), fmt::format("\n{} passed, {} failed, {} skipped\n", counts[0],
+                                             counts[1], counts[2]));
   return counts[1] == 0 ? exit_passed : exit_failed;
 }
 
@@ -90,7 +94,8 @@ Action conform(Command& command) {
       .value("NAME");
   command.add("--golden", o->golden, "The folder of goldens").value("DIR");
   command.add("--tokenizer", o->tokenizer, "Also check this tokenizer.json").value("FILE");
-  command.add("--json", o->json, "Also write the table as JSON").value("FILE");
+  command.add("--json", o->json, "Also write the table as JSON; - for standard output")
+      .value("FILE");
   command.add_threads();
   return [o] { return run(*o); };
 }

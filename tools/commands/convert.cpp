@@ -1,25 +1,18 @@
 #include "tools/converter/convert.hpp"
 
-#include <unistd.h>
-
 #include <chrono>
 
 #include "ref_cpu/base/error.hpp"
+#include "tools/cli/process_setup.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
 namespace {
 
-/// One line on standard error, rewritten a few times a second.
+/// The rate and the time left, a few times a second.
 class ConversionMeter {
  public:
-  ConversionMeter() = default;
-  ConversionMeter(const ConversionMeter&) = delete;
-  ConversionMeter& operator=(const ConversionMeter&) = delete;
-  ~ConversionMeter() {
-    if (!stage_.empty()) std::fputs("\r\033[K", stderr);
-  }
-
   void show(std::string_view stage, Index done, Index total) {
     const Clock::time_point now = Clock::now();
     if (stage != stage_) {
@@ -32,15 +25,16 @@ class ConversionMeter {
     const double rate = static_cast<double>(done - done_at_start_) /
                         std::chrono::duration<double>(now - start_).count();
     const auto left = static_cast<Index>(static_cast<double>(total - done) / rate);
-    fmt::print(stderr, "\r{} {}%, {:.1f} of {:.1f} GB, {:.0f} MB/s, ETA {}:{:02}:{:02}\033[K",
-               stage, 100 * done / total, static_cast<double>(done) / 1e9,
-               static_cast<double>(total) / 1e9, rate / 1e6, left / 3600, left / 60 % 60,
-               left % 60);
+    status_(fmt::format("{} {}%, {:.1f} of {:.1f} GB, {:.0f} MB/s, ETA {}:{:02}:{:02}", stage,
+                        100 * done / total, static_cast<double>(done) / 1e9,
+                        static_cast<double>(total) / 1e9, rate / 1e6, left / 3600, left / 60 % 60,
+                        left % 60));
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  StatusLine status_;
   std::string stage_;
   Index done_at_start_ = 0;
   Clock::time_point start_;
@@ -60,26 +54,25 @@ converter::Conversion run_conversion(const ConvertArguments& arguments) {
   }
   ConversionMeter meter;
   converter::Options options{converter::recipe_named(arguments.recipe)};
-  if (::isatty(STDERR_FILENO) != 0)
-    options.progress = std::bind_front(&ConversionMeter::show, &meter);
+  advise_on_interrupt("run the same command again to resume");
+  options.progress = std::bind_front(&ConversionMeter::show, &meter);
   return arguments.in_place ? converter::convert_in_place(arguments.model, options)
                             : converter::convert(arguments.model, arguments.out, options);
 }
 
 void print_conversion(const converter::Conversion& conversion, const std::string& folder) {
   for (const std::string& name : conversion.left_out) warn(name + " was not carried over");
-  fmt::print("{:<48}{:<6}{:>10}{:>14}{:>15}\n", "tensor", "from", "rms error", "worst expert",
-             "largest error");
+  print_out("{:<48}{:<6}{:>10}{:>14}{:>15}\n", "tensor", "from", "rms error", "worst expert",
+            "largest error");
   for (const converter::TensorReport& tensor : conversion.tensors) {
-    fmt::print("{:<48}{:<6}{:>9.2f}%{:>13.2f}%{:>15.3g}\n", tensor.name, tensor.from,
-               100 * tensor.relative_error, 100 * tensor.worst_relative_error,
-               tensor.largest_error);
+    print_out("{:<48}{:<6}{:>9.2f}%{:>13.2f}%{:>15.3g}\n", tensor.name, tensor.from,
+              100 * tensor.relative_error, 100 * tensor.worst_relative_error, tensor.largest_error);
   }
-  fmt::print("{}: {} tensors in NVFP4, {} MB in {} shards", folder, conversion.tensors.size(),
-             ceil_div(conversion.bytes, 1'000'000), conversion.shards);
+  print_out("{}: {} tensors in NVFP4, {} MB in {} shards", folder, conversion.tensors.size(),
+            ceil_div(conversion.bytes, 1'000'000), conversion.shards);
   if (conversion.shards_reused > 0)
-    fmt::print(" ({} from an earlier run)", conversion.shards_reused);
-  fmt::print(", all verified\n");
+    print_out(" ({} from an earlier run)", conversion.shards_reused);
+  print_out(", all verified\n");
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "conformance/report/report.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -90,20 +91,18 @@ ExitStatus accept(const DiffArguments& options) {
                      *digest.taps_with_nan.begin());
   }
   write_file(options.before, to_text(digest));
-  fmt::print("accepted {} taps of {} as {}\n", digest.taps.size(), options.after, options.before);
+  print_out("accepted {} taps of {} as {}\n", digest.taps.size(), options.after, options.before);
   return exit_passed;
 }
 
 ExitStatus run(const DiffArguments& options) {
+  const StatusLine status;
+  status("hashing " + options.after);
   if (options.accept) return accept(options);
+  ResultFile json(options.json, {options.before, options.after});
   const Difference difference = step5::diff(options.before, options.after);
   for (const std::string& warning : difference.warnings) warn(warning);
-  if (!options.json.empty() && options.json != "-") {
-    refuse_to_overwrite(options.json, options.before);
-    refuse_to_overwrite(options.json, options.after);
-    write_file(options.json, as_json(difference));
-  }
-  fmt::print("{}", options.json == "-" ? as_json(difference) : as_text(difference, options));
+  json.write(as_json(difference), as_text(difference, options));
   return difference.is_same() ? exit_passed : exit_failed;
 }
 

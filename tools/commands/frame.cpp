@@ -24,7 +24,7 @@ ExitStatus run(const FrameOptions& options) {
     });
   } else {
     // No newline is added, so that the prompt can be piped into `tokenize`.
-    text::write_out(prompt_of(text::read_conversation_file(options.input)));
+    write_out(prompt_of(text::read_conversation_file(options.input)));
   }
   return exit_passed;
 }

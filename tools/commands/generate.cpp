@@ -6,6 +6,7 @@
 #include "ref_cpu/text/generation.hpp"
 #include "ref_cpu/text/reply_parser.hpp"
 #include "tools/cli/device_options.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/cli/text_io.hpp"
 #include "tools/commands/commands.hpp"
 
@@ -73,22 +74,19 @@ Reply parse_output(const Request& request, std::string_view output) {
 
 ExitStatus run(const GenerateOptions& options) {
   const Backend backend = backend_named(options.backend);
-  for (const std::string& input :
-       {options.messages, options.raw, options.tools, options.tokenizer}) {
-    refuse_to_overwrite(options.json, input);
-  }
+  ResultFile json(options.json, {options.messages, options.raw, options.tools, options.tokenizer});
   const Request request = read_request(options);
   const Model model = open_model(options.model);
   const Tokenizer tokenizer = load_tokenizer(options);
   const std::vector<Token> prompt = tokenizer.encode(request.prompt);
   checked_tokens(model.config, std::vector<Index>(prompt.begin(), prompt.end()), "the prompt");
-  std::optional<AtomicFile> json_file;  // opened now, so that a bad path costs no run
-  const bool json_only = options.json == "-";
-  if (!options.json.empty() && !json_only) json_file.emplace(options.json);
+  const StatusLine status;
+  status(fmt::format("reading a prompt of {} tokens", prompt.size()));
 
   // Synthetic weights mostly choose ids that their small tokenizer does not define.
+  Index generated = 0;
   const auto show = [&](Token id, std::string_view characters) {
-    if (json_only) return;
+    if (json.is_standard_output()) return status(fmt::format("token {}", ++generated));
     write_out(tokenizer.bytes_of(id).empty() ? fmt::format("<id {}>", id) : characters);
   };
   const auto engine = options.device.make_engine(backend, model);
@@ -105,9 +103,8 @@ ExitStatus run(const GenerateOptions& options) {
       .add("ids", to_value(generation.ids))
       .add("end", Value::string(name_of(generation.end)))
       .add("logits_hash", Value::string(hash));
-  write_out(json_only ? to_json(result) + "\n" : summary);
+  json.write(to_json(result) + "\n", summary);
   options.device.report(*engine);
-  if (json_file) json_file->commit(to_json(result) + "\n");
   return exit_passed;
 }
 

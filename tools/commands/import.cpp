@@ -30,14 +30,12 @@ Action import_dump(Command& command) {
   command.add("--tokens", o->tokens, "The input ids, in place of the map's").value("FILE");
 
   return [o] {
-    const Imported imported = [&] {
-      StatusLine status;
-      return import_trace(open_config(o->model),
-                          {o->dump, o->map, o->out, o->tokens, std::ref(status)});
-    }();
+    const StatusLine status;
+    const Imported imported = import_trace(open_config(o->model),
+                                           {o->dump, o->map, o->out, o->tokens, std::cref(status)});
     for (const std::string& warning : imported.warnings) warn(warning);
-    fmt::print("wrote {} taps over {} tokens to {}\n", imported.taps.size(), imported.tokens,
-               o->out);
+    print_out("wrote {} taps over {} tokens to {}\n", imported.taps.size(), imported.tokens,
+              o->out);
     return exit_passed;
   };
 }

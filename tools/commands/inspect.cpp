@@ -21,14 +21,9 @@ Action inspect(Command& command) {
   return [folder, json] {
     const Path path = *folder;
     const converter::Inspection found = converter::inspect(path);
-    if (!json->empty() && *json != "-") {
-      for (const Path& input : {path, path / config_file_name, path / index_file_name}) {
-        refuse_to_overwrite(*json, input);
-      }
-      for (const auto& shard : found.shards) refuse_to_overwrite(*json, path / shard.name);
-      write_file(*json, json_report(found));
-    }
-    fmt::print("{}", *json == "-" ? json_report(found) : terminal_report(found));
+    std::vector<std::string> inputs{path, path / config_file_name, path / index_file_name};
+    for (const auto& shard : found.shards) inputs.push_back(path / shard.name);
+    ResultFile(*json, inputs).write(json_report(found), terminal_report(found));
     return found.is_usable() ? exit_passed : exit_failed;
   };
 }

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "fixtures/fixtures.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -33,6 +34,8 @@ std::string cell(const Sighting& sighting, bool is_right) {
 ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) {
   const Model model = model_for(options, seed);
   const port::Style style = port::random_style(seed);
+  const StatusLine status;
+  status("running the correct port");
   const Trial trial(model, tokens, style, seed);
   std::vector<const Fault*> faults;
   for (const std::string& id : options.faults) faults.push_back(&fault_named(id));
@@ -40,30 +43,32 @@ ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) 
     if (options.faults.empty()) faults.push_back(&fault);
   }
 
-  fmt::print("{}, {} tokens; {}\n\n", model.name, tokens, style.describe());
-  fmt::print("| Fault | With all taps | With layer outputs only |\n|---|---|---|\n");
+  print_out("{}, {} tokens; {}\n\n", model.name, tokens, style.describe());
+  print_out("| Fault | With all taps | With layer outputs only |\n|---|---|---|\n");
   Index seeded = 0;
   Index pinpointed = 0;
   Index wrong = 0;
   Index placed = 0;
   const auto show = [&](const Detection& row) {
     if (!row.tap)
-      return fmt::print("| {} | skipped: it changes nothing in this run | |\n", row.name);
+      return print_out("| {} | skipped: it changes nothing in this run | |\n", row.name);
     const bool is_wrong = row.fault != nullptr && row.fault->verdict == Verdict::wrong;
     seeded += 1;
     pinpointed += row.is_pinpointed() ? 1 : 0;
     wrong += is_wrong ? 1 : 0;
     placed += is_wrong && row.is_in_right_layer() ? 1 : 0;
-    fmt::print("| {} | {} | {} |\n", row.name, cell(row.with_all_taps, row.is_pinpointed()),
-               cell(row.with_layer_outputs, row.is_in_right_layer()));
-    std::fflush(stdout);
+    print_out("| {} | {} | {} |\n", row.name, cell(row.with_all_taps, row.is_pinpointed()),
+              cell(row.with_layer_outputs, row.is_in_right_layer()));
   };
   const DetectionMatrix matrix(trial);
-  for (const Fault* fault : faults) show(matrix.seed(*fault));
+  for (Index i = 0; i < std::ssize(faults); ++i) {
+    status(std::string(faults[i]->id), i, std::ssize(faults));
+    show(matrix.seed(*faults[i]));
+  }
   for (const port::LocalFault& fault : port::local_faults(trial.graph())) {
     if (options.faults.empty()) show(matrix.seed(fault));
   }
-  fmt::print(
+  print_out(
       "\nWith all taps, {} of {} faults were pinpointed. With layer outputs only, {} of {} `wrong` "
       "faults were placed in the right layer.\n",
       pinpointed, seeded, placed, wrong);
@@ -71,19 +76,20 @@ ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) 
 }
 
 ExitStatus try_correct_ports(const MatrixArguments& options, Seed first_seed, Index tokens) {
+  const StatusLine status;
   Index alarms = 0;
   Index expert_flips = 0;
   Index region_flips = 0;
   for (Seed seed = first_seed; seed - first_seed < static_cast<Seed>(*options.correct_runs);
        ++seed) {
+    status("correct ports", static_cast<Index>(seed - first_seed), *options.correct_runs);
     const CorrectRun run = try_correct_port(model_for(options, seed), tokens, seed);
-    fmt::print("{}: {}\n{}", run.description, name_of(run.worst), run.alarm);
-    std::fflush(stdout);
+    print_out("{}: {}\n{}", run.description, name_of(run.worst), run.alarm);
     alarms += run.alarm.empty() ? 0 : 1;
     expert_flips += run.expert_flips;
     region_flips += run.region_flips;
   }
-  fmt::print(
+  print_out(
       "\n{} false alarms in {} correct runs, which held {} flipped experts and {} flipped "
       "regions.\n",
       alarms, *options.correct_runs, expert_flips, region_flips);

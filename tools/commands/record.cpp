@@ -82,7 +82,7 @@ ExitStatus run(RecordArguments options) {
   }
   recording.remove_progress();
   options.device.report(*engine);
-  fmt::print("logits_hash = {}\n", digest.logits_hash);
+  print_out("logits_hash = {}\n", digest.logits_hash);
   return exit_passed;
 }
 

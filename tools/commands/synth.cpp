@@ -2,6 +2,7 @@
 
 #include "fixtures/custom_config.hpp"
 #include "fixtures/fixtures.hpp"
+#include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
@@ -51,12 +52,14 @@ Action synth(Command& command) {
     const std::vector<std::string> settings = rejoined_settings(options->settings);
     const CustomConfig config =
         customize_config(source_config(options->fixture), settings, options->fixture);
+    const StatusLine status;
     write_synthetic(config.text, seed, options->out,
-                    options->shard_megabytes.value_or(default_shard_bytes >> 20) << 20);
+                    options->shard_megabytes.value_or(default_shard_bytes >> 20) << 20,
+                    std::cref(status));
     if (!config.followers.empty())
-      fmt::print("changed to agree: {}\n", fmt::join(config.followers, ", "));
-    fmt::print("wrote synth:{}:{}{}{} to {}\n", options->fixture, seed, settings.empty() ? "" : ":",
-               fmt::join(settings, ":"), options->out);
+      print_out("changed to agree: {}\n", fmt::join(config.followers, ", "));
+    print_out("wrote synth:{}:{}{}{} to {}\n", options->fixture, seed, settings.empty() ? "" : ":",
+              fmt::join(settings, ":"), options->out);
     return exit_passed;
   };
 }

@@ -12,7 +12,7 @@ Action text_cases(Command& command) {
                    "step5 text-cases parse | my-port | step5 check-text parse");
   command.add("suite", *suite, "tokenize, frame or parse").value("SUITE").required();
   return [suite] {
-    text::write_out(text::bundled_cases(text::suite_named(*suite)));
+    write_out(text::bundled_cases(text::suite_named(*suite)));
     return exit_passed;
   };
 }

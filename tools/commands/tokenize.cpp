@@ -1,5 +1,6 @@
 #include <ctime>
 
+#include "conformance/text/answers.hpp"
 #include "conformance/text/difference.hpp"
 #include "fixtures/text/bundled.hpp"
 #include "golden/token_file.hpp"
@@ -23,14 +24,9 @@ struct TokenizeOptions {
 };
 
 void answer_cases(const Tokenizer& tokenizer, const TokenizeOptions& options) {
-  answer_lines(options.input, [&](const Field& item) {
-    Value answer = Value::object();
-    if (options.decode) {
-      answer.add("text", Value::string(tokenizer.decode(read_ids(item["ids"]))));
-    } else {
-      answer.add("ids", to_value(tokenizer.encode(item["text"].string())));
-    }
-    return answer;
+  answer_lines(options.input, [&](const Field& item) -> Value {
+    if (!options.decode) return answer_tokenize(tokenizer, item);
+    return Value::object().add("text", Value::string(tokenizer.decode(read_ids(item["ids"]))));
   });
 }
 
@@ -59,7 +55,7 @@ void encode_text(const Tokenizer& tokenizer, const TokenizeOptions& options) {
                           : fmt::format("{}{}", out.empty() ? "" : " ", id);
   }
   write_out(options.pieces ? out : out + "\n");
-  if (options.time) fmt::print(stderr, "encode_seconds = {:.6f}\n", seconds);
+  if (options.time) write_error(fmt::format("encode_seconds = {:.6f}\n", seconds));
 }
 
 ExitStatus run(const TokenizeOptions& options) {

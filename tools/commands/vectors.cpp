@@ -30,18 +30,17 @@ ExitStatus write_or_list(const VectorsArguments& arguments) {
 
   if (arguments.list) {
     for (const std::string& id : vectors::case_ids(selection)) {
-      fmt::print("{:<42}{}\n", id, vectors::purpose_of(id));
+      print_out("{:<42}{}\n", id, vectors::purpose_of(id));
     }
     return exit_passed;
   }
   if (arguments.ops.empty()) throw InputError("expected an op, or all (see --list)");
-  const std::size_t cases = [&] {
-    StatusLine status;
-    return write_vectors(selection, arguments.out,
-                         {arguments.raw, !arguments.no_expected, std::ref(status)})
-        .size();
-  }();
-  fmt::print("wrote {} case{} to {}\n", cases, cases == 1 ? "" : "s", arguments.out);
+  const StatusLine status;
+  const std::size_t cases =
+      write_vectors(selection, arguments.out,
+                    {arguments.raw, !arguments.no_expected, std::cref(status)})
+          .size();
+  print_out("wrote {} case{} to {}\n", cases, cases == 1 ? "" : "s", arguments.out);
   return exit_passed;
 }
 

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/folder.hpp"
 #include "tools/converter/checksum.hpp"
 
 namespace step5::converter {
@@ -15,12 +16,7 @@ namespace step5::converter {
 namespace fs = std::filesystem;
 
 OutputFolder::OutputFolder(Path path, std::string_view work) : path_(std::move(path)) {
-  std::error_code error;
-  created_ = fs::create_directories(path_, error);
-  if (error == std::errc::no_space_on_device) {
-    throw EnvironmentError("{}: cannot create the folder: {}", path_.string(), error.message());
-  }
-  if (error) throw InputError("{}: cannot create the folder: {}", path_.string(), error.message());
+  created_ = make_folder(path_);
   descriptor_ = Descriptor(::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!descriptor_.valid()) {
     throw InputError("{}: cannot open the folder: {}", path_.string(), std::strerror(errno));
@@ -48,7 +44,7 @@ void OutputFolder::write(const Path& name, std::string_view text) const {
 
 void OutputFolder::copy(const Path& name, const Path& from_folder) const {
   const MappedFile from(from_folder / name);
-  fs::create_directories((path_ / name).parent_path());
+  make_folder((path_ / name).parent_path());
   AtomicFile to(path_ / name);
   const Index size = std::ssize(from.bytes());
   for (Index first = 0; first < size; first += piece_bytes) {
@@ -94,10 +90,7 @@ void OutputFolder::require_own(const Path& name) const {
 }
 
 void OutputFolder::require_space(Index bytes) const {
-  const auto available = static_cast<Index>(fs::space(path_).available);
-  if (available >= bytes) return;
-  throw EnvironmentError("{}: has {} MB free, and the conversion needs {} MB", path_.string(),
-                         available / 1'000'000, ceil_div(bytes, 1'000'000));
+  require_free_space(path_, bytes, "the conversion");
 }
 
 Companions companions_of(const Source& source, const Path& output) {

@@ -59,8 +59,7 @@ std::optional<Journal> Journal::read(const Path& folder) {
 
   const Json json = parse_json_object(read_file(path), path.string());
   const JsonField top(json, path.string());
-  if (top["format"].string() != format_name) top["format"].fail(format_name);
-  if (top["version"].value() != format_version) top["version"].fail("1; use a newer step5");
+  top.require_format(format_name, format_version);
   const JsonField recipe = top["recipe"];
   if (recipe.string() != "experts" && recipe.string() != "all") recipe.fail("experts or all");
   journal.recipe = recipe_named(recipe.string());

@@ -31,10 +31,7 @@ ProgressFolder::ProgressFolder(const Path& path, const std::string& command, Ter
 void ProgressFolder::read() {
   saved_ = parse_json_object(read_file(journal_), journal_.string());
   const JsonField top(saved_, journal_.string());
-  if (top["format"].string() != progress_format) top["format"].fail(progress_format);
-  if (top["version"].value() != progress_version) {
-    top["version"].fail(fmt::format("{}; a later step5 may have written it", progress_version));
-  }
+  top.require_format(progress_format, progress_version);
   for (const auto& [name, value] : terms_) {
     if (top["terms"][name].string() == value) continue;
     throw InputError(

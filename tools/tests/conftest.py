@@ -1,7 +1,9 @@
 """The step5 command, used as a person would use it."""
 
+import functools
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,6 +11,17 @@ import pytest
 import tensor_files
 
 ROOT = Path(__file__).resolve().parents[2]
+SAMPLES = ROOT / "tools/tests/samples"
+
+
+def fields(value):
+    """Every path of keys, but for the names of files and of the port's parts."""
+    if isinstance(value, list):
+        return {path for item in value for path in fields(item)}
+    if not isinstance(value, dict):
+        return set()
+    inner = {(k, *path) for k in value if k not in ("xxh3", "port") for path in fields(value[k])}
+    return inner | {(key,) for key in value}
 
 
 class Step5:
@@ -19,6 +32,11 @@ class Step5:
         done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
         assert done.returncode == status, done.stdout + done.stderr
         return done
+
+    @classmethod
+    @functools.cache
+    def subcommands(cls):
+        return re.findall(r"^  (\w\S*)", cls()("--help").stdout.partition("Subcommands:")[2], re.M)
 
     def refusal(self, *args, status=2, **options):
         """The one line that a refused request prints."""

@@ -4,10 +4,8 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from conftest import ROOT
+from conftest import SAMPLES, fields
 from protocol_port import COMMAND
-
-SAMPLES = ROOT / "tools/tests/samples"
 
 
 @pytest.fixture
@@ -18,16 +16,6 @@ def certify(step5, tmp_path):
         return certificate, {area["name"]: area for area in certificate["areas"]}
 
     return run
-
-
-def fields(value):
-    """Every path of keys, but for the names of files and of the port's parts."""
-    if isinstance(value, list):
-        return {path for item in value for path in fields(item)}
-    if not isinstance(value, dict):
-        return set()
-    inner = {(k, *path) for k in value if k not in ("xxh3", "port") for path in fields(value[k])}
-    return inner | {(key,) for key in value}
 
 
 def test_the_cpu_back_end_is_exact(step5, certify, tmp_path):

@@ -10,15 +10,14 @@ import resource
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import checkpoint_files as files
 import ml_dtypes
 import numpy as np
 import pytest
+from conftest import SAMPLES
 from tensor_files import E4M3
 
-SAMPLES = Path(__file__).parent / "samples"
 JOURNAL = "conversion.unfinished.json"
 GATE = "model.layers.0.moe.gate_proj.weight"
 SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)

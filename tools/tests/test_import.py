@@ -275,8 +275,11 @@ X = {"to": "embed", "file": "x0.npy"}
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (X | {"transposed": True}, r'taps\[0\] has the unknown key "transposed"; .* transpose$'),
-        (X | {"plus": {"fiel": "x1.npy"}}, r'taps\[0\].plus has the unknown key "fiel"; .* file$'),
+        (
+            X | {"transposed": True},
+            r'key "taps\[0\].transposed" is unknown; .* taps\[0\].transpose$',
+        ),
+        (X | {"plus": {"fiel": "x1.npy"}}, r'key "taps\[0\].plus.fiel" is unknown; .*plus.file$'),
         (X | {"to": "embedd"}, "the nearest is embed"),
         (X | {"to": "out"}, "expected layers.N. before the tap"),
         (X | {"to": "layers.0.ffn_out"}, "layers that lack ffn_out"),
@@ -315,5 +318,5 @@ def test_inputs_are_kept_and_what_is_left_out_is_said(step5, taps, dump, request
     assert "leaves out 1 of the dump's files and tensors" in step5(*arguments).stderr
     step5.refusal(*arguments[:-1], dump / "d.safetensors")
     assert set(tensor_files.load(dump / "d.safetensors")) == {"x", "y"}
-    assert 'unknown key "token"' in step5.refusal(*request_for([X], token="tokens.npy"))
+    assert 'key "token" is unknown' in step5.refusal(*request_for([X], token="tokens.npy"))
     assert "a later step5" in step5.refusal(*request_for([X], version=2))

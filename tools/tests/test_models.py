@@ -1,4 +1,4 @@
-"""`synth`, `record` and `conform`: checkpoints, token files, goldens and bad input."""
+"""`synth`, `record` and `conform`: checkpoints, goldens and bad input."""
 
 import hashlib
 import json
@@ -100,44 +100,6 @@ def test_a_damaged_shard_is_named(step5, linked_model, tmp_path, damage, message
     line = step5.refusal(*record(linked_model, tmp_path / "t.safetensors"))
     assert shard.name in line
     assert message in line
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"[[5, 60,\n 700]]",
-        b"\xef\xbb\xbf5\r\n\r\n60\r\n700",
-        "5 60;700".encode("utf-16"),
-        b"5,6.0e+01,700",
-        None,
-    ],
-)
-def test_token_files_in_any_form(step5, tmp_path, content):
-    ids, out = tmp_path / "ids.npy", tmp_path / "t.safetensors"
-    np.save(ids, np.array([[5, 60, 700]], np.uint16))
-    if content:
-        ids.write_bytes(content)
-    step5(*record("synth:long", out, "--tokens", ids, "--taps", "embed"))
-    assert tensor_files.load(out)["tokens"].tolist() == [5, 60, 700]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("1 128896", "ids.txt: token 128896 at position 1 is outside the vocabulary"),
-        ("1\n2.5", 'ids.txt: line 2 has "2.5", expected a token id'),
-        ("[1, 2", "unclosed list"),
-        ("117,650, 93,728", "without thousands commas"),
-        ("1,,2", "an empty cell"),
-        ("[[1], [2]]", "several lists"),
-        ("", "has no tokens"),
-    ],
-)
-def test_a_bad_token_file_is_named(step5, tmp_path, content, message):
-    (tmp_path / "ids.txt").write_text(content)
-    assert message in step5.refusal(
-        *record("synth:mini", tmp_path / "t", "--tokens", tmp_path / "ids.txt")
-    )
 
 
 @pytest.mark.parametrize(

@@ -241,8 +241,8 @@ def test_a_bad_overlay_is_refused_by_name(step5, own_trace, save, name, value, m
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"activation": "f16"}, "activation is unknown; the nearest valid one is activations"),
-        ({"cache": {"type": "int8", "blok": 32}}, "cache.blok is unknown"),
+        ({"activation": "f16"}, '"activation" is unknown; the nearest valid one is activations'),
+        ({"cache": {"type": "int8", "blok": 32}}, '"cache.blok" is unknown'),
         ({"product_inputs": {"expert": "fp8"}}, "nearest valid one is product_inputs.experts"),
         ({"cache": {"type": "f16", "block": 32}}, "cache.type"),
         ({"activations": "fp16"}, "expected one of bf16, f16, f32"),

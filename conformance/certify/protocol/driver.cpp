@@ -4,10 +4,10 @@
 #include <sys/file.h>
 
 #include <chrono>
-#include <cstring>
 
 #include "conformance/certify/protocol/log.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/folder.hpp"
 #include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/text/value.hpp"
 
@@ -70,9 +70,7 @@ class Mailbox {
 };
 
 Descriptor claim_folder(const Path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) throw InputError("{}: cannot create the folder: {}", folder.string(), error.message());
+  make_folder(folder);
   const Path marker = folder / marker_name;
   for (const char* name : written_names) {
     if (fs::exists(marker) || !fs::exists(folder / name)) continue;
@@ -80,13 +78,12 @@ Descriptor claim_folder(const Path& folder) {
                      folder.string(), name);
   }
   Descriptor lock(::open(marker.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666));
-  if (!lock.valid())
-    throw InputError("{}: cannot write: {}", folder.string(), std::strerror(errno));
+  if (!lock.valid()) fail_on_path(folder, "write", errno);
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw InputError("{}: is in use by another run, expected a folder for each", folder.string());
   }
   for (const char* name : written_names) fs::remove_all(folder / name);
-  fs::create_directory(folder / "logs");
+  make_folder(folder / "logs");
   return lock;
 }
 
@@ -138,7 +135,7 @@ Driver::Driver(CommandLine command, const Path& folder, TimeLimit limit)
 
 Job Driver::new_job(std::string kind, std::string_view name) {
   const std::string id = fmt::format("{:02}-{}", ++jobs_, name);
-  fs::create_directories(folder_ / "jobs" / id);
+  make_folder(folder_ / "jobs" / id);
   return {.id = id, .kind = std::move(kind), .reply = folder_ / "jobs" / id / "reply.json"};
 }
 

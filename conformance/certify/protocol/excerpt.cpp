@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "golden/trace_layout.hpp"
+#include "ref_cpu/base/folder.hpp"
 
 namespace step5::certify {
 namespace {
@@ -72,7 +73,7 @@ void write_excerpt(const Trace& trace, const Config& config, const RowsByTap& ro
           stored.tensor->data + i * row_bytes;
     }
   }
-  std::filesystem::create_directories(folder);
+  make_folder(folder);
   for (std::size_t i = 0; i < sheets.size(); ++i) {
     const std::string name = i == 0 ? "found" : fmt::format("found-{}", i + 1);
     write_sheet(sheets[i], trace, config, folder / (name + ".safetensors"));

@@ -97,8 +97,7 @@ std::string job_text(const Job& job) {
 Job read_job(const Path& path) {
   const Json json = parse_json_object(read_file(path), path.string());
   const JsonField top(json, path.string());
-  if (top["format"].string() != "step5-job") top["format"].fail("\"step5-job\"");
-  top["version"].integer(protocol_version, protocol_version);
+  top.require_format("step5-job", protocol_version);
 
   Job job{.id = top["id"].string(), .kind = top["kind"].string(), .reply = top["reply"].string()};
   if (job.kind == "model" || job.kind == "batch") {

@@ -1,5 +1,6 @@
 #include "conformance/certify/protocol/wanted.hpp"
 
+#include "conformance/shards/merge.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
@@ -21,16 +22,13 @@ Positions required_rows(const Config& config, const Sequence& sequence, TapId id
   return rows;
 }
 
+/// A fault stays a blind spot only if no part rules it out.
 void append_report(Report& whole, const Report& part) {
   if (whole.taps.empty()) {
     whole = part;
     return;
   }
-  whole.verdict = std::max(whole.verdict, part.verdict);
-  whole.findings.insert(whole.findings.end(), part.findings.begin(), part.findings.end());
-  whole.taps.insert(whole.taps.end(), part.taps.begin(), part.taps.end());
-  whole.weight_errors.insert(whole.weight_errors.end(), part.weight_errors.begin(),
-                             part.weight_errors.end());
+  append_findings(whole, part);
   if (!whole.blind_spots || !part.blind_spots) return whole.blind_spots.reset();
   std::erase_if(*whole.blind_spots, [&](const BlindSpot& spot) {
     return std::ranges::count(*part.blind_spots, spot.fault, &BlindSpot::fault) == 0;

@@ -4,6 +4,7 @@
 #include "conformance/certify/suite/examiner.hpp"
 #include "conformance/vectors/vectors.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/folder.hpp"
 
 namespace step5::certify {
 namespace {
@@ -45,7 +46,7 @@ CaseResult Examiner::run_op(const std::string& op) {
   vectors::write_vectors(
       {.patterns = {op}, .size = options_.real_widths ? "real" : "quick", .seed = options_.seed},
       job.vectors, {.with_expected = false});
-  std::filesystem::create_directory(job.out);
+  make_folder(job.out);
 
   Answer answer = ask(job);
   const auto results =

@@ -1,0 +1,16 @@
+// What the program arranges before it runs a subcommand.
+#pragma once
+
+namespace step5 {
+
+/// SIGINT, SIGTERM and SIGHUP remove the temporary files, print one line, and then end the program
+/// as they would have. A closed pipe and a file that is too large become errors of the write.
+void handle_signals();
+
+/// Adds to an interrupt's line. `advice` must be a literal.
+void advise_on_interrupt(const char* advice);
+
+/// A standard stream that was closed keeps failing, and no file that is opened can take its place.
+void reserve_standard_streams();
+
+}  // namespace step5
