@@ -9,24 +9,31 @@ fail() {
   exit 3
 }
 
-# Installs those of the Debian packages that are missing. Elsewhere CMake will name what it lacks.
+build_packages=(g++ cmake ninja-build pkg-config
+  catch2 libcli11-dev libeigen3-dev libfmt-dev libpcre2-dev libxxhash-dev nlohmann-json3-dev)
+
+# Installs those of the Debian packages that are missing, and what a build needs, so that an
+# administrator is asked once. Elsewhere CMake will name what it lacks.
 install_packages() {
   command -v dpkg-query >/dev/null || return 0
   local missing=() as_root=() package
-  for package; do
+  for package in "${build_packages[@]}" "$@"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
       missing+=("$package")
   done
   ((${#missing[@]})) || return 0
+  local advice="Have this run as root, then try again:
+  apt-get update && apt-get install --no-install-recommends ${missing[*]}"
   if ((EUID != 0)); then
-    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    { command -v sudo && { sudo -n true 2>/dev/null || sudo -v; }; } >/dev/null ||
+      fail "packages are missing, and you cannot use sudo. $advice"
     as_root=(sudo)
   fi
   echo "Installing ${missing[*]}" >&2
   "${as_root[@]}" apt-get update -qq >&2 || true # the lists at hand may do
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null ||
-    fail "could not install ${missing[*]}"
+    fail "could not install the missing packages. $advice"
 }
 
 install_python_tools() {
@@ -39,8 +46,7 @@ install_python_tools() {
 
 # Arguments go to CMake, the first time.
 configure() {
-  install_packages g++ cmake ninja-build pkg-config \
-    catch2 libcli11-dev libeigen3-dev libfmt-dev libpcre2-dev libxxhash-dev nlohmann-json3-dev
+  install_packages
   [[ -f $build/build.ninja || -f $build/Makefile ]] && return
   # A unity build reads the heavy headers once for many files, which saves minutes.
   cmake -S "$root" -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DSTEP5_WERROR="${CI:-OFF}" \
