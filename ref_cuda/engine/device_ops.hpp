@@ -26,6 +26,7 @@ class DeviceOps {
 
   /// From now on the experts of these stacks come through a cache, and no others may be used.
   void stream_experts(std::span<const ExpertStack> stacks, CacheLimits limits, Transfer transfer);
+  void resize_expert_cache(CacheLimits limits);
   /// Drops all weights, and the cache.
   void unload();
 
@@ -128,6 +129,8 @@ class DeviceOps {
   std::optional<ExpertCache> expert_cache_;
   Memory known_ids_;  // the last that the host has read
   std::vector<int> known_experts_;
+  Memory ids_on_host_;
+  Index ids_capacity_ = 0;
 };
 
 /// Kernels check no bounds, so shapes are checked before each launch.

@@ -38,8 +38,9 @@ class DeviceEngine : public Engine {
   std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
     const Index end = passes.back().positions().back() + 1;
     const bool whole = whole_run() != nullptr;
-    if (position() == 0) adopt(plan_memory(model(), options_, budget_, end, whole));
-    caches_.expect(end, growing_cache_bytes(model().config, end, whole) > plan_.cache_bytes);
+    if (position() == 0 || end > plan_.tokens)
+      adopt(plan_memory(model(), options_, budget_, end, whole));
+    caches_.expect(end, plan_.caches_on_host);
     ops_.watch().reset();
 
     const PassContext context{model(), ops_, caches_, sink};
@@ -68,27 +69,28 @@ class DeviceEngine : public Engine {
 
   void clear_caches() override { caches_.clear(); }
 
-  /// Weights stay loaded from one sequence to the next, unless the plan moves them.
-  void adopt(const MemoryPlan& plan) {
-    const bool same = is_planned_ && plan.weights == plan_.weights &&
-                      (plan.weights != Residence::dense || plan.slot_bytes >= plan_.slot_bytes);
-    const Index held_slot_bytes = plan_.slot_bytes;
-    plan_ = plan;
-    if (same) {
-      if (plan.weights == Residence::dense) plan_.slot_bytes = held_slot_bytes;
-      return;
+  /// Weights stay loaded, unless the plan moves them.
+  void adopt(MemoryPlan plan) {
+    const std::optional<MemoryPlan> old = plan_.tokens > 0 ? std::optional(plan_) : std::nullopt;
+    plan_ = {};  // until it is in force
+    if (!old || old->weights != plan.weights) {
+      ops_.unload();
+      if (plan.weights == Residence::dense) {
+        ops_.stream_experts(stacks_of(model(), 0, layers_), slot_limits(plan), options_.transfer);
+      }
+    } else if (plan.weights == Residence::dense) {
+      // Caches that are bound for the host still hold their place.
+      if (position() > 0) plan.slot_bytes = std::min(plan.slot_bytes, old->slot_bytes);
+      if (plan.slot_bytes != old->slot_bytes) ops_.resize_expert_cache(slot_limits(plan));
     }
-    is_planned_ = false;
-    ops_.unload();
-    if (plan.weights == Residence::dense) stream_experts(0, layers_, options_.transfer);
-    is_planned_ = true;
+    plan_ = plan;
   }
 
-  void stream_experts(Index first, Index end, Transfer transfer) {
+  CacheLimits slot_limits(const MemoryPlan& plan) const {
     Index slots = options_.expert_slots > 0 ? options_.expert_slots : INT64_MAX;
-    if (plan_.weights == Residence::one_layer)
+    if (plan.weights == Residence::one_layer)
       slots = std::min(slots, 3 * model().config.slots * fed_tokens_);
-    ops_.stream_experts(stacks_of(model(), first, end), {plan_.slot_bytes, slots}, transfer);
+    return {plan.slot_bytes, slots};
   }
 
   Program begin_layer(Index layer) {
@@ -97,12 +99,16 @@ class DeviceEngine : public Engine {
       ops_.unload();
       model().source->release_pages();
       // Pinning would read the experts that no token uses.
-      if (layer >= 0 && layer < layers_) stream_experts(layer, layer + 1, Transfer::staged);
+      if (layer >= 0 && layer < layers_) {
+        ops_.stream_experts(stacks_of(model(), layer, layer + 1), slot_limits(plan_),
+                            Transfer::staged);
+      }
     }
     return compile(model(), layer, layer + 1);
   }
 
-  /// The tokens of each pass, in host memory where the embedding's kernel reads them.
+  /// The tokens of each pass, in host memory where the embedding's kernel reads them. Passes that
+  /// feed() has cut are joined, and cut again as the plan allows.
   std::vector<Tensor> post(const std::vector<Rows>& passes) {
     const Index count = passes.back().positions().back() + 1 - position();
     stream().wait();  // an earlier pass may have ended in an error
@@ -111,12 +117,17 @@ class DeviceEngine : public Engine {
       token_capacity_ = count;
     }
     std::vector<Tensor> columns;
-    for (const Rows& pass : passes) {
-      const Memory ids = tokens_.from((pass.position(0) - position()) * size_of(DType::i32));
-      std::ranges::copy(pass.values(), ids.as<int>());
-      for (Index done = 0; done < pass.size(); done += plan_.pass_rows) {
-        const Places places(pass.position(done), std::min(plan_.pass_rows, pass.size() - done));
-        columns.push_back({places, 1, DType::i32, ids.from(done * size_of(DType::i32))});
+    for (auto pass = passes.begin(); pass != passes.end();) {
+      const Index first = pass->position(0);
+      Index end = first;
+      do {
+        std::ranges::copy(pass->values(), tokens_.as<int>() + (end - position()));
+        end += pass->size();
+      } while (pass++->size() == usual_pass_rows && pass != passes.end() &&
+               pass->size() == usual_pass_rows);
+      for (Index start = first; start < end; start += plan_.pass_rows) {
+        columns.push_back({Places(start, std::min(plan_.pass_rows, end - start)), 1, DType::i32,
+                           tokens_.from((start - position()) * size_of(DType::i32))});
       }
     }
     parking_ = {};
@@ -176,7 +187,6 @@ class DeviceEngine : public Engine {
   Program all_layers_;
   Program logits_;
   MemoryPlan plan_;
-  bool is_planned_ = false;
   Index fed_tokens_ = 0;  // in the present call
 
   // In pinned host memory.

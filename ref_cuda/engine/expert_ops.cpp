@@ -41,6 +41,10 @@ void DeviceOps::stream_experts(std::span<const ExpertStack> stacks, CacheLimits 
   if (!stacks.empty()) expert_cache_.emplace(stream_, stacks, limits, transfer, traffic_);
 }
 
+void DeviceOps::resize_expert_cache(CacheLimits limits) {
+  if (expert_cache_) expert_cache_->resize(limits);
+}
+
 void DeviceOps::unload() {
   expert_cache_.reset();
   weights_.clear();
@@ -49,8 +53,13 @@ void DeviceOps::unload() {
 const std::vector<int>& DeviceOps::experts_among(const Tensor& ids) {
   if (ids.memory.as() == known_ids_.as()) return known_experts_;
   known_ids_ = {};
-  known_experts_.resize(ids.elements());
-  stream_.read(ids.typed(DType::i32), std::as_writable_bytes(std::span(known_experts_)));
+  if (ids.elements() > ids_capacity_) {
+    ids_on_host_ = stream_.allocate_on_host(ids.elements() * size_of(DType::i32));
+    ids_capacity_ = ids.elements();
+  }
+  stream_.copy(ids_on_host_, ids.typed(DType::i32), ids.elements() * size_of(DType::i32));
+  stream_.wait();
+  known_experts_.assign(ids_on_host_.as<int>(), ids_on_host_.as<int>() + ids.elements());
   std::ranges::sort(known_experts_);
   known_experts_.erase(std::ranges::unique(known_experts_).begin(), known_experts_.end());
   known_ids_ = ids.memory;

@@ -52,7 +52,13 @@ Courier::Courier(const Stream& stream, std::span<const MatrixLayout> layouts, Tr
   const Index half_of_memory = sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE);
   const std::string obstacle =
       pin(layouts, transfer == Transfer::pinned ? INT64_MAX : half_of_memory);
-  if (obstacle.empty()) return;
+  if (obstacle.empty()) {
+    // Later the host never looks at them, and a look would hold up the next copy.
+    for (const MatrixLayout& layout : layouts) {
+      parallel_for(layout.count, [&](Index matrix) { require_sound_scales(layout, matrix); });
+    }
+    return;
+  }
   pinned_.clear();
   if (transfer == Transfer::pinned) {
     throw EnvironmentError("cuda: the experts cannot be pinned: {}", obstacle);
@@ -130,6 +136,7 @@ Index Courier::deliver_through_ring(const MatrixLayout& layout,
   parallel_for(std::ssize(deliveries) * staging_tasks_per_stage, [&](Index task) {
     const Index stage = task / staging_tasks_per_stage;
     const Index part = task % staging_tasks_per_stage;
+    if (part == 0) require_sound_scales(layout, deliveries[stage].matrix);
     for (Index i = 0; i < planes; ++i) {
       stage_rows(layout.planes[i], sources[stage * planes + i],
                  layout.outputs * part / staging_tasks_per_stage,

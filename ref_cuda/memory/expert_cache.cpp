@@ -13,17 +13,26 @@ ExpertCache::ExpertCache(const Stream& stream, std::span<const ExpertStack> stac
     : stream_(stream),
       traffic_(traffic),
       layouts_(stacks.begin(), stacks.end()),
+      table_bytes_(ceil_div(layouts_.front().count * size_of(DType::i32), chunk_bytes) *
+                   chunk_bytes),
+      tables_(stream.allocate_on_host(std::ssize(wave_ends_) * table_bytes_)),
       courier_(stream, layouts_, transfer) {
+  for (const MatrixLayout& layout : layouts_) {
+    stack_named_.emplace(layout.weight.spec.name, std::ssize(stack_named_));
+  }
+  traffic_.pinned = courier_.is_pinned();
+  resize(limits);
+}
+
+void ExpertCache::resize(CacheLimits limits) {
   struct Demand {
     Index matrices = 0;
     Index slot_bytes = 0;
   };
   std::map<kernels::WeightFormat, Demand> demands;
   for (const MatrixLayout& layout : layouts_) {
-    stack_named_.emplace(layout.weight.spec.name, std::ssize(stack_named_));
     Demand& demand = demands[layout.format];
     demand = {demand.matrices + layout.count, std::max(demand.slot_bytes, layout.bytes)};
-    vetted_.resize(vetted_.size() + layout.count);
   }
   double all_bytes = 0;
   for (const auto& [format, demand] : demands) {
@@ -31,17 +40,17 @@ ExpertCache::ExpertCache(const Stream& stream, std::span<const ExpertStack> stac
   }
 
   const double share = std::min(static_cast<double>(limits.bytes) / all_bytes, 1.0);
+  shelves_.clear();
   traffic_.slots = 0;
   for (const auto& [format, demand] : demands) {
     const auto affordable = static_cast<Index>(share * static_cast<double>(demand.matrices));
     const Index slots = std::clamp<Index>(affordable, 1, limits.slots);
     shelves_.emplace(format,
                      Shelf{demand.slot_bytes, LruSlots(slots),
-                           stream.allocate(slots * demand.slot_bytes), std::vector<Index>(slots)});
+                           stream_.allocate(slots * demand.slot_bytes), std::vector<Index>(slots)});
     traffic_.slots += slots;
   }
-  traffic_.pinned = courier_.is_pinned();
-  stream.wait();  // the courier's streams do not know when the memory's last owner is done
+  stream_.wait();  // the courier's streams do not know when the memory's last owner is done
 }
 
 void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> experts,
@@ -71,7 +80,10 @@ void ExpertCache::run_wave(Index stack, std::span<const int> experts,
   const MatrixLayout& layout = layouts_[stack];
   Shelf& shelf = shelves_.at(layout.format);
   const Index wave = ++waves_;
-  std::vector<int> slot_of(layout.count, -1);
+  end_of(wave).wait();  // of the wave that had this table before
+  const Memory host_table = tables_.from(wave % std::ssize(wave_ends_) * table_bytes_);
+  const std::span slot_of(host_table.as<int>(), table_bytes_ / sizeof(int));
+  std::ranges::fill(slot_of, -1);
   std::vector<Delivery> missing;
   Index last_reader = 0;
   for (const int expert : experts) {
@@ -88,24 +100,17 @@ void ExpertCache::run_wave(Index stack, std::span<const int> experts,
   traffic_.hits += std::ssize(experts) - std::ssize(missing);
   traffic_.misses += std::ssize(missing);
 
-  const Memory table = stream_.upload<int>(slot_of);
+  const Memory table = stream_.allocate(table_bytes_);
+  stream_.copy(table, host_table, table_bytes_);
   if (!missing.empty()) {
-    const Index oldest_event = wave - std::ssize(wave_ends_);
-    if (last_reader > 0) courier_.wait_for(end_of(std::max(last_reader, oldest_event)));
+    if (last_reader > std::max<Index>(wave - std::ssize(wave_ends_), 0))
+      courier_.wait_for(end_of(last_reader));
     traffic_.bytes += courier_.deliver(layout, missing);
   }
   kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);
   matrices.slots = table.as<int>();
   multiply(matrices);
   end_of(wave).record(stream_.queue().stream);
-
-  // Only now, so that the device need not wait for it.
-  for (const auto [expert, to] : missing) {
-    if (vetted_[stack * layout.count + expert]) continue;
-    require_sound_block_scales(layout, expert);
-    layout.weight.global_scale(expert);  // refuses one that is not finite
-    vetted_[stack * layout.count + expert] = true;
-  }
 }
 
 }  // namespace step5::cuda

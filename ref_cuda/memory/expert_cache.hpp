@@ -21,6 +21,9 @@ class ExpertCache {
   ExpertCache(const ExpertCache&) = delete;
   ExpertCache& operator=(const ExpertCache&) = delete;
 
+  /// Empties it, too.
+  void resize(CacheLimits limits);
+
   /// Has `multiply` queue its work for all of the distinct `experts`, a wave of them at a time:
   /// those that are present first, and each later wave as it arrives. Matrices::scales is left
   /// null.
@@ -36,8 +39,7 @@ class ExpertCache {
     std::vector<Index> last_wave;  // that read each slot
   };
 
-  /// Waves are numbered from 1. An event is reused, and then stands for a later wave, which is
-  /// safe.
+  /// Waves are numbered from 1. Each takes over the event of one that has ended.
   const Event& end_of(Index wave) const { return wave_ends_.at(wave % wave_ends_.size()); }
   void run_wave(Index stack, std::span<const int> experts,
                 const std::function<void(const kernels::Matrices&)>& multiply);
@@ -47,8 +49,9 @@ class ExpertCache {
   std::vector<MatrixLayout> layouts_;
   std::map<std::string, Index> stack_named_;
   std::map<kernels::WeightFormat, Shelf> shelves_;
-  std::vector<bool> vetted_;  // by key
   std::array<Event, 64> wave_ends_;
+  Index table_bytes_;
+  Memory tables_;  // on the host: for each event, the slot of each expert
   Index waves_ = 0;
   Courier courier_;  // last, so that its copies end before the shelves go
 };

@@ -94,7 +94,7 @@ kernels::Matrices MatrixLayout::at(const std::byte* first, Index stored, Index s
   return matrices;
 }
 
-void require_sound_block_scales(const MatrixLayout& layout, Index matrix) {
+void require_sound_scales(const MatrixLayout& layout, Index matrix) {
   if (layout.format != WeightFormat::nvfp4) return;
   const Index first_row = matrix * layout.outputs;
   const Matrix scales = layout.planes[1].read(first_row, layout.outputs);
@@ -102,7 +102,9 @@ void require_sound_block_scales(const MatrixLayout& layout, Index matrix) {
   for (const std::byte code : scales.bytes()) {
     largest = std::max<std::uint8_t>(largest, std::to_integer<std::uint8_t>(code) & 0x7F);
   }
+  // These two have the messages.
   if (is_nan(decode_e4m3(largest))) layout.weight.read(first_row, layout.outputs);
+  layout.weight.global_scale(matrix);
 }
 
 // Another subclass of SyntheticWeights may read something else.

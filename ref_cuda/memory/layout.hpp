@@ -33,8 +33,8 @@ struct MatrixLayout {
   Index bytes = 0;            ///< of one matrix
 };
 
-/// Throws the CPU's InputError if a block scale of this NVFP4 matrix is NaN.
-void require_sound_block_scales(const MatrixLayout& layout, Index matrix);
+/// Throws the CPU's InputError if a scale of this NVFP4 matrix is not finite.
+void require_sound_scales(const MatrixLayout& layout, Index matrix);
 
 /// Queues the work that puts one matrix at `to`: a synthetic one is drawn there, and any other is
 /// copied from pageable memory. Returns the bytes copied.

@@ -1,5 +1,7 @@
 #include "ref_cuda/memory/plan.hpp"
 
+#include <bit>
+
 #include "ref_cuda/memory/history.hpp"
 #include "ref_cuda/memory/layout.hpp"
 
@@ -8,7 +10,8 @@ namespace {
 
 constexpr Index bf16_bytes = 2;
 constexpr Index f32_bytes = 4;
-constexpr Index longest_planned_pass = 4096;
+/// Where there is room. With this many rows the experts are no longer bound by reading weights.
+constexpr Index long_pass_rows = 4 * usual_pass_rows;
 /// The indexer's tile of scores.
 constexpr Index most_score_bytes = 256 * mebibyte;
 
@@ -57,6 +60,33 @@ Index fixed_cache_bytes(const Config& c, Index pass_rows, Index tokens, bool one
   return scores + (one_layer ? 2 * window + indexer : (sliding + 1) * window + full * indexer);
 }
 
+/// The full layers' keys and values. One that grows is held twice for a moment.
+Index growing_cache_bytes(const Config& c, Index tokens, bool one_layer) {
+  const Index layer = full_layers(c) > 0 ? key_and_value_bytes(c, tokens) : 0;
+  return one_layer ? layer : full_layers(c) * layer + layer / 2;
+}
+
+struct WeightBytes {
+  explicit WeightBytes(const Model& model)
+      : dense(matrix_bytes(model.embedding) + matrix_bytes(model.lm_head)),
+        largest_layer(std::max(matrix_bytes(model.embedding), matrix_bytes(model.lm_head))) {
+    for (const LayerWeights& layer : model.layers) {
+      dense += dense_bytes(layer);
+      largest_layer = std::max(largest_layer, dense_bytes(layer));
+    }
+    for (const ExpertStack& stack : stacks_of(model, 0, std::ssize(model.layers))) {
+      const MatrixLayout layout(stack);
+      experts += layout.count * layout.bytes;
+      one_token = std::max(one_token, 3 * model.config.slots * layout.bytes);
+    }
+  }
+
+  Index dense;
+  Index largest_layer;  ///< without its experts
+  Index experts = 0;
+  Index one_token = 0;  ///< the experts that it uses in a layer
+};
+
 }  // namespace
 
 std::vector<ExpertStack> stacks_of(const Model& model, Index first, Index end) {
@@ -68,55 +98,41 @@ std::vector<ExpertStack> stacks_of(const Model& model, Index first, Index end) {
   return stacks;
 }
 
-Index growing_cache_bytes(const Config& config, Index tokens, bool one_layer) {
-  const Index layers = full_layers(config);
-  return (one_layer ? std::min<Index>(layers, 1) : layers) * key_and_value_bytes(config, tokens);
-}
-
 MemoryPlan plan_memory(const Model& model, const MemoryOptions& options, Index budget, Index tokens,
                        bool whole) {
   const Config& c = model.config;
-  Index all_dense = matrix_bytes(model.embedding) + matrix_bytes(model.lm_head);
-  Index largest_dense = std::max(matrix_bytes(model.embedding), matrix_bytes(model.lm_head));
-  for (const LayerWeights& layer : model.layers) {
-    all_dense += dense_bytes(layer);
-    largest_dense = std::max(largest_dense, dense_bytes(layer));
-  }
-  Index all_experts = 0;
-  Index one_token = 0;  // the experts that a token uses in a layer
-  for (const ExpertStack& stack : stacks_of(model, 0, std::ssize(model.layers))) {
-    const MatrixLayout layout(stack);
-    all_experts += layout.count * layout.bytes;
-    one_token = std::max(one_token, 3 * c.slots * layout.bytes);
-  }
-
-  MemoryPlan plan;
+  const WeightBytes weights(model);
   const Index row_bytes = working_row_bytes(c);
-  plan.pass_rows = std::clamp<Index>(budget / 16 / row_bytes, 1,
-                                     std::min(longest_planned_pass, c.max_positions));
-  plan.waiting_bytes = whole
-                           ? std::min(budget / 16, longest_planned_pass * c.hidden * f32_bytes)
-                           : std::min(budget / 16, tokens * c.hidden * f32_bytes + 128 * mebibyte);
-  const Index slack = budget / 64;  // for the pool's spare blocks and rounding, and small tensors
-  const Index usable = budget - slack - plan.pass_rows * row_bytes - plan.waiting_bytes -
-                       fixed_cache_bytes(c, plan.pass_rows, tokens, whole);
+  const auto doubled = static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(tokens) + 1));
+  MemoryPlan plan;
+  plan.tokens = whole ? tokens : std::min(std::max(doubled, usual_pass_rows), c.max_positions);
+  plan.waiting_bytes =
+      std::min(budget / 16, (whole ? usual_pass_rows : plan.tokens) * c.hidden * f32_bytes);
+  const Index caches = growing_cache_bytes(c, plan.tokens, whole);
+  const auto room_with = [&](Index pass_rows) {
+    const Index slack = budget / 64;  // for the pool's spare blocks and rounding, and small tensors
+    return budget - slack - pass_rows * row_bytes - plan.waiting_bytes -
+           fixed_cache_bytes(c, pass_rows, plan.tokens, whole);
+  };
 
-  const Index caches = growing_cache_bytes(c, tokens, whole);
-  if (whole || usable < all_dense + one_token) {
+  const bool ample =
+      !whole && room_with(long_pass_rows) >= weights.dense + weights.experts + caches;
+  plan.pass_rows =
+      ample ? long_pass_rows : std::clamp<Index>(budget / 16 / row_bytes, 1, usual_pass_rows);
+  Index room = room_with(std::min(plan.pass_rows, plan.tokens));
+  if (whole || room < weights.dense + std::min(weights.one_token, weights.experts)) {
     plan.weights = Residence::one_layer;
-  } else if (options.expert_slots > 0 || usable < all_dense + all_experts + caches) {
+    room -= weights.largest_layer;
+  } else if (options.expert_slots > 0 || room < weights.dense + weights.experts) {
     plan.weights = Residence::dense;
-  }
-  const Index rest = usable - (plan.weights == Residence::one_layer ? largest_dense : all_dense);
-  if (plan.weights == Residence::all || all_experts == 0) {
-    plan.cache_bytes = rest - all_experts;
+    room -= weights.dense;
   } else {
-    // A slot that is missing costs a copy, and a cache on the host a copy in every step.
-    const Index wanted = whole ? caches : std::max(2 * caches, rest / 16);
-    plan.cache_bytes = caches <= rest / 2 ? std::min(wanted, rest / 2) : 0;
-    plan.slot_bytes = rest - plan.cache_bytes;
+    room -= weights.dense + weights.experts;
   }
-  if (options.host_cache) plan.cache_bytes = 0;
+
+  const bool shared_with_slots = plan.weights != Residence::all && weights.experts > 0;
+  plan.caches_on_host = options.host_cache || caches > (shared_with_slots ? room / 2 : room);
+  if (shared_with_slots) plan.slot_bytes = room - (plan.caches_on_host ? 0 : caches);
   return plan;
 }
 

@@ -34,8 +34,7 @@ kernels::Matrices ResidentWeights::stack(const ExpertStack& stack) {
   const Memory memory = stream_.allocate(layout.count * layout.bytes);
   for (Index matrix = 0; matrix < layout.count; ++matrix) {
     load_matrix(stream_.queue(), layout, matrix, memory.as() + matrix * layout.bytes);
-    require_sound_block_scales(layout, matrix);
-    stack.global_scale_of(matrix);  // refuses one that is not finite
+    require_sound_scales(layout, matrix);
   }
   stream_.wait();
   kernels::Matrices matrices = layout.at(memory.as(), layout.count, layout.bytes);

@@ -107,7 +107,8 @@ TEST_CASE("a smaller budget streams experts, then layers, and at last is refused
   const auto run_in = [&](Index mebibytes) {
     const auto engine = cuda::make_engine(model, cuda::Dot16::probed, {mebibytes << 20});
     INFO(mebibytes << " MiB");
-    CHECK(same_logits(engine->feed(tokens, passes), expected));
+    const std::vector<float> logits = engine->feed(tokens, passes);
+    CHECK(same_logits(logits, expected));
     return cuda::memory_use(*engine).value().weights;
   };
   std::set<Residence> seen;
@@ -116,15 +117,16 @@ TEST_CASE("a smaller budget streams experts, then layers, and at last is refused
   CHECK_THROWS_WITH(run_in(20), Catch::StartsWith("cuda: out of device memory"));
 }
 
-TEST_CASE("caches move to the host when decoding outgrows the budget", "[slow]") {
+TEST_CASE("caches move to the host when the sequence outgrows the budget", "[slow]") {
   const Model model = fixture_model("long");
   const std::vector<Token> tokens = tokens_for(model, {80'000});
-  const auto engine = cuda::make_engine(model, cuda::Dot16::probed, {Index{300} << 20});
+  const auto engine =
+      cuda::make_engine(model, cuda::Dot16::probed, {Index{300} << 20, GENERATE(0, 30)});
   std::vector<float> logits = engine->feed(std::span(tokens).first(100));
   CHECK(cuda::memory_use(*engine).value().peak_host_cache_bytes == 0);
-  while (engine->position() < 79'990)
-    engine->feed(std::span(tokens).subspan(engine->position(), 10));
-  logits = engine->feed(std::span(tokens).last(10));
+  while (engine->position() < std::ssize(tokens)) {
+    logits = engine->feed(std::span(tokens).subspan(engine->position(), 100));
+  }
   CHECK(cuda::memory_use(*engine).value().peak_host_cache_bytes > 0);
   CHECK(same_logits(logits, cuda::make_engine(model)->feed(tokens)));
 }
