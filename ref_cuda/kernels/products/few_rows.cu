@@ -64,7 +64,7 @@ int choose_tile_outputs(std::span<const Projection> projections, int tokens, Ind
     return ceil_div(count_tiles(projections, outputs), blocks) * (outputs + tile_overhead);
   };
   // Every tile reads all of x again, and with many tokens small tiles swamp the L2 cache.
-  int best = is_bf16 && tokens > b_rows ? 56 : warpgroup_rows / 2;
+  int best = is_bf16 && tokens >= b_rows ? warpgroup_rows : warpgroup_rows / 2;
   for (int outputs = round_up(best + 1, unit); outputs <= most; outputs += unit) {
     if (cost(outputs) < cost(best)) best = outputs;
   }

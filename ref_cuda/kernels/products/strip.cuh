@@ -1,6 +1,5 @@
 // One warp's part of a product with few rows, for each format of weights. Weights are the As and
-// tokens the Bs. add() takes the chains through `count` stretches in the stage at an offset. When
-// it returns they are done with the stage before, and after finish() with all.
+// tokens the Bs. add() takes the chains through `count` stretches in the stage at an offset.
 //
 // Where four warps work as one, rows past the tile or the tokens give sums that nobody reads.
 #pragma once
@@ -47,10 +46,8 @@ class Bf16Strip {
       }
       commit_products();
     } while (--count > 0);
-    await_products<1>();
+    await_products<0>(sums);
   }
-
-  __device__ void finish() { await_products<0>(sums); }
 
  private:
   const StripJob& job_;
@@ -125,8 +122,6 @@ class Fp8Strip {
     } while (--count > 0);
   }
 
-  __device__ void finish() {}
-
  private:
   static constexpr int stretch_steps = fp8_block / dot16_width;
 
@@ -164,9 +159,8 @@ class Nvfp4Strip {
       weights += job_.strips;
       scales += job_.strips;
     } while (--count > 0);
+    await_products<0>(sums);
   }
-
-  __device__ void finish() { await_products<0>(sums); }
 
  private:
   static constexpr int halves = Outputs / 8;

@@ -149,17 +149,14 @@ class StripBlock {
         if (tile + job_.group_blocks < job_.tiles)
           next_scale = weight_scale(expert, tile + job_.group_blocks);
       }
-      int last = 0;
 #pragma unroll 1
       for (int first = 0; first < job_.stretches; first += layout_.stretches, advance(turn)) {
         barriers_.filled[turn.stage].wait(turn.parity);
         strip.add(turn.stage * layout_.stage_bytes,
                   least(layout_.stretches, job_.stretches - first));
-        if (first > 0) free(last);
-        last = turn.stage;
+        __syncwarp();
+        if (lane_id() == 0) barriers_.freed[turn.stage].arrive();
       }
-      strip.finish();
-      free(last);
       store(strip, g, target, first_output, end_output);
     }
   }
@@ -171,11 +168,6 @@ class StripBlock {
     const int output = least(place.first_output + warp_id() * a_rows, target.outputs - 1);
     const Index row = expert * ceil_div(target.outputs, fp8_block) + output / fp8_block;
     return target.scales[row * job_.stretches + least(lane_id(), job_.stretches - 1)];
-  }
-
-  __device__ void free(int stage) {
-    __syncwarp();
-    if (lane_id() == 0) barriers_.freed[stage].arrive();
   }
 
   __device__ void store(const Strip& strip, float g, const StripJob::Target& target,
