@@ -15,7 +15,7 @@ exec step5 record --model "$model" --tokens "$tokens" --out "$trace"
 """
 TEXT_PORT = """\
 [ "$1" = tokenize ] && set -- tokenize --tokenizer tokenizer.json
-exec step5 "$@" --jsonl
+exec step5 "${@:-parse}" --jsonl
 """
 
 
@@ -38,10 +38,13 @@ class Files:
             "map.json": self.first_map,
             "dump": self.raw_dump,
             "output.txt": self.text("Hm.</think>Yes."),
+            "prompt.json": self.text("[5, 60, 700]"),
             "tools.json": self.text("[]"),
             "answers.jsonl": self.answers,
             "my-port": self.script(TEXT_PORT),
-            "my_port.py": self.text("import os, sys\nos.execlp('step5', '', 'serve', sys.argv[1])"),
+            "my_port.py": self.text(
+                "import os, sys\nos.execlp('step5', 'step5', 'serve', sys.argv[1])"
+            ),
         }
         on_page = {
             "README.md": {"port.safetensors": self.with_a_wrong_window},

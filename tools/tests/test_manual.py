@@ -13,10 +13,9 @@ ADVICE = """
 Mend the page or, if it names a file that a reader would have, add that to manual_files.py.
 If it needs a GPU, real weights, minutes or an outside engine, put this line above the block:
 <!-- not run: THE REASON -->"""
-SLOW_EXAMPLES = {
-    "conform": "takes half a minute, and is a test of its own",
-    "certify": "takes half a minute, and is a test of its own",
-}
+SLOW_EXAMPLES = dict.fromkeys(
+    ("conform", "certify", "serve"), "runs a whole suite, as other tests do"
+)
 BLOCKS = [block for page in manual.PAGES for block in manual.blocks_of(page)]
 
 
