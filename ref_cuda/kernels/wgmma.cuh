@@ -14,8 +14,9 @@ namespace step5::cuda::kernels {
 constexpr int warpgroup_warps = 4;
 constexpr int warpgroup_threads = warpgroup_warps * warp_size;
 constexpr int warpgroup_rows = warpgroup_warps * a_rows;
-/// The steps along a box's row.
-constexpr int box_steps = box_row_bytes / (2 * dot16_width);
+/// The values and the steps along a box's row.
+constexpr int box_inputs = box_row_bytes / sizeof(Bf16);
+constexpr int box_steps = box_inputs / dot16_width;
 
 #ifdef STEP5_HOPPER
 

@@ -11,16 +11,19 @@ namespace step5::cuda::kernels {
 template <int Stages>
 class Turnstile {
  public:
-  /// By one thread. Follow with a barrier for the block.
-  __device__ void init(int reading_warps) {
+  /// By one thread. Follow with a barrier for the block. `helpers` are threads that fill a stage
+  /// beside the copy engine, and each arrive at filled().
+  __device__ void init(int reading_warps, int helpers = 0) {
     for (int i = 0; i < Stages; ++i) {
-      filled_[i].init(1);
+      filled_[i].init(1 + helpers);
       freed_[i].init(reading_warps);
     }
     publish_barriers();
   }
 
   __device__ static unsigned stage(unsigned turn) { return turn % Stages; }
+
+  __device__ Barrier& filled(unsigned turn) { return filled_[stage(turn)]; }
 
   /// Waits until the turn's stage is free, and gives the barrier that its copies must report to.
   __device__ Barrier& claim(unsigned turn, int bytes) {

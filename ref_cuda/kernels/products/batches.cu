@@ -32,11 +32,12 @@ __device__ int* list_batches(Uses all, int uses, int batch_size, int batches, Ba
     int left = cursors[expert];
     if (left == 0) continue;
     int place = cursors[expert] = atomicAdd(&placed_uses, left);
-    int parts = (left - 1) / batch_size + 1;
-    for (Batch* batch = list + atomicAdd(&placed_batches, parts); parts > 0; --parts) {
-      const int even_share = ((left - 1) / (parts * batch_granule) + 1) * batch_granule;
+    const int parts = (left - 1) / batch_size + 1;
+    Batch* own = list + atomicAdd(&placed_batches, parts);
+    for (int part = 0; part < parts; ++part) {
+      const int even_share = ((left - 1) / ((parts - part) * batch_granule) + 1) * batch_granule;
       const int count = least(even_share, left);
-      *batch++ = {expert, place, count};
+      own[part] = {expert, place, count, part, parts};
       place += count;
       left -= count;
     }

@@ -10,6 +10,8 @@ struct Batch {
   int expert;
   int first;
   int count;
+  int part = 0;  ///< its place among the expert's batches, which follow each other
+  int parts = 1;
 };
 
 struct Batches {

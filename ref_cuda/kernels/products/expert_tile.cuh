@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ref_cuda/kernels/products/batches.hpp"
-#include "ref_cuda/kernels/products/ring.cuh"
+#include "ref_cuda/kernels/products/stores.cuh"
 #include "ref_cuda/kernels/products/widen.cuh"
 
 namespace step5::cuda::kernels {

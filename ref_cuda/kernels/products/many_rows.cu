@@ -1,231 +1,77 @@
-// Dense products that are bound by the tensor cores. Blocks stay for many tiles. In each, one
-// thread keeps a ring of stages on their way, and each warpgroup multiplies 64 tokens, as As, by
-// all of the tile's outputs. The blocks of a cluster take different tokens and share the weights.
+// Chooses the tiles of a dense product, and describes its matrices to the kernel.
 #include <algorithm>
 #include <vector>
 
-#include "ref_cuda/kernels/cluster.cuh"
+#include "ref_cuda/kernels/products/dense_kernel.cuh"
 #include "ref_cuda/kernels/products/few_rows.hpp"
 #include "ref_cuda/kernels/products/many_rows.hpp"
-#include "ref_cuda/kernels/products/ring.cuh"
 #include "ref_cuda/kernels/products/widen.cuh"
 
 namespace step5::cuda::kernels {
-
-template <int Groups, int Outputs>
-struct DenseShape {
-  static constexpr int tokens = Groups * warpgroup_rows;
-  static constexpr int outputs = Outputs;
-  static constexpr int warps = Groups * warpgroup_warps;  // that multiply
-  static constexpr int threads = (warps + 1) * warp_size;
-
-  struct Stage {
-    Tile<tokens, box_row_bytes> x;
-    Tile<outputs, box_row_bytes> weights;
-  };
-  static constexpr int stages = (192 << 10) / sizeof(Stage);
-
-#ifdef STEP5_HOPPER
-  struct Shared {
-    Stage stages[DenseShape::stages];
-    Tile<a_rows, box_row_bytes> results[warps][2];
-    Ring<DenseShape::stages> ring;
-  };
-#endif
-};
-
 namespace {
 
-constexpr int box_width = box_row_bytes / sizeof(Bf16);
-
-/// Tiles run through this many rows before the next outputs, so that those which run at the same
-/// time share both weights and inputs in the cache.
-constexpr int band_rows = 2048;
-
 /// From here on, it pays to widen a whole NVFP4 matrix before the product.
-constexpr int rows_worth_widening = 128;
-
-struct Target {
-  CUtensorMap weights;
-  CUtensorMap y_boxes;
-  Bf16* y;
-  const float* g;  ///< NVFP4 only
-  int outputs;
-  int first_column;  ///< the columns of tiles are numbered through all targets
-};
-
-struct Work {
-  CUtensorMap x;
-  Target targets[most_projections];
-  int target_count;
-  int rows;
-  int stages;   ///< in each tile
-  int cluster;  ///< blocks
-  int columns;
-  int stripes;  ///< of a cluster's rows
-  int band_stripes;
-};
-
-#ifdef STEP5_HOPPER
-
-/// Calls body(target, first row, first output) for each of this block's tiles.
-template <class Shape, class Body>
-__device__ void for_each_tile(const Work& work, Body body) {
-  const int band_tiles = work.band_stripes * work.columns;
-  for (int tile = blockIdx.x / work.cluster; tile < work.stripes * work.columns;
-       tile += gridDim.x / work.cluster) {
-    const int band_start = tile / band_tiles * work.band_stripes;
-    const int band_size = least(work.band_stripes, work.stripes - band_start);
-    const int stripe = band_start + tile % band_tiles % band_size;
-    const int column = tile % band_tiles / band_size;
-    int index = work.target_count - 1;
-    while (work.targets[index].first_column > column) --index;
-    const Target& target = work.targets[index];
-    body(target, (stripe * work.cluster + blockIdx.x % work.cluster) * Shape::tokens,
-         (column - target.first_column) * Shape::outputs);
-  }
-}
-
-template <class Shape>
-__device__ void fetch(const Work& work, typename Shape::Shared& shared) {
-  const int share = blockIdx.x % work.cluster * Shape::outputs / work.cluster;
-  typename Ring<Shape::stages>::Turn turn;
-  for_each_tile<Shape>(work, [&](const Target& target, int row, int output) {
-    for (int k = 0; k < work.stages * box_width; k += box_width, turn.advance()) {
-      auto& stage = shared.stages[turn.index];
-      Barrier& filled = shared.ring.filled(turn);
-      shared.ring.await_freed(turn);
-      filled.arrive_expecting(sizeof stage);
-      copy_box_async(&stage.x, work.x, k, row, 0, filled);
-      if (work.cluster == 1) {
-        copy_box_async(&stage.weights, target.weights, k, output, 0, filled);
-      } else {
-        broadcast_box_async(stage.weights.chunk(share, 0), target.weights, k, output + share,
-                            work.cluster, filled);
-      }
-    }
-  });
-}
-
-/// A warp's 16 rows. Whole boxes are left to the copy engine, so that the next tile can begin.
-template <int Count>
-__device__ void store(const Sums (&sums)[Count], const Target& target, int row, int rows,
-                      int output, Tile<a_rows, box_row_bytes> (&boxes)[2], int& stored) {
-  constexpr int box_sums = box_width / b_rows;
-  const float g = target.g == nullptr ? 1.0F : *target.g;
-#pragma unroll
-  for (int first = 0; first + box_sums <= Count; first += box_sums) {
-    auto& box = boxes[stored++ % 2];
-    if (lane_id() == 0) await_stores<1>();
-    __syncwarp();
-#pragma unroll
-    for (int j = 0; j < box_sums; j += 2) {
-      store_squares<false>(box.chunk(lane_id() % 16, j + lane_id() / 16), sums[first + j],
-                           sums[first + j + 1], g);
-    }
-    publish_shared();
-    __syncwarp();
-    if (lane_id() == 0) store_box_async(target.y_boxes, output + first * b_rows, row, &box);
-  }
-#pragma unroll
-  for (int j = Count - Count % box_sums; j < Count; ++j) {
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const Index token = row + Sums::a_row(i);
-      const int column = output + j * b_rows + Sums::b_row(i);
-      if (token >= rows || column >= target.outputs) continue;
-      *reinterpret_cast<std::uint32_t*>(target.y + token * target.outputs + column) =
-          round_pair(sums[j].values[i] * g, sums[j].values[i + 1] * g);
-    }
-  }
-}
-
-template <class Shape>
-__device__ void multiply(const Work& work, typename Shape::Shared& shared) {
-  const int first_token = warpgroup_id() * warpgroup_rows;
-  const auto free = [&](auto turn) {
-    if (lane_id() < work.cluster) arrive_in_block(shared.ring.freed(turn), lane_id());
-  };
-  typename Ring<Shape::stages>::Turn turn;
-  int stored = 0;
-  for_each_tile<Shape>(work, [&](const Target& target, int row, int output) {
-    Sums sums[Shape::outputs / b_rows];
-    auto before = turn;
-    for (int done = 0; done < work.stages; ++done, before = turn, turn.advance()) {
-      auto& stage = shared.stages[turn.index];
-      const SharedRows x(stage.x.chunk(first_token, 0));
-      const SharedRows weights(&stage.weights);
-      shared.ring.await_filled(turn);
-      begin_products();
-#pragma unroll
-      for (int i = 0; i < box_steps; ++i) wgmma(sums, x.step(i), weights.step(i), done + i > 0);
-      commit_products();
-      await_products<1>();
-      if (done > 0) free(before);
-    }
-    await_products<0>(sums);
-    free(before);
-    store(sums, target, row + warp_id() * a_rows, work.rows, output, shared.results[warp_id()],
-          stored);
-  });
-  if (lane_id() == 0) await_stores<0>();
-}
-
-#endif
-
-template <class Shape>
-__global__ void __launch_bounds__(Shape::threads, 1)
-    many_rows_kernel(const __grid_constant__ Work work) {
-#ifdef STEP5_HOPPER
-  auto& shared = shared_memory<typename Shape::Shared>();
-  if (threadIdx.x == 0) {
-    shared.ring.init(1, Shape::warps * work.cluster);
-    publish_barriers();
-  }
-  sync_cluster();
-  begin_kernel();
-  if (warpgroup_id() * warpgroup_warps < Shape::warps) {
-    multiply<Shape>(work, shared);
-  } else if (lane_id() == 0) {
-    fetch<Shape>(work, shared);
-  }
-  __syncwarp();
-  sync_cluster();  // the others may still be arriving at this block's barriers
-#endif
-}
+constexpr int rows_worth_widening = 64;
 
 struct Tiling {
   int tokens;
   int outputs;
+  int boxes;
   int threads;
-  std::size_t shared_bytes;
-  void (*kernel)(Work);
+  void (*kernel)(DenseWork);
 };
 
-template <int Groups, int Outputs>
-Tiling tiling() {
-  using S = DenseShape<Groups, Outputs>;
-#ifdef STEP5_HOPPER
-  return {S::tokens, Outputs, S::threads, sizeof(typename S::Shared), many_rows_kernel<S>};
-#else
-  return {.kernel = many_rows_kernel<S>};
-#endif
+/// With fewer tokens than its shape has, a narrow product spreads over more multiprocessors.
+template <class Shape>
+Tiling tiling(int tokens = Shape::tokens) {
+  return {tokens, Shape::outputs, Shape::boxes, Shape::threads, dense_kernel<Shape>};
 }
 
-/// In clocks, roughly: a stage waits for the tensor cores, for its bytes or for its own chain.
+/// Clocks for each box's depth, roughly: a tile waits for the tensor cores or for its bytes.
 Index cost(const Tiling& tiling, const Queue& queue, Index rows,
-           std::span<const Projection> projections) {
+           std::span<const Matrices> matrices) {
   Index tiles = 0;
-  for (const Projection& projection : projections) {
-    tiles += ceil_div(projection.weights.outputs, tiling.outputs) * ceil_div(rows, tiling.tokens);
+  for (const Matrices& matrix : matrices) {
+    tiles += ceil_div(matrix.outputs, tiling.outputs) * ceil_div(rows, tiling.tokens);
   }
-  const Index products = tiling.tokens * tiling.outputs / 32;
-  const Index copies = (least<Index>(rows, tiling.tokens) + tiling.outputs) * 5 / 2;
-  return ceil_div(tiles, queue.multiprocessors) * (std::max(products, copies) + 64);
+  const int products = std::max(tiling.tokens, warpgroup_rows) * tiling.outputs / 32;
+  const int copies = 2 * (least<Index>(rows, tiling.tokens) + tiling.outputs);
+  constexpr int overhead = 32;
+  return ceil_div(tiles, queue.multiprocessors) * (std::max(products, copies) + overhead);
+}
+
+/// The matrices are BF16.
+void multiply(const Queue& queue, const ProductInput& input, std::span<const Tiling> tilings,
+              std::span<const Matrices> matrices, std::span<void* const> results) {
+  const Tiling& best = *std::ranges::min_element(
+      tilings, {}, [&](const Tiling& tiling) { return cost(tiling, queue, input.rows, matrices); });
+  // The copy engine is slow to fill rows that a matrix does not have.
+  const int box_tokens = least<Index>(best.tokens, input.rows);
+  DenseWork work{.x = box_map(input.x, input.rows, box_tokens),
+                 .rows = static_cast<int>(input.rows),
+                 .tile_tokens = best.tokens,
+                 .stages = static_cast<int>(ceil_div(input.width, best.boxes * box_inputs)),
+                 .stripes = static_cast<int>(ceil_div(input.rows, best.tokens))};
+  for (const Matrices& matrix : matrices) {
+    void* y = results[work.target_count];
+    const int box_outputs = least<Index>(best.outputs, matrix.outputs);
+    const Operand y_rows{static_cast<const std::byte*>(y), matrix.outputs * Index{sizeof(Bf16)}};
+    work.targets[work.target_count++] = {box_map(matrix.values, matrix.outputs, box_outputs),
+                                         box_map(y_rows, input.rows, a_rows),
+                                         y,
+                                         matrix.scales,
+                                         static_cast<int>(matrix.outputs),
+                                         (box_tokens + box_outputs) * box_row_bytes,
+                                         work.columns};
+    work.columns += ceil_div(matrix.outputs, best.outputs);
+  }
+  const Index blocks = least(Index{work.stripes} * work.columns, queue.multiprocessors);
+  launch(queue, {blocks, best.threads, static_cast<std::size_t>(queue.shared_bytes)}, best.kernel,
+         work);
 }
 
 /// code · s, which BF16 holds exactly.
-Scratch<uint4> widen_nvfp4(const Queue& queue, const Matrices& weights, Index row_chunks) {
+Scratch<uint4> widen_nvfp4(const Queue& queue, const Matrices& weights, int row_chunks) {
   const Scratch<uint4> wide = queue.scratch<uint4>(weights.outputs * row_chunks);
   tabulate(queue, wide.get(), weights.outputs * row_chunks, [=] __device__(Index i) {
     const Index row = i / row_chunks;
@@ -244,42 +90,34 @@ Scratch<uint4> widen_nvfp4(const Queue& queue, const Matrices& weights, Index ro
 bool try_many_row_linear(const Queue& queue, const ProductInput& input,
                          std::span<const Projection> projections) {
   if (!can_store_chunks(queue, input, projections) || input.rows <= few_rows) return false;
-  if (projections[0].weights.format == WeightFormat::nvfp4 && input.rows < rows_worth_widening)
-    return false;
-  static const Tiling tilings[] = {tiling<2, 256>(), tiling<2, 192>(), tiling<2, 128>(),
-                                   tiling<2, 64>(),  tiling<1, 128>(), tiling<1, 64>(),
-                                   tiling<1, 32>(),  tiling<1, 16>()};
-  const Tiling& best = *std::ranges::min_element(tilings, {}, [&](const Tiling& tiling) {
-    return cost(tiling, queue, input.rows, projections);
-  });
-  const Index row_tiles = ceil_div(input.rows, best.tokens);
-  const int cluster = row_tiles % 2 == 0 && best.outputs > 128 ? 2 : 1;
+  const bool is_nvfp4 = projections[0].weights.format == WeightFormat::nvfp4;
+  if (is_nvfp4 && input.rows <= rows_worth_widening) return false;
 
-  Work work{.x = box_map(input.x, input.rows, best.tokens),
-            .rows = static_cast<int>(input.rows),
-            .stages = static_cast<int>(ceil_div(input.width, box_width)),
-            .cluster = cluster,
-            .stripes = static_cast<int>(ceil_div(row_tiles, cluster)),
-            .band_stripes = band_rows / (cluster * best.tokens)};
   std::vector<Scratch<uint4>> widened;
+  std::vector<Matrices> matrices;
+  std::vector<void*> results;
   for (const auto& [weights, y] : projections) {
-    Operand values = weights.values;
-    if (weights.format == WeightFormat::nvfp4) {
-      widened.push_back(widen_nvfp4(queue, weights, input.x.pitch / chunk_bytes));
-      values = {reinterpret_cast<const std::byte*>(widened.back().get()), input.x.pitch};
-    }
-    const Operand results{reinterpret_cast<const std::byte*>(y),
-                          weights.outputs * Index{sizeof(Bf16)}};
-    work.targets[work.target_count++] = {box_map(values, weights.outputs, best.outputs / cluster),
-                                         box_map(results, input.rows, a_rows),
-                                         y,
-                                         weights.scales,
-                                         static_cast<int>(weights.outputs),
-                                         work.columns};
-    work.columns += ceil_div(weights.outputs, best.outputs);
+    matrices.push_back(weights);
+    results.push_back(y);
+    if (!is_nvfp4) continue;
+    widened.push_back(widen_nvfp4(queue, weights, input.x.pitch / chunk_bytes));
+    matrices.back().values = {reinterpret_cast<std::byte*>(widened.back().get()), input.x.pitch};
   }
-  const Index clusters = least(Index{work.stripes} * work.columns, queue.multiprocessors / cluster);
-  launch(queue, {clusters * cluster, best.threads, best.shared_bytes, cluster}, best.kernel, work);
+  static const Tiling tilings[] = {
+      tiling<DenseShape<2, 256, 1>>(), tiling<DenseShape<2, 192, 1>>(),
+      tiling<DenseShape<2, 128, 1>>(), tiling<DenseShape<1, 128, 1>>(), tiling<DenseShape<1, 64, 2>>(), tiling<DenseShape<1, 64, 2>>(32)};
+  multiply(queue, input, tilings, matrices, results);
+  return true;
+}
+
+bool try_many_row_router_logits(const Queue& queue, const ProductInput& input,
+                                const Matrices& router, float* y) {
+  const Projection projection{router, reinterpret_cast<Bf16*>(y)};
+  if (!can_store_chunks(queue, input, {&projection, 1}) || input.rows <= few_rows) return false;
+  static const Tiling tilings[] = {tiling<DenseShape<2, 96, 2, float>>(),
+                                   tiling<DenseShape<1, 32, 2, float>>()};
+  void* const result = y;
+  multiply(queue, input, tilings, {&router, 1}, {&result, 1});
   return true;
 }
 

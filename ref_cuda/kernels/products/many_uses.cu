@@ -3,6 +3,7 @@
 // ring of stages on their way, and two warpgroups multiply.
 #include <type_traits>
 
+#include "ref_cuda/kernels/attention/ring.cuh"
 #include "ref_cuda/kernels/products/expert_tile.cuh"
 #include "ref_cuda/kernels/products/few_rows.hpp"
 #include "ref_cuda/kernels/products/gather.hpp"
@@ -12,7 +13,6 @@ namespace step5::cuda::kernels {
 namespace {
 
 constexpr int block_threads = (tile_groups + 1) * warpgroup_threads;
-constexpr int box_width = box_row_bytes / sizeof(Bf16);
 
 template <class Stage>
 constexpr int stage_boxes = sizeof(Stage::x) / sizeof(TokenBox);
@@ -25,7 +25,7 @@ struct Stack {
 };
 
 struct Work {
-  CUtensorMap x;
+  CUtensorMap x[most_tokens / batch_granule];  ///< for boxes of one granule of tokens, two, …
   Stack stacks[2];
   const int* slots;
   const Batch* batches;
@@ -63,38 +63,53 @@ struct Shared {
   Stage stages[stage_count];
   Results results[tile_groups];
   Job jobs[2];
-  Ring<stage_count> stage_ring;
-  Ring<2> job_ring;
+  Turnstile<stage_count> stage_turns;
+  Turnstile<2> job_turns;
 };
 
-template <class Stage>
-using StageTurn = typename Ring<Shared<Stage>::stage_count>::Turn;
+struct Claim {
+  Batch batch;
+  int column;
+};
+
+/// An expert's tiles run through its batches before the next outputs, so that the blocks which read
+/// the same weights do so at the same time.
+__device__ Claim claim_tile(const Work& work) {
+  const int tile = __shfl_sync(all_lanes, lane_id() == 0 ? atomicAdd(work.claimed_tiles, 1) : 0, 0);
+  const int index = tile / work.columns;
+  if (index >= work.batch_count) return {};
+  const int first = index - work.batches[index].part;
+  const int parts = work.batches[index].parts;
+  const int within = tile - first * work.columns;
+  return {work.batches[first + within % parts], within / parts};
+}
 
 template <class Stage>
 __device__ void claim_tiles(const Work& work, Shared<Stage>& shared) {
-  for (Ring<2>::Turn turn;; turn.advance()) {
-    shared.job_ring.await_freed(turn);
-    int tile, slot;
-    Batch batch;
+  for (unsigned turn = 0;; ++turn) {
+    if (lane_id() == 0) shared.job_turns.claim(turn, 0);
+    __syncwarp();
+    Claim claim;
+    int slot;
+    const Batch& batch = claim.batch;
     do {
-      tile = __shfl_sync(all_lanes, lane_id() == 0 ? atomicAdd(work.claimed_tiles, 1) : 0, 0);
-      batch = tile / work.columns < work.batch_count ? work.batches[tile / work.columns] : Batch{};
+      claim = claim_tile(work);
       slot = work.slots == nullptr ? batch.expert : work.slots[batch.expert];
     } while (batch.count > 0 && slot < 0);
 
-    Job& job = shared.jobs[turn.index];
+    Job& job = shared.jobs[shared.job_turns.stage(turn)];
     if (lane_id() == 0) {
       job.batch = batch;
       job.slot = slot;
-      job.stack = tile % work.columns / work.stack_columns;
-      job.first_output = tile % work.stack_columns * tile_outputs;
+      job.stack = claim.column / work.stack_columns;
+      job.first_output = claim.column % work.stack_columns * tile_outputs;
       const float* g = std::is_same_v<Stage, Fp8Stage> ? nullptr : work.stacks[job.stack].scales;
       job.g = g == nullptr ? 1.0F : g[batch.expert];
     }
-    for (int token = lane_id(); token < batch.count; token += warp_size) {
+for (int token = lane_id(); token < batch.count; token += warp_size) {
       job.uses[token] = work.sorted_uses[batch.first + token];
     }
-    shared.job_ring.filled(turn).arrive();
+    shared.job_turns.filled(turn).arrive();
     if (batch.count == 0) return;
   }
 }
@@ -102,13 +117,13 @@ __device__ void claim_tiles(const Work& work, Shared<Stage>& shared) {
 /// Calls body(job, its batch's size rounded up) for each of this block's tiles.
 template <class Stage, class Body>
 __device__ void for_each_job(Shared<Stage>& shared, Body body) {
-  for (Ring<2>::Turn turn;; turn.advance()) {
-    shared.job_ring.await_filled(turn);
-    const Job& job = shared.jobs[turn.index];
+  for (unsigned turn = 0;; ++turn) {
+    shared.job_turns.await(turn);
+    const Job& job = shared.jobs[shared.job_turns.stage(turn)];
     const int count = __shfl_sync(all_lanes, job.batch.count, 0);
     if (count == 0) return;
     body(job, (count + Stage::granule - 1) / Stage::granule * Stage::granule);
-    shared.job_ring.free(turn);
+    shared.job_turns.release(turn);
   }
 }
 
@@ -134,32 +149,31 @@ __device__ void fetch_scales(const Work& work, const Job& job, int block, Fp8Sta
 template <class Stage>
 __device__ void fetch(const Work& work, Shared<Stage>& shared) {
   constexpr bool is_nvfp4 = std::is_same_v<Stage, Nvfp4Stage>;
-  StageTurn<Stage> turn;
+  unsigned turn = 0;
   for_each_job(shared, [&](const Job& job, int tokens) {
     const Stack& stack = work.stacks[job.stack];
     const int bytes = tile_outputs * (Stage::weight_bytes + (is_nvfp4 ? chunk_bytes : 0)) +
                       stage_boxes<Stage> * tokens * box_row_bytes;
-    const int box = lane_id() % stage_boxes<Stage>;
-    const int token = lane_id() / stage_boxes<Stage> * Stage::granule;
-    for (int done = 0; done < work.stages; ++done, turn.advance()) {
-      Stage& stage = shared.stages[turn.index];
-      Barrier& filled = shared.stage_ring.filled(turn);
-      shared.stage_ring.await_freed(turn);
+        const CUtensorMap& x = work.x[tokens / Stage::granule - 1];
+    for (int done = 0; done < work.stages; ++done, ++turn) {
+      Stage& stage = shared.stages[shared.stage_turns.stage(turn)];
       if (lane_id() == 0) {
-        filled.arrive_expecting(bytes);
+        Barrier& filled = shared.stage_turns.claim(turn, bytes);
         copy_box_async(&stage.weights, stack.values, done * Stage::weight_bytes / 2,
                        job.first_output, job.slot, filled);
         if constexpr (is_nvfp4) {
           copy_box_async(stage.block_scales, stack.block_scales, done / 2 * chunk_bytes / 2,
                          job.first_output, job.slot, filled);
         }
+#pragma unroll
+        for (int box = 0; box < stage_boxes<Stage>; ++box) {
+          copy_box_async(&stage.x[box], x, (done * stage_boxes<Stage> + box) * box_inputs,
+                         job.batch.first, 0, filled);
+        }
       }
-      if constexpr (std::is_same_v<Stage, Fp8Stage>) fetch_scales(work, job, done, stage, filled);
       __syncwarp();
-      if (token < tokens) {
-        copy_box_async(stage.x[box].chunk(token, 0), work.x,
-                       (done * stage_boxes<Stage> + box) * box_width, job.batch.first + token, 0,
-                       filled);
+      if constexpr (std::is_same_v<Stage, Fp8Stage>) {
+        fetch_scales(work, job, done, stage, shared.stage_turns.filled(turn));
       }
     }
   });
@@ -204,7 +218,7 @@ __device__ void store(const Sums (&totals)[group_halves][Count], const Work& wor
 /// Goes on to the copy of itself that is compiled for `tokens`.
 template <int Tokens, class Stage>
 __device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job& job, int tokens,
-                              int group, StageTurn<Stage>& turn) {
+                              int group, unsigned& turn) {
   if constexpr (Tokens < most_tokens) {
     if (tokens > Tokens) {
       return multiply_tile<Tokens + Stage::granule>(work, shared, job, tokens, group, turn);
@@ -212,17 +226,16 @@ __device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job
   }
   constexpr bool runs_on = std::is_same_v<Stage, Bf16Stage>;
   Sums totals[group_halves][Tokens / b_rows] = {};
-  auto before = turn;
   pin(totals);
 #pragma unroll 1
-  for (int done = 0; done < work.stages; ++done, before = turn, turn.advance()) {
-    shared.stage_ring.await_filled(turn);
-    multiply(totals, shared.stages[turn.index], group, done);
+  for (int done = 0; done < work.stages; ++done, ++turn) {
+    shared.stage_turns.await(turn);
+    multiply(totals, shared.stages[shared.stage_turns.stage(turn)], group, done);
     if constexpr (runs_on) await_products<1>();
-    if (!runs_on || done > 0) shared.stage_ring.free(runs_on ? before : turn);
+    if (!runs_on || done > 0) shared.stage_turns.release(runs_on ? turn - 1 : turn);
   }
   await_products<0>(totals);
-  if (runs_on) shared.stage_ring.free(before);
+  if (runs_on) shared.stage_turns.release(turn - 1);
   store(totals, work, job, group, shared.results[group]);
 }
 
@@ -234,10 +247,9 @@ __global__ void __launch_bounds__(block_threads, 1)
 #ifdef STEP5_HOPPER
   auto& shared = shared_memory<Shared<Stage>>();
   if (threadIdx.x == 0) {
-    shared.stage_ring.init(std::is_same_v<Stage, Fp8Stage> ? 1 + warp_size : 1, multiplying_warps);
-    shared.job_ring.init(warp_size, multiplying_warps + 1);
-    publish_barriers();
-  }
+        shared.stage_turns.init(multiplying_warps, std::is_same_v<Stage, Fp8Stage> ? warp_size : 0);
+    shared.job_turns.init(multiplying_warps + 1, warp_size);
+}
   __syncthreads();
   begin_kernel();
   const int group = warpgroup_id();
@@ -247,7 +259,7 @@ __global__ void __launch_bounds__(block_threads, 1)
     if (warp_id() == multiplying_warps + 1) claim_tiles(work, shared);
   } else {
     claim_registers<232>();
-    StageTurn<Stage> turn;
+    unsigned turn = 0;
     for_each_job(shared, [&](const Job& job, int tokens) {
       multiply_tile<Stage::granule>(work, shared, job, tokens, group, turn);
     });
@@ -262,7 +274,7 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
       gather(queue, input, uses, most_tokens, std::is_same_v<Stage, Fp8Stage>);
   const Index outputs = projections[0].weights.outputs;
   const Index places = input.rows * uses.per_input;
-  Work work{.x = box_map(gathered.x, places, Stage::granule),
+  Work work{
             .slots = projections[0].weights.slots,
             .batches = gathered.batches.list.get(),
             .sorted_uses = gathered.batches.sorted_uses.get(),
@@ -272,7 +284,10 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
             .batch_count = static_cast<int>(gathered.batches.count),
             .outputs = static_cast<int>(outputs),
             .stack_columns = static_cast<int>(ceil_div(outputs, tile_outputs)),
-            .stages = static_cast<int>(ceil_div(input.width, stage_boxes<Stage> * box_width))};
+            .stages = static_cast<int>(ceil_div(input.width, stage_boxes<Stage> * box_inputs))};
+  for (int i = 0; i < most_tokens / Stage::granule; ++i) {
+    work.x[i] = box_map(gathered.x, places, (i + 1) * Stage::granule);
+  }
   for (Stack* stack = work.stacks; const auto& [weights, y] : projections) {
     *stack = Stack{.values = box_map(weights.values, outputs, tile_outputs, weights.count,
                                      weights.stride, Stage::weight_bytes),

@@ -17,6 +17,7 @@ void linear(const Queue& queue, const ProductInput& input,
 void router_logits(const Queue& queue, const ProductInput& input, const Matrices& router,
                    float* y) {
   if (try_few_row_router_logits(queue, input, router, y)) return;
+  if (try_many_row_router_logits(queue, input, router, y)) return;
   general_router_logits(queue, input, router, y);
 }
 

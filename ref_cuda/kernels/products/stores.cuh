@@ -1,50 +1,11 @@
-// How the warps of the many-row kernels hand work to each other, and their results to memory.
+// The way of a warpgroup's sums out of its registers, and on to global memory.
 #pragma once
 
 #include "ref_cuda/kernels/wgmma.cuh"
 
-#ifdef STEP5_HOPPER
-
 namespace step5::cuda::kernels {
 
-/// The barriers of `Size` buffers that some threads fill, and others use and free, in turn.
-template <int Size>
-class Ring {
- public:
-  /// One thread's way round the ring.
-  struct Turn {
-    int index = 0;
-    int parity = 0;
-
-    __device__ void advance() {
-      if (++index < Size) return;
-      index = 0;
-      parity ^= 1;
-    }
-  };
-
-  __device__ void init(int fillers, int users) {
-    for (Barrier& barrier : filled_) barrier.init(fillers);
-    for (Barrier& barrier : freed_) barrier.init(users);
-  }
-
-  __device__ Barrier& filled(Turn turn) { return filled_[turn.index]; }
-  __device__ Barrier& freed(Turn turn) { return freed_[turn.index]; }
-
-  __device__ void await_filled(Turn turn) { filled(turn).wait(turn.parity); }
-  /// Returns at once in the first round.
-  __device__ void await_freed(Turn turn) { freed(turn).wait(turn.parity ^ 1); }
-
-  /// One arrival for the whole warp.
-  __device__ void free(Turn turn) {
-    __syncwarp();
-    if (lane_id() == 0) freed(turn).arrive();
-  }
-
- private:
-  Barrier filled_[Size];
-  Barrier freed_[Size];
-};
+#ifdef STEP5_HOPPER
 
 /// bf() of both.
 __device__ inline std::uint32_t round_pair(float first, float second) {
@@ -75,6 +36,22 @@ __device__ void store_squares(uint4* to, const Sums& left, const Sums& right, fl
   }
 }
 
-}  // namespace step5::cuda::kernels
+/// Starts to copy a box out. What would lie outside the matrix is dropped.
+__device__ inline void store_box_async(const CUtensorMap& map, int column, int row,
+                                       const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; "
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(0), "r"(shared_address(from))
+      : "memory");
+}
+
+/// Waits until all of this thread's stores but the latest `Pending` have left shared memory.
+template <int Pending>
+__device__ void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
 
 #endif
+
+}  // namespace step5::cuda::kernels
