@@ -40,6 +40,8 @@ Ceilings measure_ceilings() { refuse(); }
 
 std::vector<Timing> time_attention() { refuse(); }
 
+std::vector<Timing> time_few_row_products() { refuse(); }
+
 std::vector<Timing> time_indexer() { refuse(); }
 
 }  // namespace step5::cuda

@@ -13,6 +13,9 @@ namespace {
 enum class Effort { quick, slow, too_slow };
 
 Effort effort_of_stored_run(std::string_view name, Backend backend) {
+  if (name == "full" && backend != Backend::cuda) {
+    return backend == Backend::cpu ? Effort::slow : Effort::too_slow;
+  }
   if (backend >= Backend::cuda || name.starts_with("mini")) return Effort::quick;
   return backend == Backend::scalar && name == "wide" ? Effort::too_slow : Effort::slow;
 }
@@ -52,7 +55,7 @@ void conform(const ConformOptions& options, const std::function<void(const Outco
   }
 
   for (const Backend backend : options.backends) {
-    std::vector<std::string> names{"mini", "mini-bf16", "long", "wide"};
+    std::vector<std::string> names{"mini", "mini-bf16", "long", "wide", "full"};
     std::erase_if(names, [&](const std::string& name) {
       return !is_wanted(effort_of_stored_run(name, backend));
     });

@@ -34,6 +34,8 @@ class Gpu {
 };
 
 // kernels.cpp
+std::vector<Measurement> few_row_products(Gpu& gpu);
+std::vector<Measurement> attention_kernels(Gpu& gpu);
 std::vector<Measurement> indexer_kernels(Gpu& gpu);
 
 /// Prefill and decode of the `wide` fixture, at 4,096 and at 32,768 tokens.

@@ -17,7 +17,33 @@ Measurement line_of(const Gpu& gpu, const cuda::Timing& timing) {
           .floor = microseconds * floor_seconds(gpu.ceilings(), timing.bytes, timing.operations)};
 }
 
+std::vector<Measurement> product_lines(const Gpu& gpu, const std::vector<cuda::Timing>& timings,
+                                       double least_speedup) {
+  std::vector<Measurement> lines;
+  for (const cuda::Timing& timing : timings) {
+    lines.push_back(line_of(gpu, timing));
+    if (timing.peer == "cuBLAS") lines.back().least_speedup = least_speedup;
+  }
+  return lines;
+}
+
 }  // namespace
+
+std::vector<Measurement> few_row_products(Gpu& gpu) {
+  return product_lines(gpu, cuda::time_few_row_products(), 1);
+}
+
+std::vector<Measurement> attention_kernels(Gpu& gpu) {
+  std::vector<Measurement> lines;
+  for (const cuda::Timing& timing : cuda::time_attention()) {
+    Measurement& line = lines.emplace_back(line_of(gpu, timing));
+    if (line.work == cuda::causal_attention_work) {
+      gpu.add_torch_peer(line, "attention");
+      line.least_speedup = 0.5;
+    }
+  }
+  return lines;
+}
 
 std::vector<Measurement> indexer_kernels(Gpu& gpu) {
   std::vector<Measurement> lines;

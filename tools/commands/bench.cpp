@@ -36,6 +36,8 @@ std::vector<BenchSection> bench_sections(const BenchArguments& arguments) {
       {.name = "conversion", .on_host = bench::conversion},
       {.name = "text",
        .on_host = [&] { return bench::text_layer(arguments.tokenizer, arguments.python); }},
+      {.name = "few-rows", .on_gpu = bench::few_row_products},
+      {.name = "attention", .on_gpu = bench::attention_kernels},
       {.name = "indexer", .on_gpu = bench::indexer_kernels},
       {.name = "model", .on_gpu = bench::cuda_model},
       {.name = "streaming",
