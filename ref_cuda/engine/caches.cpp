@@ -2,17 +2,12 @@
 
 namespace step5::cuda {
 
-void Caches::expect(Index tokens, bool on_host) {
-  tokens_ = tokens;
-  on_host_ = on_host;
-}
-
 History::Keeping Caches::keeping(const Step& history, const Places& latest) const {
   if (history.reach.kind != Reach::Kind::everything)
     return {history.reach.earliest(latest.first())};
   // Every query reads all summaries, and only a few of the keys and values.
-  if (history.tap.tap == Tap::summaries) return {0, tokens_ / config_.indexer.region};
-  return {0, tokens_, on_host_};
+  if (history.tap.tap == Tap::summaries) return {0, plan_.tokens / config_.indexer.region};
+  return {0, plan_.tokens, plan_.caches_on_host};
 }
 
 std::optional<Tensor> Caches::reserve(const Step& history, const Places& places, Index width) {
@@ -23,7 +18,7 @@ std::optional<Tensor> Caches::reserve(const Step& history, const Places& places,
 
 void Caches::append(const Step& history, const Tensor& latest) {
   histories_[history.tap].append(stream_, latest, keeping(history, latest.places));
-  if (!on_host_) return;
+  if (!plan_.caches_on_host) return;
   Index bytes = 0;
   for (const auto& [tap, cache] : histories_) {
     if (cache.on_host()) bytes += cache.rows().rows() * cache.rows().row_bytes();
@@ -39,7 +34,7 @@ Tensor Caches::read(const Step& history, Index queries) {
   const Index bytes = rows.rows() * rows.row_bytes();
   const Index gathered =
       queries * std::min(rows.rows(), (config_.indexer.topk + 1) * config_.indexer.region);
-  if (gathered > 2 * rows.rows() && 2 * bytes < stream_.pool().room()) {
+  if (gathered > 2 * rows.rows() && bytes + plan_.working_bytes <= stream_.pool().room()) {
     rows.memory = stream_.allocate(bytes);
     stream_.copy(rows.memory, cache.rows().memory, bytes);
   }

@@ -4,6 +4,7 @@
 
 #include "ref_cuda/engine/program.hpp"
 #include "ref_cuda/memory/history.hpp"
+#include "ref_cuda/memory/plan.hpp"
 
 namespace step5::cuda {
 
@@ -12,8 +13,8 @@ class Caches {
  public:
   Caches(const Stream& stream, const Config& config) : stream_(stream), config_(config) {}
 
-  /// The sequence is about to reach `tokens`. The full layers' keys and values may go to the host.
-  void expect(Index tokens, bool on_host);
+  /// For the passes from now on.
+  void follow(const MemoryPlan& plan) { plan_ = plan; }
   void clear() { histories_.clear(); }
 
   /// Where the next rows of `history` can be written directly; nothing if they must be appended.
@@ -31,8 +32,7 @@ class Caches {
   const Stream& stream_;
   const Config& config_;
   std::map<TapId, History> histories_;
-  Index tokens_ = 0;
-  bool on_host_ = false;
+  MemoryPlan plan_;
   Index peak_host_bytes_ = 0;
 };
 

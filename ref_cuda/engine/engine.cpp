@@ -40,7 +40,7 @@ class DeviceEngine : public Engine {
     const bool whole = whole_run() != nullptr;
     if (position() == 0 || end > plan_.tokens)
       adopt(plan_memory(model(), options_, budget_, end, whole));
-    caches_.expect(end, plan_.caches_on_host);
+    caches_.follow(plan_);
     ops_.watch().reset();
 
     const PassContext context{model(), ops_, caches_, sink};

@@ -27,6 +27,8 @@ struct Queue {
   /// Whether the kernels written for sm_90a may run. Never when emulated.
   bool hopper = false;
   std::function<Scratch<std::byte>(Index bytes)> allocate;
+  /// What the budget still allows, for kernels that have a slower way with less.
+  std::function<Index()> room;
 
   template <class Element>
   Scratch<Element> scratch(Index count) const {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <fstream>
 #include <map>
+#include <set>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/parallel.hpp"
@@ -32,6 +33,37 @@ std::map<std::uintptr_t, std::uintptr_t> file_mappings() {
   return mappings;
 }
 
+/// Copies from pinned memory. One by one they would leave the link idle for a tenth of the time.
+class CopyBatch {
+ public:
+  void add(std::byte* to, std::span<const std::byte> from) {
+    to_.push_back(to);
+    from_.push_back(from.data());
+    sizes_.push_back(from.size());
+  }
+
+  void start(cudaStream_t stream) const {
+    constexpr const char* action = "copying experts to the device";
+#if CUDART_VERSION >= 13000
+    cudaMemcpyAttributes attributes{};
+    attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+    std::size_t first = 0;
+    check(cudaMemcpyBatchAsync(to_.data(), from_.data(), sizes_.data(), sizes_.size(), &attributes,
+                               &first, 1, stream),
+          action);
+#else
+    for (std::size_t i = 0; i < sizes_.size(); ++i) {
+      check(cudaMemcpyAsync(to_[i], from_[i], sizes_[i], cudaMemcpyHostToDevice, stream), action);
+    }
+#endif
+  }
+
+ private:
+  std::vector<void*> to_;
+  std::vector<const void*> from_;
+  std::vector<std::size_t> sizes_;
+};
+
 void stage_rows(const Plane& plane, const Matrix& rows, Index first, Index end, std::byte* to) {
   for (Index row = first; row < end; ++row) {
     if (plane.pitch == plane.row_bytes) {
@@ -54,7 +86,9 @@ Courier::Courier(const Stream& stream, std::span<const MatrixLayout> layouts, Tr
       pin(layouts, transfer == Transfer::pinned ? INT64_MAX : half_of_memory);
   if (obstacle.empty()) {
     // Later the host never looks at them, and a look would hold up the next copy.
+    std::set<const std::byte*> seen;  // stacks may share their bytes
     for (const MatrixLayout& layout : layouts) {
+      if (!seen.insert(layout.planes.back().read(0, 1).data).second) continue;
       parallel_for(layout.count, [&](Index matrix) { require_sound_scales(layout, matrix); });
     }
     return;
@@ -90,27 +124,40 @@ std::string Courier::pin(std::span<const MatrixLayout> layouts, Index most_bytes
   return "";
 }
 
-void Courier::wait_for(const Event& event) {
-  for (const Lane& lane : lanes_) event.hold_back(lane.stream.get());
-}
-
-Queue Courier::next_lane() { return {.stream = lanes_.at(turn_++ % lanes_.size()).stream.get()}; }
+void Courier::wait_for(const Event& event) { event.hold_back(copies_.get()); }
 
 Index Courier::deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries) {
   Index bytes = 0;
   if (is_pinned() || is_drawn(layout)) {
-    for (const auto [matrix, to] : deliveries)
-      bytes += load_matrix(next_lane(), layout, matrix, to);
+    bytes = deliver_directly(layout, deliveries);
   } else {
     for (Index done = 0; done < std::ssize(deliveries); done += stages_at_once) {
       const Index count = std::min(stages_at_once, std::ssize(deliveries) - done);
       bytes += deliver_through_ring(layout, deliveries.subspan(done, count));
     }
   }
-  for (const Lane& lane : lanes_) {
-    lane.delivered.record(lane.stream.get());
-    lane.delivered.hold_back(stream_.queue().stream);
+  delivered_.record(copies_.get());
+  delivered_.hold_back(stream_.queue().stream);
+  return bytes;
+}
+
+Index Courier::deliver_directly(const MatrixLayout& layout, std::span<const Delivery> deliveries) {
+  const auto is_padded = [](const Plane& plane) { return plane.pitch != plane.row_bytes; };
+  Index bytes = 0;
+  if (is_drawn(layout) || std::ranges::any_of(layout.planes, is_padded)) {
+    for (const auto [matrix, to] : deliveries)
+      bytes += load_matrix({copies_.get()}, layout, matrix, to);
+    return bytes;
   }
+  CopyBatch batch;
+  for (const auto [matrix, to] : deliveries) {
+    for (const Plane& plane : layout.planes) {
+      const Matrix rows = plane.read(matrix * layout.outputs, layout.outputs);
+      batch.add(to + plane.offset, rows.bytes());
+      bytes += std::ssize(rows.bytes());
+    }
+  }
+  batch.start(copies_.get());
   return bytes;
 }
 
@@ -145,13 +192,12 @@ Index Courier::deliver_through_ring(const MatrixLayout& layout,
     }
   });
 
+  CopyBatch batch;
   for (Index i = 0; i < std::ssize(deliveries); ++i) {
-    cudaStream_t lane = next_lane().stream;
-    check(cudaMemcpyAsync(deliveries[i].to, stages[i].buffer.as(), layout.bytes,
-                          cudaMemcpyHostToDevice, lane),
-          "copying an expert to the device");
-    stages[i].emptied.record(lane);
+    batch.add(deliveries[i].to, {stages[i].buffer.as(), static_cast<std::size_t>(layout.bytes)});
   }
+  batch.start(copies_.get());
+  for (auto stage = stages; stage != ring_.end(); ++stage) stage->emptied.record(copies_.get());
   return bytes;
 }
 

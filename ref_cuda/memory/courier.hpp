@@ -1,7 +1,6 @@
 // Brings experts from the host to the device, beside the kernels.
 #pragma once
 
-#include <array>
 #include <deque>
 
 #include "ref_cuda/cuda.hpp"
@@ -31,12 +30,6 @@ class Courier {
   bool is_pinned() const { return !pinned_.empty(); }
 
  private:
-  /// Two copies are in flight, so that the start of one hides behind the other.
-  struct Lane {
-    OwnedStream stream = new_stream();
-    Event delivered;
-  };
-
   struct Stage {
     Memory buffer;
     Event emptied;
@@ -48,15 +41,15 @@ class Courier {
 
   /// Empty on success, and otherwise the reason.
   std::string pin(std::span<const MatrixLayout> layouts, Index most_bytes);
-  Queue next_lane();
+  Index deliver_directly(const MatrixLayout& layout, std::span<const Delivery> deliveries);
   Index deliver_through_ring(const MatrixLayout& layout, std::span<const Delivery> deliveries);
 
   const Stream& stream_;
   std::vector<std::unique_ptr<std::byte, Unregister>> pinned_;
   Index stage_bytes_ = 0;
-  std::deque<Stage> ring_;     // the one that was filled longest ago comes first
-  std::array<Lane, 2> lanes_;  // last, so that copies end before their sources go
-  std::size_t turn_ = 0;
+  std::deque<Stage> ring_;  // the one that was filled longest ago comes first
+  Event delivered_;
+  OwnedStream copies_ = new_stream();  // last, so that they end before their sources go
 };
 
 }  // namespace step5::cuda

@@ -1,6 +1,7 @@
 // Experts that do not all fit on the device. A slot holds one projection of one expert.
 #pragma once
 
+#include <array>
 #include <map>
 
 #include "ref_cuda/memory/courier.hpp"

@@ -10,7 +10,8 @@ Tensor History::extend(const Stream& stream, const Places& places, Index width, 
 
   Memory memory = rows_.memory.from((rows_.rows() - kept) * row_bytes);
   if (places.size() > spare_rows_ || keeping.on_host != on_host_) {
-    const Index capacity = capacity_for(std::max(total, keeping.expected_rows));
+    const Index capacity =
+        keeping.expected_rows >= total ? keeping.expected_rows : total + spare_rows;
     const Memory larger = keeping.on_host ? stream.allocate_on_host(capacity * row_bytes)
                                           : stream.allocate(capacity * row_bytes);
     stream.copy(larger, memory, kept * row_bytes);

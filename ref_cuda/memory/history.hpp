@@ -10,12 +10,12 @@ class History {
  public:
   struct Keeping {
     Index earliest = 0;       ///< rows before this position are forgotten
-    Index expected_rows = 0;  ///< how many it will soon hold, if that is known
+    Index expected_rows = 0;  ///< the room to make when it is full, if it never forgets
     bool on_host = false;     ///< in pinned memory, which kernels can read too
   };
 
-  /// Growing by a share keeps the cost of moving constant for each row.
-  static Index capacity_for(Index rows) { return rows + rows / 16 + 256; }
+  /// Beyond those that are needed, where none are expected.
+  static constexpr Index spare_rows = 256;
 
   const Tensor& rows() const { return rows_; }
   bool on_host() const { return on_host_; }

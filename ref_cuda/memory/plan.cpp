@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "ref_cpu/scalar/formulas.hpp"
 #include "ref_cuda/memory/history.hpp"
 #include "ref_cuda/memory/layout.hpp"
 
@@ -14,6 +15,8 @@ constexpr Index f32_bytes = 4;
 constexpr Index long_pass_rows = 4 * usual_pass_rows;
 /// The indexer's tile of scores.
 constexpr Index most_score_bytes = 256 * mebibyte;
+
+constexpr Index most_multiprocessors = 192;
 
 Index matrix_bytes(const Weight& weight) { return weight ? MatrixLayout({weight, {}}).bytes : 0; }
 
@@ -38,26 +41,39 @@ Index working_row_bytes(const Config& c) {
   return bf16_bytes * std::max({attention, experts, 3 * c.dense_width}) + 6 * f32_bytes * c.hidden;
 }
 
+/// The most scratch space of any kernel that does not grow with the rows: the scores, the sums of a
+/// few queries' segments, or an NVFP4 matrix widened.
+Index fixed_scratch_bytes(const Config& c, Index pass_rows, Index tokens) {
+  const Index seen = std::min(tokens, std::max(c.window, (c.indexer.topk + 1) * c.indexer.region));
+  const Index segments = std::min(pass_rows * c.heads.groups, most_multiprocessors) *
+                         (ceil_div(seen, segment_slots) + 1);
+  const Index regions = c.indexer.region > 0 ? tokens / c.indexer.region : 0;
+  return std::max(
+      {std::min(most_score_bytes, pass_rows * c.indexer.heads.groups * regions * f32_bytes),
+       segments * std::max<Index>(c.heads.per_group(), 16) * (c.heads.dim + 4) * f32_bytes,
+       c.has_nvfp4 ? std::max(c.dense_width, c.heads.count * c.heads.dim) * c.hidden * bf16_bytes
+                   : 0});
+}
+
 Index key_and_value_bytes(const Config& c, Index rows) {
-  return 2 * History::capacity_for(rows) * c.heads.groups * c.heads.dim * bf16_bytes;
+  return 2 * rows * c.heads.groups * c.heads.dim * bf16_bytes;
 }
 
 Index full_layers(const Config& c) {
   return std::ranges::count(c.layers, true, &LayerConfig::full_attention);
 }
 
-/// What stays on the device however long the sequence: windows, summaries and scores.
+/// What stays on the device however long the sequence: windows and summaries.
 Index fixed_cache_bytes(const Config& c, Index pass_rows, Index tokens, bool one_layer) {
   const Index full = full_layers(c);
   const Index sliding = std::ssize(c.layers) - full;
-  const Index window = key_and_value_bytes(c, std::min(c.window + pass_rows, c.max_positions));
+  const Index window =
+      key_and_value_bytes(c, std::min(c.window + pass_rows, tokens) + History::spare_rows);
   if (full == 0) return (one_layer ? 2 : sliding + 1) * window;
   const Index regions = tokens / c.indexer.region;
-  const Index indexer = (History::capacity_for(regions) + 2 * History::capacity_for(pass_rows)) *
+  const Index indexer = (regions + 2 * (pass_rows + c.indexer.region + History::spare_rows)) *
                         c.indexer.heads.dim * bf16_bytes;
-  const Index scores =
-      std::min(most_score_bytes, pass_rows * c.indexer.heads.groups * regions * f32_bytes);
-  return scores + (one_layer ? 2 * window + indexer : (sliding + 1) * window + full * indexer);
+  return one_layer ? 2 * window + indexer : (sliding + 1) * window + (full + 1) * indexer;
 }
 
 /// The full layers' keys and values. One that grows is held twice for a moment.
@@ -109,9 +125,12 @@ MemoryPlan plan_memory(const Model& model, const MemoryOptions& options, Index b
   plan.waiting_bytes =
       std::min(budget / 16, (whole ? usual_pass_rows : plan.tokens) * c.hidden * f32_bytes);
   const Index caches = growing_cache_bytes(c, plan.tokens, whole);
+  const auto working_bytes = [&](Index pass_rows) {
+    return pass_rows * row_bytes + fixed_scratch_bytes(c, pass_rows, plan.tokens);
+  };
   const auto room_with = [&](Index pass_rows) {
     const Index slack = budget / 64;  // for the pool's spare blocks and rounding, and small tensors
-    return budget - slack - pass_rows * row_bytes - plan.waiting_bytes -
+    return budget - slack - working_bytes(pass_rows) - plan.waiting_bytes -
            fixed_cache_bytes(c, pass_rows, plan.tokens, whole);
   };
 
@@ -119,6 +138,7 @@ MemoryPlan plan_memory(const Model& model, const MemoryOptions& options, Index b
       !whole && room_with(long_pass_rows) >= weights.dense + weights.experts + caches;
   plan.pass_rows =
       ample ? long_pass_rows : std::clamp<Index>(budget / 16 / row_bytes, 1, usual_pass_rows);
+  plan.working_bytes = working_bytes(std::min(plan.pass_rows, plan.tokens));
   Index room = room_with(std::min(plan.pass_rows, plan.tokens));
   if (whole || room < weights.dense + std::min(weights.one_token, weights.experts)) {
     plan.weights = Residence::one_layer;

@@ -14,6 +14,7 @@ struct MemoryPlan {
   Residence weights = Residence::all;
   bool caches_on_host = false;  ///< the full layers' keys and values
   Index pass_rows = 0;          ///< the most that go through a layer together
+  Index working_bytes = 0;      ///< for the values of such a pass
   Index slot_bytes = 0;         ///< for the expert cache, unless all weights are resident
   Index waiting_bytes = 0;      ///< residuals that need more wait on the host for the next layer
 };

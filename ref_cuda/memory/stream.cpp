@@ -43,7 +43,8 @@ Stream::Stream(bool emulated, Index budget) : stream_(new_stream()), pool_(strea
             attribute_of(device, cudaDevAttrMultiProcessorCount),
             attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
             !emulated && kernels::has_hopper_code(),
-            [this](Index bytes) { return allocate(bytes).owner(); }};
+            [this](Index bytes) { return allocate(bytes).owner(); },
+            [this] { return pool_.room(); }};
 }
 
 Memory Stream::allocate(Index bytes) const {

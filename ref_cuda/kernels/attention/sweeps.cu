@@ -321,6 +321,9 @@ void attend_in_sweeps(const Queue& queue, const Attention& a, Bf16* y) {
   constexpr Index tile_regions = decltype(ValueLayout::passage)::tile_regions;
   static_assert(tile_regions % decltype(KeyLayout::passage)::tile_regions == 0);
   const Index regions = ceil_div(a.key_count, tile_regions * release_region) * tile_regions;
+  const Index scratch_bytes = 2 * groups * regions * sizeof(KeyRegion) +
+                              jobs_at_once * queries * most_notes * warp_size * chunk_bytes;
+  if (scratch_bytes > queue.room()) return attend_generally(queue, a, y);
   const auto keys = queue.scratch<uint4>(groups * regions * sizeof(KeyRegion) / chunk_bytes);
   const auto values = queue.scratch<uint4>(groups * regions * sizeof(KeyRegion) / chunk_bytes);
   const auto notes = queue.scratch<uint4>(jobs_at_once * queries * most_notes * warp_size);
