@@ -157,8 +157,8 @@ def test_out_of_space_it_loses_nothing(step5, attempt, expected):
 
 
 def test_free_space_is_checked_first(step5, tmp_path, request):
-    config = files.small_config(hidden=2**18, width=2**18)
-    config["text_config"]["moe_num_experts"] = 32
+    config = files.small_config(hidden=2**17, width=2**17)
+    config["text_config"]["moe_num_experts"] = 128
     config["text_config"]["moe_layer_list"] = [1]
     huge = files.write(tmp_path / "huge", config, files.specs_of(config))
     request.addfinalizer(lambda: shutil.rmtree(huge))  # sparse, but terabytes to a backup
