@@ -4,11 +4,13 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <optional>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/formats/dot16.hpp"
 #include "ref_cuda/engine/probe.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
+#include "ref_cuda/kernels/wgmma_probe.hpp"
 #include "ref_cuda/memory/tensor.hpp"
 
 namespace step5::cuda {
@@ -45,9 +47,10 @@ void require_device() {
   if (!reason.empty()) throw EnvironmentError("the cuda back end cannot run: {}", reason);
 }
 
-std::vector<float> run_steps(bool emulated, std::span<const float> acc, std::span<const float> a,
+/// Without a form, by mma.sync or its emulation.
+std::vector<float> run_steps(const Stream& stream, std::optional<kernels::WgmmaForm> form,
+                             std::span<const float> acc, std::span<const float> a,
                              std::span<const float> b) {
-  const Stream stream(emulated);
   const auto to_device = [&](std::span<const float> values, Index width, DType type) {
     Rows rows(position_range(0, std::ssize(acc)), width);
     if (values.size() != rows.values().size()) {
@@ -60,20 +63,35 @@ std::vector<float> run_steps(bool emulated, std::span<const float> acc, std::spa
   const Tensor left = to_device(a, dot16_width, DType::bf16);
   const Tensor right = to_device(b, dot16_width, DType::bf16);
   const Tensor y = allocate(stream, sums.places, 1, DType::f32);
-  kernels::dot16_steps(stream.queue(), sums.f32(), left.bf16(), right.bf16(), y.rows(), y.f32());
+  if (form) {
+    kernels::wgmma_steps(stream.queue(), *form, sums.f32(), left.bf16(), right.bf16(), y.rows(),
+                         y.f32());
+  } else {
+    kernels::dot16_steps(stream.queue(), sums.f32(), left.bf16(), right.bf16(), y.rows(), y.f32());
+  }
   const Rows results = download(stream, y);
   return {results.values().begin(), results.values().end()};
 }
 
 bool tensor_cores_match() {
-  static const bool match = [] {
-    const Dot16Cases cases = hard_dot16_cases(probe_cases);
-    return cases.mismatches(run_steps(false, cases.acc, cases.a, cases.b)) == 0;
-  }();
+  static const bool match = probe_mismatches(probe_cases) == 0;
   return match;
 }
 
 }  // namespace
+
+Index probe_mismatches(Index count) {
+  using enum kernels::WgmmaForm;
+  const Stream stream(false);
+  const auto mismatches = [&](std::optional<kernels::WgmmaForm> form, const Dot16Cases& cases) {
+    return cases.mismatches(run_steps(stream, form, cases.acc, cases.a, cases.b));
+  };
+  const Dot16Cases cases = hard_dot16_cases(count);
+  const Index of_warps = mismatches(std::nullopt, cases);
+  if (!stream.queue().hopper) return of_warps;
+  return of_warps + mismatches(shared, cases) + mismatches(registers, cases) +
+         mismatches(fp16_registers, hard_e4m3_cases(count));
+}
 
 std::string unavailable_reason() {
   int driver = 0;
@@ -102,7 +120,7 @@ bool needs_emulation(Dot16 mode) {
 
 std::vector<float> dot16_steps(Dot16 mode, std::span<const float> acc, std::span<const float> a,
                                std::span<const float> b) {
-  return run_steps(needs_emulation(mode), acc, a, b);
+  return run_steps(Stream(needs_emulation(mode)), std::nullopt, acc, a, b);
 }
 
 }  // namespace step5::cuda

@@ -32,6 +32,16 @@ constexpr std::array kinds{
     Kind{0, 0, 90, Twist::not_finite},  // beside zeros, subnormals and products that overflow
 };
 
+constexpr std::array e4m3_kinds{
+    Kind{0, 0, 2},
+    Kind{0, 0, 9},
+    Kind{0, 0, 9, Twist::cancelling},
+    Kind{0, 0, 0, Twist::piling_up},
+    Kind{0, 0, 9, Twist::sparse},
+    Kind{-8, -8, 2},  // subnormal codes
+    Kind{0, 0, 9, Twist::not_finite},
+};
+
 class Dice {
  public:
   int below(int count) { return static_cast<int>(random_bits(0, next_++) % count); }
@@ -72,6 +82,23 @@ void apply(Twist twist, Dice& dice, float& acc, float* a, float* b) {
   if (twist == Twist::not_finite && dice.below(4) == 0) acc = special();
 }
 
+Dot16Cases cases_of(std::span<const Kind> choices, float (*round)(float), Index count) {
+  Dice dice;
+  Dot16Cases cases;
+  for (Index i = 0; i < count; ++i) {
+    const Kind& kind = choices[dice.below(static_cast<int>(choices.size()))];
+    cases.acc.push_back(dice.number(kind.a_centre + kind.b_centre, kind.spread));
+    for (int k = 0; k < dot16_width; ++k) {
+      cases.a.push_back(round(dice.bf16(kind.a_centre, kind.spread)));
+      cases.b.push_back(round(dice.bf16(kind.b_centre, kind.spread)));
+    }
+    apply(kind.twist, dice, cases.acc[i], &cases.a[i * dot16_width], &cases.b[i * dot16_width]);
+  }
+  std::ranges::transform(cases.a, cases.a.begin(), round);  // what the twists have changed
+  std::ranges::transform(cases.b, cases.b.begin(), round);
+  return cases;
+}
+
 }  // namespace
 
 Index Dot16Cases::mismatches(std::span<const float> results) const {
@@ -85,19 +112,8 @@ Index Dot16Cases::mismatches(std::span<const float> results) const {
   return count;
 }
 
-Dot16Cases hard_dot16_cases(Index count) {
-  Dice dice;
-  Dot16Cases cases;
-  for (Index i = 0; i < count; ++i) {
-    const Kind& kind = kinds.at(dice.below(kinds.size()));
-    cases.acc.push_back(dice.number(kind.a_centre + kind.b_centre, kind.spread));
-    for (int k = 0; k < dot16_width; ++k) {
-      cases.a.push_back(dice.bf16(kind.a_centre, kind.spread));
-      cases.b.push_back(dice.bf16(kind.b_centre, kind.spread));
-    }
-    apply(kind.twist, dice, cases.acc[i], &cases.a[i * dot16_width], &cases.b[i * dot16_width]);
-  }
-  return cases;
-}
+Dot16Cases hard_dot16_cases(Index count) { return cases_of(kinds, bf, count); }
+
+Dot16Cases hard_e4m3_cases(Index count) { return cases_of(e4m3_kinds, fp8, count); }
 
 }  // namespace step5::cuda

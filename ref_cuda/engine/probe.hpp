@@ -21,4 +21,7 @@ struct Dot16Cases {
 /// overflow, and operands that are not finite.
 Dot16Cases hard_dot16_cases(Index count);
 
+/// The same, as far as operands that are E4M3 values allow.
+Dot16Cases hard_e4m3_cases(Index count);
+
 }  // namespace step5::cuda

@@ -1,5 +1,6 @@
 #include "ref_cpu/formats/dot16.hpp"
 
+#include "ref_cuda/engine/device.hpp"
 #include "ref_cuda/engine/probe.hpp"
 #include "ref_cuda/tests/support.hpp"
 
@@ -30,7 +31,7 @@ TEST_CASE("dot16 on the device follows the host on hard cases, infinities and Na
 }
 
 TEST_CASE("the probe's cases catch tensor cores that add eight products at a time") {
-  const cuda::Dot16Cases cases = cuda::hard_dot16_cases(1000);
+  const auto cases = GENERATE(cuda::hard_dot16_cases(1000), cuda::hard_e4m3_cases(1000));
   std::vector<float> results = cases.acc;
   for (Index i = 0; i < 2 * std::ssize(results); ++i) {
     std::array<float, dot16_width> a{};
@@ -50,6 +51,7 @@ TEST_CASE("Hopper's tensor cores pass the probe") {
     return;
   }
   CHECK(device.tensor_cores_match);
+  CHECK(cuda::probe_mismatches(20000) == 0);
 }
 
 }  // namespace step5::testing
