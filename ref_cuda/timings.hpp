@@ -35,6 +35,9 @@ Ceilings measure_ceilings();
 /// A decode step's products: BF16 beside cuBLAS; NVFP4, the router and the experts without a peer.
 std::vector<Timing> time_few_row_products();
 
+/// A prefill's: dense BF16 beside cuBLAS; the router and the experts without a peer.
+std::vector<Timing> time_many_row_products();
+
 /// Over windows and over chosen regions, in a prefill and in a decode step.
 std::vector<Timing> time_attention();
 constexpr const char* causal_attention_work = "attention, 4096 tokens, causal";
