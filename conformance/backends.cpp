@@ -34,6 +34,12 @@ std::string unavailable_reason(Backend backend) {
   return on_device(backend) ? cuda::unavailable_reason() : "";
 }
 
+void require_available(Backend backend) {
+  const std::string reason = unavailable_reason(backend);
+  if (reason.empty()) return;
+  throw EnvironmentError("the {} back end cannot run: {}", name_of(backend), reason);
+}
+
 std::unique_ptr<Engine> make_engine(Backend backend, const Model& model) {
   if (on_device(backend)) return cuda::make_engine(model, dot16_of(backend));
   return make_host_engine(model, make_evaluator(backend));

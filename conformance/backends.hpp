@@ -18,6 +18,8 @@ cuda::Dot16 dot16_of(Backend backend);
 
 /// Empty when the back end can run on this machine.
 std::string unavailable_reason(Backend backend);
+/// An EnvironmentError with that reason.
+void require_available(Backend backend);
 
 std::unique_ptr<Engine> make_engine(Backend backend, const Model& model);
 Evaluator make_evaluator(Backend backend);

@@ -22,13 +22,12 @@ class Hasher {
   void add(std::span<const float> values);
   /// As little-endian I32.
   void add(std::span<const std::int32_t> ids);
+  void add_bytes(std::span<const std::byte> bytes);
   bool saw_nan() const { return saw_nan_; }
   /// 16 hexadecimal digits.
   std::string hex() const;
 
  private:
-  void add_bytes(std::span<const std::byte> bytes);
-
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
   bool saw_nan_ = false;
 };

@@ -1,6 +1,7 @@
 #include "golden/trace_files.hpp"
 
 #include "golden/recorder.hpp"
+#include "golden/region_alias.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/limits.hpp"
 
@@ -72,8 +73,8 @@ void TraceFiles::add_file(const Path& path, Index layers) {
       tokens_ = tokens;
       tokens_from_ = path;
     } else if (name != "positions" && !name.ends_with(".positions")) {
-      const bool plain = name.ends_with(".region_ids");
-      const std::string tap = plain ? name.substr(0, name.rfind('.')) + ".regions" : name;
+      std::string tap = name;
+      const bool plain = resolve_region_alias(tap);
       tensors_.push_back({&file, &tensor, parse_tap(tap, layers), plain});
     }
   }

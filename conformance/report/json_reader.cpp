@@ -1,4 +1,5 @@
 #include "conformance/report/report.hpp"
+#include "golden/region_alias.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/limits.hpp"
 
@@ -44,8 +45,7 @@ Tap kind_in(const JsonField& field) {
 
 TapId tap_in(const JsonField& field, Index layers) {
   std::string name = field.string();
-  constexpr std::string_view alias = "region_ids";
-  if (name.ends_with(alias)) name.replace(name.size() - alias.size(), alias.size(), "regions");
+  resolve_region_alias(name);
   const std::optional<TapId> id = parse_tap(name, layers);
   if (!id) field.fail("a tap");
   return *id;

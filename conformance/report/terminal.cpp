@@ -3,6 +3,7 @@
 #include <set>
 
 #include "conformance/report/report.hpp"
+#include "ref_cpu/base/ranges.hpp"
 
 namespace step5 {
 namespace {
@@ -139,15 +140,7 @@ std::string terms_text(const Report& report, bool verbose) {
 
 std::string ranges_text(const Positions& positions) {
   constexpr int ranges_shown = 6;
-  std::string text;
-  int ranges = 0;
-  for (std::size_t first = 0, last = 0; first < positions.size(); first = ++last) {
-    if (ranges++ == ranges_shown) return text + ", ...";
-    while (last + 1 < positions.size() && positions[last + 1] == positions[last] + 1) ++last;
-    text += fmt::format("{}{}", text.empty() ? "" : ", ", positions[first]);
-    if (last > first) text += fmt::format("-{}", positions[last]);
-  }
-  return text;
+  return as_ranges(positions, ranges_shown);
 }
 
 std::vector<std::string_view> names_of(const std::vector<Tap>& taps) {

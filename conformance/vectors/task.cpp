@@ -42,9 +42,7 @@ Kernel kernel_of(Evaluator evaluate) {
 
 Kernel backend_kernel(const std::string& backend) {
   const Backend chosen = backend_named(backend);
-  if (const std::string reason = unavailable_reason(chosen); !reason.empty()) {
-    throw EnvironmentError("back end {} cannot run: {}", backend, reason);
-  }
+  require_available(chosen);
   return kernel_of(make_evaluator(chosen));
 }
 

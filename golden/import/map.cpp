@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "golden/region_alias.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/limits.hpp"
@@ -110,8 +111,7 @@ Target parse_target(const JsonField& field, const Source& source) {
   constexpr std::string_view any_layer = "layers.{layer}.";
   std::string name = field.string();
   if (name.starts_with(any_layer)) name.erase(0, any_layer.size());
-  const bool plain = name.ends_with("region_ids");
-  if (plain) name.replace(name.rfind("region_ids"), name.npos, "regions");
+  const bool plain = resolve_region_alias(name);
 
   const std::optional<TapId> fixed = parse_tap(name);
   const std::optional<TapId> id = fixed ? fixed : parse_tap("layers.0." + name);

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "ref_cpu/base/error.hpp"
+#include "tools/cli/output.hpp"
 
 namespace step5 {
 namespace {
@@ -56,16 +57,18 @@ void DeviceOptions::report(const Engine& engine) const {
   if (!report_ || !use) return;
   constexpr const char* residences[] = {"all weights", "all but the experts",
                                         "one layer at a time"};
-  fmt::print(stderr, "device: {} MiB at most, holding {}; keys and values on the host: {} MiB\n",
-             use->peak_device_bytes >> 20, residences[static_cast<int>(use->weights)],
-             ceil_div(use->peak_host_cache_bytes, 1 << 20));
+  write_error(
+      fmt::format("device: {} MiB at most, holding {}; keys and values on the host: {} MiB\n",
+                  use->peak_device_bytes >> 20, residences[static_cast<int>(use->weights)],
+                  ceil_div(use->peak_host_cache_bytes, 1 << 20)));
   const auto& [slots, hits, misses, bytes, pinned] = use->experts;
   if (hits + misses == 0) return;
-  fmt::print(stderr, "expert matrices: {} slots, {} hits and {} misses ({:.1f}% hit), {}\n", slots,
-             hits, misses, 100 * static_cast<double>(hits) / static_cast<double>(hits + misses),
-             bytes == 0 ? "generated on the device"
-                        : fmt::format("{} MB copied {}", ceil_div(bytes, 1'000'000),
-                                      pinned ? "from pinned shards" : "through the staging ring"));
+  write_error(fmt::format(
+      "expert matrices: {} slots, {} hits and {} misses ({:.1f}% hit), {}\n", slots, hits, misses,
+      100 * static_cast<double>(hits) / static_cast<double>(hits + misses),
+      bytes == 0 ? "generated on the device"
+                 : fmt::format("{} MB copied {}", ceil_div(bytes, 1'000'000),
+                               pinned ? "from pinned shards" : "through the staging ring")));
 }
 
 }  // namespace step5

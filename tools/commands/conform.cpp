@@ -46,8 +46,7 @@ ExitStatus run(const ConformArguments& options) {
                           options.tokenizer};
   for (const std::string& name : options.backends) {
     settings.backends.push_back(backend_named(name));
-    const std::string obstacle = unavailable_reason(settings.backends.back());
-    if (!obstacle.empty()) throw EnvironmentError("the {} back end cannot run: {}", name, obstacle);
+    require_available(settings.backends.back());
   }
   if (options.backends.empty())
     settings.backends.assign(std::begin(all_backends), std::end(all_backends));

@@ -20,9 +20,7 @@ ExitStatus run(const ServeArguments& arguments) {
                                  .max_tokens = arguments.max_tokens};
   options.backend = backend_named(arguments.backend);
   if (options.simulates && arguments.fault != "none") options.fault = &fault_named(arguments.fault);
-  if (const std::string obstacle = unavailable_reason(options.backend); !obstacle.empty()) {
-    throw EnvironmentError("the {} back end cannot run: {}", arguments.backend, obstacle);
-  }
+  require_available(options.backend);
 
   std::string path = arguments.job;
   do {

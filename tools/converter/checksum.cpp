@@ -1,31 +1,12 @@
 #include "tools/converter/checksum.hpp"
 
 #include <fcntl.h>
-#include <xxhash.h>
 
 #include <optional>
 
 #include "ref_cpu/base/error.hpp"
 
 namespace step5::converter {
-
-Checksum::Checksum()
-    : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_freeState(state); }) {
-  if (!state_) throw std::bad_alloc();
-  XXH3_64bits_reset(state_.get());
-}
-
-void Checksum::add(std::span<const std::byte> bytes) {
-  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
-}
-
-void Checksum::add(const std::string& text) {
-  add(std::as_bytes(std::span(text.c_str(), text.size() + 1)));
-}
-
-std::string Checksum::hex() const {
-  return fmt::format("{:016x}", XXH3_64bits_digest(state_.get()));
-}
 
 ShardChecksum::ShardChecksum(const std::vector<TensorSpec>& tensors) {
   for (const TensorSpec& spec : tensors) tensors_[spec.name].add(spec.describe());

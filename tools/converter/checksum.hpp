@@ -1,11 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 
+#include "golden/hash.hpp"
 #include "ref_cpu/checkpoint/safetensors.hpp"
-
-struct XXH3_state_s;
 
 namespace step5::converter {
 
@@ -15,15 +13,15 @@ constexpr Index piece_bytes = Index{32} << 20;
 /// XXH3-64 of bytes and strings.
 class Checksum {
  public:
-  Checksum();
-
-  void add(std::span<const std::byte> bytes);
+  void add(std::span<const std::byte> bytes) { hasher_.add_bytes(bytes); }
   /// With a zero byte after it.
-  void add(const std::string& text);
-  std::string hex() const;
+  void add(const std::string& text) {
+    add(std::as_bytes(std::span(text.c_str(), text.size() + 1)));
+  }
+  std::string hex() const { return hasher_.hex(); }
 
  private:
-  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
+  Hasher hasher_;
 };
 
 /// Covers every tensor's name, type, shape and bytes, in whatever order the tensors are filled.

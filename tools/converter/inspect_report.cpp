@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/ranges.hpp"
 #include "tools/converter/traps.hpp"
 
 namespace step5::converter {

@@ -1,5 +1,7 @@
 #include "tools/converter/traps.hpp"
 
+#include "ref_cpu/base/ranges.hpp"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -70,16 +72,6 @@ void warn_of_shifted_norms(const Model& model, const Headers& headers, Inspectio
 void warn_of_traps(const Model& model, const Headers& headers, Inspection& inspection) {
   warn_of_schedule(inspection);
   warn_of_shifted_norms(model, headers, inspection);
-}
-
-std::string as_ranges(const std::vector<Index>& ascending) {
-  std::string text;
-  for (std::size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
-    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
-    text += fmt::format("{}{}", text.empty() ? "" : ", ", ascending[first]);
-    if (last > first) text += fmt::format("-{}", ascending[last]);
-  }
-  return text;
 }
 
 }  // namespace step5::converter
