@@ -87,9 +87,8 @@ Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
     std::erase_if(rows, [&](Index row) {
       const Positions needed = rows_needed(recipe, i, {row});
       if (needed.empty()) return false;
-      const std::ranges::subrange from_first(std::ranges::lower_bound(present, needed.front()),
-                                             present.end());
-      return !std::ranges::includes(from_first, needed);
+      const auto first = std::ranges::lower_bound(present, needed.front());
+      return !std::includes(first, present.end(), needed.begin(), needed.end());
     });
   }
   return rows;
