@@ -61,7 +61,7 @@ class StrictScan : public nlohmann::json_sax<Json> {
 
 Json parse_json_object(std::string_view text, std::string_view origin) {
   refuse_mistaken_file(text, origin, "JSON");
-  if (const std::string limit = exceeded_json_limit(text); !limit.empty()) {
+  if (const std::string limit = exceeded_json_limit(text, limits::object_keys); !limit.empty()) {
     throw InputError("{}: expected JSON with {}", origin, limit);
   }
   StrictScan scan(origin);

@@ -48,11 +48,11 @@ JsonSize size_of_json(std::string_view text) {
 
 }  // namespace
 
-std::string exceeded_json_limit(std::string_view text) {
-  if (std::ssize(text) <= limits::object_keys) return "";
+std::string exceeded_json_limit(std::string_view text, Index most_keys) {
+  if (std::ssize(text) <= std::min(most_keys, limits::json_values)) return "";
   const JsonSize size = size_of_json(text);
-  if (size.most_keys > limits::object_keys) {
-    return fmt::format("at most {} tensors or other keys in one object", limits::object_keys);
+  if (size.most_keys > most_keys) {
+    return fmt::format("at most {} tensors or other keys in one object", most_keys);
   }
   return size.values > limits::json_values ? fmt::format("at most {} values", limits::json_values)
                                            : "";

@@ -24,7 +24,8 @@ class Builder : public nlohmann::json_sax<Json> {
       refuse("found a NUL byte", nul);
       return std::nullopt;
     }
-    if (const std::string limit = exceeded_json_limit(text); !limit.empty()) {
+    const Index most_keys = limits::token_id + 1;  // a vocabulary is one object
+    if (const std::string limit = exceeded_json_limit(text, most_keys); !limit.empty()) {
       refuse("one with " + limit);
       return std::nullopt;
     }
