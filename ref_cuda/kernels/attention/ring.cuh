@@ -25,9 +25,13 @@ class Turnstile {
 
   __device__ Barrier& filled(unsigned turn) { return filled_[stage(turn)]; }
 
+  __device__ void await_free(unsigned turn) {
+    if (turn >= Stages) freed_[stage(turn)].wait((turn / Stages - 1) & 1);
+  }
+
   /// Waits until the turn's stage is free, and gives the barrier that its copies must report to.
   __device__ Barrier& claim(unsigned turn, int bytes) {
-    if (turn >= Stages) freed_[stage(turn)].wait((turn / Stages - 1) & 1);
+    await_free(turn);
     filled_[stage(turn)].arrive_expecting(bytes);
     return filled_[stage(turn)];
   }
@@ -45,6 +49,10 @@ class Turnstile {
     __syncwarp();
     if (lane_id() < end - first) freed_[stage(first + lane_id())].arrive();
   }
+
+  /// For readers whose every lane was counted in init(). racecheck cannot see that one lane's
+  /// arrival covers the plain loads of the others.
+  __device__ void release_lane(unsigned turn) { freed_[stage(turn)].arrive(); }
 
  private:
   Barrier filled_[Stages];

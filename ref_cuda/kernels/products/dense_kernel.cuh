@@ -13,7 +13,6 @@ namespace step5::cuda::kernels {
 
 struct DenseTarget {
   CUtensorMap weights;
-  CUtensorMap y_boxes;  ///< not for the router
   void* y;
   const float* g;  ///< NVFP4 only
   int outputs;
@@ -80,7 +79,6 @@ class DenseBlock {
         multiply(sums, work.stages, turn);
         if (warp_id() * a_rows < work.tile_tokens) store(sums, place_of(work, tile), work.rows);
       }
-      if (lane_id() == 0) await_stores<0>();
     } else if (lane_id() == 0) {
       for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
         fetch(work, place_of(work, tile), turn);
@@ -157,26 +155,32 @@ class DenseBlock {
     }
   }
 
-  /// A warp's 16 rows. Whole boxes are left to the copy engine, so that the next tile can begin.
+  /// A warp's 16 rows. The copy engine could store them, but initcheck would not see it.
   __device__ void store(const WarpSums& sums, Place place, int rows) {
     const DenseTarget& target = place.target;
     const int row = place.row + warp_id() * a_rows;
     if constexpr (!Shape::is_router) {
-    const float g = target.g == nullptr ? 1.0F : *target.g;
+      const float g = target.g == nullptr ? 1.0F : *target.g;
 #pragma unroll
       for (int i = 0; i < Shape::outputs / box_inputs; ++i) {
         auto& box = results_[warp_id()][i % 2];
-        if (lane_id() == 0) i == 0 ? await_stores<0>() : await_stores<1>();
-        __syncwarp();
 #pragma unroll
         for (int j = 0; j < box_inputs / b_rows; j += 2) {
           const Sums* pair = &sums[i * box_inputs / b_rows + j];
           store_squares<false>(box.chunk(lane_id() % 16, j + lane_id() / 16), pair[0], pair[1], g);
         }
-        publish_shared();
         __syncwarp();
-        if (lane_id() == 0) store_box_async(target.y_boxes, place.output + i * box_inputs, row, &box);
+        const int column = lane_id() % box.row_chunks;
+        const int output = place.output + i * box_inputs + column * b_rows;
+#pragma unroll
+        for (int first = 0; first < a_rows; first += warp_size / box.row_chunks) {
+          const int token = first + lane_id() / box.row_chunks;
+          const uint4 chunk = *box.chunk(token, column);
+          Bf16* y = static_cast<Bf16*>(target.y) + Index{row + token} * target.outputs + output;
+          if (row + token < rows && output < target.outputs) *reinterpret_cast<uint4*>(y) = chunk;
+        }
       }
+      __syncwarp();
     } else {
 #pragma unroll
       for (int i = 0; i < Shape::outputs / 2; i += 2) {
@@ -185,7 +189,7 @@ class DenseBlock {
         const int output = place.output + i / 4 * b_rows + Sums::b_row(0);
         if (token >= rows || output >= target.outputs) continue;
         static_cast<float2*>(target.y)[(token * target.outputs + output) / 2] = {pair[0], pair[1]};
-}
+      }
     }
   }
 

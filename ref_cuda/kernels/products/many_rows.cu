@@ -55,9 +55,8 @@ void multiply(const Queue& queue, const ProductInput& input, std::span<const Til
   for (const Matrices& matrix : matrices) {
     void* y = results[work.target_count];
     const int box_outputs = least<Index>(best.outputs, matrix.outputs);
-    const Operand y_rows{static_cast<const std::byte*>(y), matrix.outputs * Index{sizeof(Bf16)}};
     work.targets[work.target_count++] = {box_map(matrix.values, matrix.outputs, box_outputs),
-                                         box_map(y_rows, input.rows, a_rows),
+
                                          y,
                                          matrix.scales,
                                          static_cast<int>(matrix.outputs),
@@ -105,7 +104,8 @@ bool try_many_row_linear(const Queue& queue, const ProductInput& input,
   }
   static const Tiling tilings[] = {
       tiling<DenseShape<2, 256, 1>>(), tiling<DenseShape<2, 192, 1>>(),
-      tiling<DenseShape<2, 128, 1>>(), tiling<DenseShape<1, 128, 1>>(), tiling<DenseShape<1, 64, 2>>(), tiling<DenseShape<1, 64, 2>>(32)};
+      tiling<DenseShape<2, 128, 1>>(), tiling<DenseShape<1, 128, 1>>(),
+      tiling<DenseShape<1, 64, 2>>(),  tiling<DenseShape<1, 64, 2>>(32)};
   multiply(queue, input, tilings, matrices, results);
   return true;
 }

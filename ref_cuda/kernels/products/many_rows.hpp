@@ -8,7 +8,8 @@ namespace step5::cuda::kernels {
 
 bool try_many_row_linear(const Queue& queue, const ProductInput& input,
                          std::span<const Projection> projections);
-bool try_many_row_router_logits(const Queue& queue, const ProductInput& input, const Matrices& router, float* y);
+bool try_many_row_router_logits(const Queue& queue, const ProductInput& input,
+                                const Matrices& router, float* y);
 bool try_many_use_expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
                                 std::span<const Projection> projections);
 

@@ -87,8 +87,7 @@ __device__ Claim claim_tile(const Work& work) {
 template <class Stage>
 __device__ void claim_tiles(const Work& work, Shared<Stage>& shared) {
   for (unsigned turn = 0;; ++turn) {
-    if (lane_id() == 0) shared.job_turns.claim(turn, 0);
-    __syncwarp();
+    shared.job_turns.await_free(turn);
     Claim claim;
     int slot;
     const Batch& batch = claim.batch;
@@ -106,7 +105,7 @@ __device__ void claim_tiles(const Work& work, Shared<Stage>& shared) {
       const float* g = std::is_same_v<Stage, Fp8Stage> ? nullptr : work.stacks[job.stack].scales;
       job.g = g == nullptr ? 1.0F : g[batch.expert];
     }
-for (int token = lane_id(); token < batch.count; token += warp_size) {
+    for (int token = lane_id(); token < batch.count; token += warp_size) {
       job.uses[token] = work.sorted_uses[batch.first + token];
     }
     shared.job_turns.filled(turn).arrive();
@@ -123,7 +122,7 @@ __device__ void for_each_job(Shared<Stage>& shared, Body body) {
     const int count = __shfl_sync(all_lanes, job.batch.count, 0);
     if (count == 0) return;
     body(job, (count + Stage::granule - 1) / Stage::granule * Stage::granule);
-    shared.job_turns.release(turn);
+    shared.job_turns.release_lane(turn);
   }
 }
 
@@ -154,9 +153,10 @@ __device__ void fetch(const Work& work, Shared<Stage>& shared) {
     const Stack& stack = work.stacks[job.stack];
     const int bytes = tile_outputs * (Stage::weight_bytes + (is_nvfp4 ? chunk_bytes : 0)) +
                       stage_boxes<Stage> * tokens * box_row_bytes;
-        const CUtensorMap& x = work.x[tokens / Stage::granule - 1];
+    const CUtensorMap& x = work.x[tokens / Stage::granule - 1];
     for (int done = 0; done < work.stages; ++done, ++turn) {
       Stage& stage = shared.stages[shared.stage_turns.stage(turn)];
+      shared.stage_turns.await_free(turn);
       if (lane_id() == 0) {
         Barrier& filled = shared.stage_turns.claim(turn, bytes);
         copy_box_async(&stage.weights, stack.values, done * Stage::weight_bytes / 2,
@@ -232,10 +232,10 @@ __device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job
     shared.stage_turns.await(turn);
     multiply(totals, shared.stages[shared.stage_turns.stage(turn)], group, done);
     if constexpr (runs_on) await_products<1>();
-    if (!runs_on || done > 0) shared.stage_turns.release(runs_on ? turn - 1 : turn);
+    if (!runs_on || done > 0) shared.stage_turns.release_lane(runs_on ? turn - 1 : turn);
   }
   await_products<0>(totals);
-  if (runs_on) shared.stage_turns.release(turn - 1);
+  if (runs_on) shared.stage_turns.release_lane(turn - 1);
   store(totals, work, job, group, shared.results[group]);
 }
 
@@ -247,9 +247,10 @@ __global__ void __launch_bounds__(block_threads, 1)
 #ifdef STEP5_HOPPER
   auto& shared = shared_memory<Shared<Stage>>();
   if (threadIdx.x == 0) {
-        shared.stage_turns.init(multiplying_warps, std::is_same_v<Stage, Fp8Stage> ? warp_size : 0);
-    shared.job_turns.init(multiplying_warps + 1, warp_size);
-}
+    shared.stage_turns.init(multiplying_warps * warp_size,
+                            std::is_same_v<Stage, Fp8Stage> ? warp_size : 0);
+    shared.job_turns.init((multiplying_warps + 1) * warp_size, warp_size - 1);
+  }
   __syncthreads();
   begin_kernel();
   const int group = warpgroup_id();
@@ -274,8 +275,7 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
       gather(queue, input, uses, most_tokens, std::is_same_v<Stage, Fp8Stage>);
   const Index outputs = projections[0].weights.outputs;
   const Index places = input.rows * uses.per_input;
-  Work work{
-            .slots = projections[0].weights.slots,
+  Work work{.slots = projections[0].weights.slots,
             .batches = gathered.batches.list.get(),
             .sorted_uses = gathered.batches.sorted_uses.get(),
             .token_scales = gathered.scales.get(),

@@ -1,4 +1,4 @@
-// The way of a warpgroup's sums out of its registers, and on to global memory.
+// The way of a warpgroup's sums out of its registers, as BF16.
 #pragma once
 
 #include "ref_cuda/kernels/wgmma.cuh"
@@ -34,22 +34,6 @@ __device__ void store_squares(uint4* to, const Sums& left, const Sums& right, fl
                  "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
                  : "memory");
   }
-}
-
-/// Starts to copy a box out. What would lie outside the matrix is dropped.
-__device__ inline void store_box_async(const CUtensorMap& map, int column, int row,
-                                       const void* from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; "
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(column), "r"(row), "r"(0), "r"(shared_address(from))
-      : "memory");
-}
-
-/// Waits until all of this thread's stores but the latest `Pending` have left shared memory.
-template <int Pending>
-__device__ void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
 #endif
