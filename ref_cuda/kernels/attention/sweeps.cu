@@ -304,11 +304,13 @@ __global__ void __launch_bounds__(threads, 1)
 }  // namespace
 
 void attend_in_sweeps(const Queue& queue, const Attention& a, Bf16* y) {
-  // Blocks take about equally long, so they get as few queries as leaves the waves as many.
+  // Blocks take about equally long, so the queries are spread until the last wave is full.
+  constexpr Index fewest_queries = 12;
   const Index groups = a.heads.groups;
   const Index waves =
       ceil_div(ceil_div(a.rows.count, most_queries) * groups, queue.multiprocessors);
-  const Index queries = ceil_div(a.rows.count, waves * queue.multiprocessors / groups);
+  const Index queries =
+      std::max(ceil_div(a.rows.count, waves * queue.multiprocessors / groups), fewest_queries);
   const Index group_jobs = ceil_div(a.rows.count, queries);
   const Index jobs = groups * group_jobs;
   // A launch has two waves, whose notes take 0.6 GB for the release. Far longer lists get less.
