@@ -3,7 +3,8 @@
 // cluster, and share the merging of their sums. More leave that to a second kernel.
 #include <cooperative_groups.h>
 
-#include "ref_cuda/kernels/attention/result.cuh"
+#include "ref_cuda/kernels/attention/loader.cuh"
+#include "ref_cuda/kernels/attention/partials.cuh"
 #include "ref_cuda/kernels/attention/sight.cuh"
 #include "ref_cuda/kernels/cluster.cuh"
 
@@ -13,13 +14,8 @@ namespace {
 /// A warp finds the e of one step's slots.
 constexpr int warps = segment_steps;
 constexpr int threads = warps * warp_size;
+static_assert(threads == loader_threads);
 constexpr int largest_cluster = 8;
-
-/// One head's sums for one segment. Its size keeps neighbours apart in the banks.
-struct alignas(32) Partial {
-  float2 weighted[release_head_dim / 2];
-  float2 top_and_total;  ///< the total is zero if no slot is visible
-};
 
 struct Plan {
   int segments;
@@ -52,112 +48,6 @@ struct ClusterLayout : Layout {
 /// Most warps then take this many dimensions of the values, and the last one takes Σe.
 constexpr int warp_dims = 32;
 constexpr int most_listed = most_spread_segments * segment_size / release_region;
-
-/// L2 stays coherent, so this may come before the kernels that write there have ended.
-__device__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-/// A warp merges `Tiles` tiles of one head. Its lanes find the factors of all merges at once, since
-/// the running maximum does not depend on the order in which it is taken.
-template <int MostSegments, int Tiles>
-__device__ void merge_head(const Partial* partials, int segments, int first_tile, float gate,
-                           Bf16* head) {
-  constexpr int rounds = (MostSegments + warp_size - 1) / warp_size;
-  const int first_pair = first_tile * warp_size + lane_id();
-  float2 own[rounds] = {};
-#pragma unroll
-  for (int round = 0; round < rounds; ++round) {
-    const int segment = round * warp_size + lane_id();
-    if (segment < segments) own[round] = partials[segment].top_and_total;
-  }
-  float2 added[MostSegments][Tiles] = {};
-#pragma unroll
-  for (int n = 0; n < MostSegments * Tiles; ++n) {
-    const float2* pair = &partials[n / Tiles].weighted[first_pair] + n % Tiles * warp_size;
-    if (n / Tiles < segments) added[n / Tiles][n % Tiles] = *pair;
-  }
-
-  const float factor = gate_head(1.0F, gate);
-  float top = -infinity();
-  float total = 0.0F;
-  float weighted[2 * Tiles] = {};
-#pragma unroll
-  for (int round = 0; round < rounds; ++round) {
-    const int count = least(warp_size, MostSegments - round * warp_size);
-    float after = higher(top, own[round].x);
-#pragma unroll
-    for (int back = 1; back < count; back *= 2) {
-      after = higher(after, __shfl_up_sync(all_lanes, after, back));
-    }
-    const float before = __shfl_up_sync(all_lanes, after, 1);
-    Blend mine = Blend::between(lane_id() == 0 ? top : before, own[round].x);
-    top = __shfl_sync(all_lanes, after, warp_size - 1);
-    // An empty segment's sums are +0, and adding −0 changes nothing at all.
-    if (own[round].y == 0.0F) mine = {1.0F, -0.0F};
-#pragma unroll
-    for (int lane = 0; lane < count; ++lane) {
-      const Blend blend = {__shfl_sync(all_lanes, mine.running_factor, lane),
-                           __shfl_sync(all_lanes, mine.segment_factor, lane)};
-      total = blend(total, __shfl_sync(all_lanes, own[round].y, lane));
-#pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) {
-        const float2 pair = added[round * warp_size + lane][tile];
-        weighted[2 * tile] = blend(weighted[2 * tile], pair.x);
-        weighted[2 * tile + 1] = blend(weighted[2 * tile + 1], pair.y);
-      }
-    }
-  }
-  divide(weighted, total);
-#pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-    reinterpret_cast<std::uint32_t*>(head)[first_pair + tile * warp_size] =
-        gated_pair(weighted[2 * tile], weighted[2 * tile + 1], factor);
-  }
-}
-
-/// One thread's share of a segment's loads: the same chunk of each tile, for half a region.
-class Loader {
- public:
-  static constexpr int rows = segment_size * SlotTile::row_chunks / threads;
-
-  __device__ static int first_slot() { return threadIdx.x / SlotTile::row_chunks * rows; }
-  __device__ static int column() { return threadIdx.x % SlotTile::row_chunks; }
-
-  /// `key` is in this thread's first slot.
-  __device__ Loader(const Attention& a, int group, int key, SlotRange visible)
-      : step_(static_cast<int>(a.heads.groups) * row_bytes),
-        offset_(Index{key - static_cast<int>(a.first_key)} * step_ +
-                (group * row_bytes + column() * chunk_bytes)),
-        visible_(visible) {}
-
-  /// Like prefetch(), a whole row for each thread.
-  __device__ void prefetch_rows(const Attention& a) const {
-    const int row = column() % rows;
-    if (!visible_.contains(first_slot() + row)) return;
-    const std::byte* from =
-        (column() < rows ? a.keys : a.values).data + offset_ + row * step_ - column() * chunk_bytes;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "n"(row_bytes));
-  }
-
-  __device__ void request(SlotTile (&tiles)[head_tiles], Operand source) const {
-#pragma unroll
-    for (int n = 0; n < rows * head_tiles; ++n) {
-      const int row = n / head_tiles;
-      copy_chunk_async(tiles[n % head_tiles].chunk(first_slot() + row, column()),
-                       source.data + offset_ + row * step_ + n % head_tiles * SlotTile::row_bytes,
-                       visible_.contains(first_slot() + row));
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
- private:
-  static constexpr int row_bytes = release_head_dim * sizeof(Bf16);
-
-  int step_;
-  Index offset_;
-  SlotRange visible_;
-};
 
 __device__ void request_queries(Layout& shared, const std::byte* first, int group_heads) {
   const int head = threadIdx.x / SlotTile::row_chunks;

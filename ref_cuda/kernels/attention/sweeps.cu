@@ -7,6 +7,7 @@
 // factors of each merge in device memory. The second sweeps the values, half a head at a time.
 #include <algorithm>
 
+#include "ref_cuda/kernels/attention/notes.cuh"
 #include "ref_cuda/kernels/attention/passage.cuh"
 
 namespace step5::cuda::kernels {
@@ -21,13 +22,6 @@ constexpr int threads = (most_queries + 1) * warp_size;
 
 using KeyRegion = PackedRegion<head_chunks>;
 using ValueRegion = PackedRegion<half_chunks>;
-
-/// What the first kernel leaves for a warp of the second, a chunk for each lane in each note: for
-/// each segment the As of its steps and then its Factors, and at last the heads' running totals.
-using Note = uint4[warp_size];
-constexpr int segment_notes = segment_steps + 1;
-constexpr int notes_ahead = 3;
-static_assert(segment_notes % notes_ahead == 0);
 
 struct KeyLayout {
   Passage<KeyRegion, 8, 9> passage;
@@ -107,14 +101,6 @@ __device__ void run_job(const Attention& a, const Plan& plan, int job_in_launch,
   }
 }
 
-template <class To, class From>
-__device__ To same_bits(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 /// What ldmatrix would give this lane of eight chunks, from device memory.
 __device__ std::uint32_t lane_word(const uint4 (&chunks)[release_region]) {
   return reinterpret_cast<const std::uint32_t*>(chunks)[lane_id()];
@@ -165,41 +151,6 @@ __device__ void multiply_keys(AnySweep& sweep, const KeyRegion* history, const Q
     TensorCores::mma(second, q[chunk / 2], k, 1);
   }
 }
-
-/// Reads a warp's notes in order, a few ahead of their use. They are numbered within a segment.
-class NoteReader {
- public:
-  __device__ NoteReader(Note (&staged)[notes_ahead], const Note* first, int count)
-      : staged_(staged[0] + lane_id()), next_(first[0] + lane_id()), left_(count) {
-#pragma unroll
-    for (int note = 0; note < notes_ahead; ++note) request(note);
-  }
-
-  __device__ ~NoteReader() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-  template <class Content>
-  __device__ Content take(int note) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(notes_ahead - 1) : "memory");
-    const uint4 chunk = staged_[note % notes_ahead * warp_size];
-    request(note + notes_ahead);
-    if (note + 1 == segment_notes) {
-      next_ += segment_notes * warp_size;
-      left_ -= segment_notes;
-    }
-    return same_bits<Content>(chunk);
-  }
-
- private:
-  __device__ void request(int note) {
-    copy_chunk_async(staged_ + note % notes_ahead * warp_size,
-                     reinterpret_cast<const std::byte*>(next_ + note * warp_size), note < left_);
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
-  uint4* staged_;
-  const uint4* next_;
-  int left_;
-};
 
 /// `visible` counts the slots from the step's first on.
 template <class AnySweep>
