@@ -92,11 +92,12 @@ class Sweep {
   /// Gives up the turns before `first`, and waits for those before `end`. In the end a warp must
   /// give up all.
   __device__ void hold(unsigned first, unsigned end) {
-    passage_.turnstile.release(held_, least(first, arrived_));
+#pragma unroll 1
+    for (; held_ < least(first, arrived_); ++held_) passage_.turnstile.release_lane(held_);
 #pragma unroll 1
     for (; arrived_ < end; ++arrived_) {
       passage_.turnstile.await(arrived_);
-      if (arrived_ < first) passage_.turnstile.release(arrived_);
+      if (arrived_ < first) passage_.turnstile.release_lane(arrived_);
     }
     held_ = first;
   }

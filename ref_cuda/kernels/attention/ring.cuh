@@ -45,11 +45,6 @@ class Turnstile {
     if (lane_id() == 0) freed_[stage(turn)].arrive();
   }
 
-  __device__ void release(unsigned first, unsigned end) {
-    __syncwarp();
-    if (lane_id() < end - first) freed_[stage(first + lane_id())].arrive();
-  }
-
   /// For readers whose every lane was counted in init(). racecheck cannot see that one lane's
   /// arrival covers the plain loads of the others.
   __device__ void release_lane(unsigned turn) { freed_[stage(turn)].arrive(); }

@@ -24,7 +24,7 @@ using KeyRegion = PackedRegion<head_chunks>;
 using ValueRegion = PackedRegion<half_chunks>;
 
 struct KeyLayout {
-  Passage<KeyRegion, 8, 9> passage;
+  Passage<KeyRegion, 8, 8> passage;
   RunningTotals running[most_queries * warp_size];  // for want of registers
 };
 
@@ -86,7 +86,7 @@ __device__ void run_job(const Attention& a, const Plan& plan, int job_in_launch,
   const int queries = least(plan.queries, static_cast<int>(a.rows.count) - first_row);
   const int last_region = static_cast<int>(a.rows.first + first_row + queries - 1) / release_region;
   const unsigned turns = least(last_region, plan.regions - 1) / AnyPassage::tile_regions + 1;
-  if (threadIdx.x == 0) passage.turnstile.init(queries);
+  if (threadIdx.x == 0) passage.turnstile.init(queries * warp_size);
   __syncthreads();
   begin_kernel();
   const int query = __shfl_sync(all_lanes, warp_id(), 0);
