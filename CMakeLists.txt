@@ -5,6 +5,8 @@ project(step5 VERSION 0.1.0 LANGUAGES CXX
 option(STEP5_CUDA "Build the CUDA engine when nvcc is found" ON)
 option(STEP5_TESTS "Build the tests" ON)
 option(STEP5_WERROR "Treat warnings as errors" OFF)
+option(STEP5_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(STEP5_FUZZ "The same, and drive the fuzz targets with libFuzzer; needs clang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -17,6 +19,16 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${STEP5_WERROR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
+
+if(STEP5_SANITIZE OR STEP5_FUZZ)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)  # bounds inside a buffer, and empty optionals
+  add_link_options(${sanitizers})
+endif()
+if(STEP5_FUZZ)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=fuzzer-no-link>")
+endif()
 
 include(GNUInstallDirs)
 
@@ -54,3 +66,20 @@ endfunction()
 foreach(folder ref_cpu fixtures ref_cuda golden conformance tools)
   add_subdirectory(${folder})
 endforeach()
+
+# Optimising instrumented code takes minutes, so only the code where the time goes gets it: the
+# arithmetic and, for the fuzzers, the main parsers. Eigen's products are not ours to check.
+if(STEP5_SANITIZE OR STEP5_FUZZ)
+  set(unoptimised step5_conformance step5_import step5_vectors)
+  if(NOT STEP5_FUZZ)
+    list(APPEND unoptimised step5_golden step5_text)
+  endif()
+  foreach(library ${unoptimised})
+    target_compile_options(${library} PRIVATE -O0)
+  endforeach()
+  foreach(library step5_portable_gemm step5_avx2_gemm)
+    if(TARGET ${library})
+      target_compile_options(${library} PRIVATE -fno-sanitize=all)
+    endif()
+  endforeach()
+endif()

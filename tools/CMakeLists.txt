@@ -35,5 +35,6 @@ endif()
 
 add_subdirectory(adapters)
 add_subdirectory(converter)
+add_subdirectory(fuzz EXCLUDE_FROM_ALL)
 add_subdirectory(package)
 add_subdirectory(resume)

@@ -1,4 +1,5 @@
-# Shared by run, test, lint and package/build. Everything here prints to standard error.
+# Shared by run, test, lint, sanitize, fuzz/run and package/build.
+# Everything here prints to standard error.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
@@ -53,7 +54,15 @@ configure() {
     --log-level=NOTICE "$@" >&2 || fail "CMake could not configure the build"
 }
 
+# Moves on to the build folder $1, for clang's sanitizers. The other arguments go to CMake.
+configure_sanitized() {
+  build=$root/$1
+  install_packages clang libclang-rt-dev libomp-dev llvm
+  configure -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DSTEP5_CUDA=OFF \
+    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only" "${@:2}"
+}
+
 compile() {
   configure
-  cmake --build "$build" --parallel "$(nproc)" --target "$1" >&2 || fail "the build failed"
+  cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2 || fail "the build failed"
 }

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import struct
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from conftest import ROOT
 
 MEMORY_CAP = 10**9
+SAMPLES = ROOT / "tools/tests/samples"
 CHECK = ("check", "--model", "synth:mini")
 TOKENS = {"dtype": "I32", "shape": [1], "data_offsets": [0, 4]}
 
@@ -223,3 +225,49 @@ def test_import_maps(refusal, file, tensors, rule, message, tmp_path):
     rules = {"tokens": {"tensor": "ids"}, "taps": [{"to": "embed", "tensor": "a*"} | rule]}
     options = ("--model", "synth:mini", "--map", file(rules), "--out", tmp_path / "unused")
     assert message in refusal("import", *options, dump)
+
+
+def test_a_shard_name_too_long_for_the_file_system(refusal, file, tmp_path):
+    folder = shutil.copytree(SAMPLES / "nvfp4-v1", tmp_path / "model")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"]["model.norm.weight"] = "a" * 300
+    file(index, "model/model.safetensors.index.json")
+    record = ("record", "--model", folder, "--random-tokens", 1, "--out", tmp_path / "unused")
+    assert "File name too long" in refusal(*record)
+
+
+def test_metadata_that_a_conversion_would_rewrite(refusal, file, tmp_path):
+    folder = shutil.copytree(SAMPLES / "nvfp4-v1", tmp_path / "model")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["metadata"] = dict.fromkeys(map(str, range(10001)))
+    file(index, "model/model.safetensors.index.json")
+    message = refusal("convert", "--model", folder, "--out", tmp_path / "unused")
+    assert "metadata: has 10001 keys" in message
+
+
+def test_counts_in_a_report(refusal, file):
+    report = json.loads((SAMPLES / "check-v1-shard-0.json").read_text())
+    report["taps"][0]["flips"] = 2**63 - 1
+    assert "expected an integer from 0 to 4294967296" in refusal("merge", file(report))
+
+
+def test_the_output_of_a_kernel(refusal, file, tmp_path):
+    folder = shutil.copytree(ROOT / "conformance/vectors/tests/sample", tmp_path / "vectors")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    case = manifest["cases"][0]
+    (folder / case["id"] / "w.bin").write_bytes(bytes(2))
+    (folder / case["id"] / "rows.bin").write_bytes(bytes(8))
+    one = {"dtype": "BF16", "shape": [1, 1], "file": "w.bin"}
+    rows = {"dtype": "I64", "shape": [1], "file": "rows.bin"}
+    inputs = {"x": one, "weight": one | {"extent": 2**36}, "weight.rows": rows}
+    case.update(op="linear", inputs=inputs)
+    file(manifest, "vectors/manifest.json")
+    assert "expected at most 16777216 elements" in refusal("check-op", folder)
+
+
+def test_only_the_first_unknown_taps_get_a_spelling_hint(step5, own_taps, save):
+    strangers = {f"stranger{i}": own_taps["embed"][:1] for i in range(150)}
+    kept = {name: own_taps[name] for name in ("tokens", "embed")}
+    warnings = step5.check(save(kept | strangers))["warnings"]
+    assert len(warnings) == 150
+    assert sum("the nearest valid name" in warning for warning in warnings) == 100
