@@ -42,6 +42,8 @@ std::vector<Timing> time_attention() { refuse(); }
 
 std::vector<Timing> time_few_row_products() { refuse(); }
 
+std::vector<Timing> time_many_row_products() { refuse(); }
+
 std::vector<Timing> time_indexer() { refuse(); }
 
 }  // namespace step5::cuda

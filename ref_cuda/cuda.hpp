@@ -33,7 +33,7 @@ enum class Transfer {
 /// None of these changes a bit of any result.
 struct MemoryOptions {
   Index device_bytes = 0;   ///< for all that the engine allocates; 0 for what is free
-  Index expert_slots = 0;   ///< above 0: stream the experts through at most this many matrices
+  Index expert_slots = 0;   ///< above 0: stream experts through this many matrices a format
   bool host_cache = false;  ///< keep keys and values on the host even if they fit
   Transfer transfer = Transfer::automatic;
 };

@@ -6,8 +6,8 @@
 
 namespace step5 {
 
-/// e^x, within one ulp. Zero below −87, where the result would soon be subnormal.
-STEP5_HOST_DEVICE inline float exponential(float x) {
+/// e^x where that is a normal number.
+STEP5_HOST_DEVICE inline float exponential_in_range(float x) {
   // Floats near 1.5 · 2^23 are integers, so the sum holds n = round(x / ln 2) in its low bits.
   constexpr float to_integer = 0x1.8p23F;
   const float shifted = fmaf(x, 0x1.715476p0F, to_integer);
@@ -22,9 +22,15 @@ STEP5_HOST_DEVICE inline float exponential(float x) {
   p = fmaf(p, r, 1.0F);
   p = fmaf(p, r, 1.0F);
 
+  return float_from(bits_of(p) + (bits_of(shifted) << 23));
+}
+
+/// e^x, within one ulp. Zero below −87, where the result would soon be subnormal.
+STEP5_HOST_DEVICE inline float exponential(float x) {
+  const float e = exponential_in_range(x);
   if (x < -87.0F) return 0.0F;
   if (!(x < 0x1.62e430p6F)) return x + infinity();  // overflow, or NaN
-  return float_from(bits_of(p) + (bits_of(shifted) << 23));
+  return e;
 }
 
 STEP5_HOST_DEVICE inline float sigmoid(float x) { return 1.0F / (1.0F + exponential(-x)); }

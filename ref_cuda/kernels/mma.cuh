@@ -21,6 +21,13 @@ struct Fragment {
   std::uint32_t words[4];
 };
 
+/// bf() of both as one word, in one instruction.
+__device__ inline std::uint32_t round_pair(float low, float high) {
+  std::uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 struct Sums {
   float values[4];
 

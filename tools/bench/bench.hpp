@@ -18,6 +18,7 @@ struct Measurement {
   // A line may have one target. Missing it is no failure.
   double least_speedup = NAN;  ///< our speed over the peer's
   double most_time = NAN;
+  double least_rate = NAN;
 
   double speedup() const { return unit.find("/s") != unit.npos ? ours / peers : peers / ours; }
 };

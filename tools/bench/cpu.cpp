@@ -69,7 +69,7 @@ class HostProduct {
 };
 
 /// The target is for the kernel that the back end picks.
-void measure_one_core(const HostProduct& product, double least_speedup,
+void measure_one_core(const HostProduct& product, double least_speedup, double least_rate,
                       std::vector<Measurement>& results) {
   const double eigen = product.eigen_rate();
   for (const cpu::PanelKernel* kernel : cpu::available_kernels()) {
@@ -77,7 +77,9 @@ void measure_one_core(const HostProduct& product, double least_speedup,
     line.ours = product.rate(*kernel);
     line.peer = "Eigen FP32";
     line.peers = eigen;
-    if (kernel == &cpu::default_kernel()) line.least_speedup = least_speedup;
+    if (kernel != &cpu::default_kernel()) continue;
+    line.least_speedup = least_speedup;
+    line.least_rate = least_rate;
   }
 }
 
@@ -99,8 +101,8 @@ std::vector<Measurement> cpu_products() {
   set_thread_count(1);
   std::vector<Measurement> results;
   const HostProduct many_rows(128, 512, 4096);
-  measure_one_core(many_rows, 0.25, results);
-  measure_one_core(HostProduct(1, 4096, 4096), NAN, results);
+  measure_one_core(many_rows, 0.25, NAN, results);
+  measure_one_core(HostProduct(1, 4096, 4096), NAN, 3, results);
   if (threads > 1) results.push_back(measure_two_cores(many_rows));
   set_thread_count(threads);
   return results;

@@ -36,6 +36,7 @@ class Gpu {
 // kernels.cpp
 std::vector<Measurement> few_row_products(Gpu& gpu);
 std::vector<Measurement> attention_kernels(Gpu& gpu);
+std::vector<Measurement> many_row_products(Gpu& gpu);
 std::vector<Measurement> indexer_kernels(Gpu& gpu);
 
 /// Prefill and decode of the `wide` fixture, at 4,096 and at 32,768 tokens.

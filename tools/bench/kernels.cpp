@@ -45,6 +45,10 @@ std::vector<Measurement> attention_kernels(Gpu& gpu) {
   return lines;
 }
 
+std::vector<Measurement> many_row_products(Gpu& gpu) {
+  return product_lines(gpu, cuda::time_many_row_products(), 0.9);
+}
+
 std::vector<Measurement> indexer_kernels(Gpu& gpu) {
   std::vector<Measurement> lines;
   for (const cuda::Timing& timing : cuda::time_indexer()) {

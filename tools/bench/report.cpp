@@ -16,6 +16,7 @@ std::string figure(double value) {
 /// Empty without a target, and if the peer that it is set by was skipped.
 std::optional<bool> meets_target(const Measurement& line) {
   if (!std::isnan(line.most_time)) return line.ours <= line.most_time;
+  if (!std::isnan(line.least_rate)) return line.ours >= line.least_rate;
   if (std::isnan(line.least_speedup) || std::isnan(line.peers)) return std::nullopt;
   return line.speedup() >= line.least_speedup;
 }
@@ -26,6 +27,8 @@ std::string target_text(const Measurement& line) {
   if (!std::isnan(line.most_time)) {
     return fmt::format("≤ {} {}: {}", figure(line.most_time), line.unit, outcome);
   }
+  if (!std::isnan(line.least_rate))
+    return fmt::format("≥ {}: {}", figure(line.least_rate), outcome);
   if (std::isnan(line.least_speedup)) return "-";
   return fmt::format("speed ≥ {}: {}", figure(line.least_speedup), outcome);
 }
@@ -46,6 +49,7 @@ OrderedJson line_json(const Measurement& line) {
           {"over_floor", line.ours / line.floor},
           {"least_speed", line.least_speedup},
           {"most_time", line.most_time},
+          {"least_rate", line.least_rate},
           {"met", met ? OrderedJson(*met) : OrderedJson()}};
 }
 

@@ -33,7 +33,7 @@ void DeviceOptions::declare(Command& command) {
   command.add("--vram", vram_, "With cuda: the device memory to use, such as 23GiB (default: all)")
       .value("SIZE");
   command.add("--expert-slots", expert_slots_, 1, INT64_MAX,
-              "With cuda: keep at most this many expert matrices on the device");
+              "With cuda: keep at most this many expert matrices of each format on the device");
   command.flag("--host-cache", host_cache_, "With cuda: keep keys and values on the host");
   command.add("--transfer", transfer_, "With cuda: stream experts from pinned shards, or staged")
       .value("HOW");

@@ -38,6 +38,7 @@ std::vector<BenchSection> bench_sections(const BenchArguments& arguments) {
        .on_host = [&] { return bench::text_layer(arguments.tokenizer, arguments.python); }},
       {.name = "few-rows", .on_gpu = bench::few_row_products},
       {.name = "attention", .on_gpu = bench::attention_kernels},
+      {.name = "many-rows", .on_gpu = bench::many_row_products},
       {.name = "indexer", .on_gpu = bench::indexer_kernels},
       {.name = "model", .on_gpu = bench::cuda_model},
       {.name = "streaming",

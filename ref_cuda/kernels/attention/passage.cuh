@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ref_cuda/kernels/attention/result.cuh"
-#include "ref_cuda/kernels/attention/ring.cuh"
 #include "ref_cuda/kernels/attention/sight.cuh"
+#include "ref_cuda/kernels/ring.cuh"
 
 namespace step5::cuda::kernels {
 

@@ -39,13 +39,6 @@ struct SlotRange {
   }
 };
 
-/// bf() of both, in one instruction.
-__device__ inline std::uint32_t round_pair(float low, float high) {
-  std::uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 /// maximum() in one instruction, except for the sign of a zero, which exp does not see.
 __device__ inline float higher(float a, float b) {
   float result;
@@ -55,18 +48,7 @@ __device__ inline float higher(float a, float b) {
 
 /// exponential() of what is never positive, without a branch. NaN gives zero: see spoiled_by().
 __device__ inline float decay(float x) {
-  constexpr float to_integer = 0x1.8p23F;
-  const float shifted = fmaf(x, 0x1.715476p0F, to_integer);
-  const float n = shifted - to_integer;
-  const float r = fmaf(n, 0x1.05c610p-29F, fmaf(n, -0x1.62e430p-1F, x));
-  float p = 0x1.6a2434p-10F;
-  p = fmaf(p, r, 0x1.1239e2p-7F);
-  p = fmaf(p, r, 0x1.5558f2p-5F);
-  p = fmaf(p, r, 0x1.555492p-3F);
-  p = fmaf(p, r, 0x1.fffffcp-2F);
-  p = fmaf(p, r, 1.0F);
-  p = fmaf(p, r, 1.0F);
-  const float e = float_from(bits_of(p) + (bits_of(shifted) << 23));
+  const float e = exponential_in_range(x);
   float result;
   asm("{ .reg .pred kept; setp.ge.f32 kept, %2, -87.0; selp.f32 %0, %1, 0.0, kept; }"
       : "=f"(result)

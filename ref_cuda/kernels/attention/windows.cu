@@ -2,8 +2,8 @@
 // group at a time. Each has a warp, so that four of them are the 64 rows of a wgmma, and one
 // warpgroup's exp overlaps the other's products. A third warpgroup fetches keys and values.
 #include "ref_cuda/kernels/attention/result.cuh"
-#include "ref_cuda/kernels/attention/ring.cuh"
 #include "ref_cuda/kernels/attention/sight.cuh"
+#include "ref_cuda/kernels/ring.cuh"
 #include "ref_cuda/kernels/wgmma.cuh"
 
 namespace step5::cuda::kernels {

@@ -5,9 +5,9 @@
 
 #include <type_traits>
 
-#include "ref_cuda/kernels/attention/ring.cuh"
 #include "ref_cuda/kernels/products/products.hpp"
 #include "ref_cuda/kernels/products/stores.cuh"
+#include "ref_cuda/kernels/ring.cuh"
 
 namespace step5::cuda::kernels {
 

@@ -3,11 +3,11 @@
 // ring of stages on their way, and two warpgroups multiply.
 #include <type_traits>
 
-#include "ref_cuda/kernels/attention/ring.cuh"
 #include "ref_cuda/kernels/products/expert_tile.cuh"
 #include "ref_cuda/kernels/products/few_rows.hpp"
 #include "ref_cuda/kernels/products/gather.hpp"
 #include "ref_cuda/kernels/products/many_rows.hpp"
+#include "ref_cuda/kernels/ring.cuh"
 
 namespace step5::cuda::kernels {
 namespace {

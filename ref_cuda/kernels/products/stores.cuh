@@ -7,13 +7,6 @@ namespace step5::cuda::kernels {
 
 #ifdef STEP5_HOPPER
 
-/// bf() of both.
-__device__ inline std::uint32_t round_pair(float first, float second) {
-  std::uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  return pair;
-}
-
 /// Stores 16 × 16 sums times `g` as BF16, in four squares of 8 × 8: A's rows 0 to 7, then 8 to 15,
 /// of `left` and then of `right`. Each lane names one row of a square, or with `Transposed` a
 /// column.
