@@ -61,7 +61,8 @@ const std::vector<int>& DeviceOps::experts_among(const Tensor& ids) {
   stream_.wait();
   known_experts_.assign(ids_on_host_.as<int>(), ids_on_host_.as<int>() + ids.elements());
   std::ranges::sort(known_experts_);
-  known_experts_.erase(std::ranges::unique(known_experts_).begin(), known_experts_.end());
+  known_experts_.erase(std::unique(known_experts_.begin(), known_experts_.end()),
+                       known_experts_.end());
   known_ids_ = ids.memory;
   return known_experts_;
 }

@@ -83,11 +83,11 @@ Tensor DeviceOps::operator()(const LayerNormRope& op, const Tensor& x) {
 void DeviceOps::project(const Tensor& x, std::span<kernels::Projection> projections) {
   if (x.rows() == 0) return;
   const PaddedRows input = operand(x, x.width);
-  const auto packed = std::ranges::stable_partition(projections, [](const kernels::Projection& p) {
-    return p.weights.format == kernels::WeightFormat::bf16;
-  });
+  const auto packed = std::stable_partition(
+      projections.begin(), projections.end(),
+      [](const kernels::Projection& p) { return p.weights.format == kernels::WeightFormat::bf16; });
   for (const auto alike :
-       {projections.first(projections.size() - packed.size()), projections.last(packed.size())}) {
+       {std::span(projections.begin(), packed), std::span(packed, projections.end())}) {
     if (!alike.empty()) kernels::linear(queue(), {input, x.rows(), x.width}, alike);
   }
 }

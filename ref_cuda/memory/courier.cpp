@@ -34,6 +34,7 @@ std::map<std::uintptr_t, std::uintptr_t> file_mappings() {
 }
 
 /// Copies from pinned memory. One by one they would leave the link idle for a tenth of the time.
+/// initcheck does not see what a batch writes, so the staging ring does without.
 class CopyBatch {
  public:
   void add(std::byte* to, std::span<const std::byte> from) {
@@ -192,12 +193,12 @@ Index Courier::deliver_through_ring(const MatrixLayout& layout,
     }
   });
 
-  CopyBatch batch;
   for (Index i = 0; i < std::ssize(deliveries); ++i) {
-    batch.add(deliveries[i].to, {stages[i].buffer.as(), static_cast<std::size_t>(layout.bytes)});
+    check(cudaMemcpyAsync(deliveries[i].to, stages[i].buffer.as(), layout.bytes,
+                          cudaMemcpyHostToDevice, copies_.get()),
+          "copying an expert to the device");
+    stages[i].emptied.record(copies_.get());
   }
-  batch.start(copies_.get());
-  for (auto stage = stages; stage != ring_.end(); ++stage) stage->emptied.record(copies_.get());
   return bytes;
 }
 

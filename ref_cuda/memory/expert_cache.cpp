@@ -59,8 +59,8 @@ void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> e
   const MatrixLayout& layout = layouts_[index];
   LruSlots& slots = shelves_.at(layout.format).slots;
   std::vector<int> order(experts.begin(), experts.end());
-  std::ranges::stable_partition(
-      order, [&](int expert) { return slots.holds(index * layout.count + expert); });
+  std::stable_partition(order.begin(), order.end(),
+                        [&](int expert) { return slots.holds(index * layout.count + expert); });
 
   // With half of the slots, a wave can arrive while the one before it is read.
   const Index wave = std::clamp<Index>(slots.size() / 2, 1, largest_wave);

@@ -86,7 +86,7 @@ void check_lists(const FastCase& c) {
   if (c.rows > 4) {
     regions[1][c.reach / 2] = -1;
     regions[2][0] = -1;
-    std::ranges::rotate(regions[3].first(c.reach + 1), regions[3].begin() + 2);
+    std::rotate(regions[3].begin(), regions[3].begin() + 2, regions[3].begin() + c.reach + 1);
     const Index latest = c.first / indexer.region - 1;
     regions[4][0] = 0;  // far from its neighbour
     regions[4][1] = static_cast<float>(latest);
