@@ -93,7 +93,8 @@ Checking::Checking(const Path& folder, const Model& model, const Trace& trace, C
   if (!folder_->saved()) return;
   earlier_ = std::make_shared<CheckProgress>(check_progress_in(*folder_->saved(), folder.string()));
   options_.resumes = earlier_.get();
-  fmt::print(stderr, "Resuming after {} taps.\n", earlier_->report.taps.size());
+  std::fputs(fmt::format("Resuming after {} taps.\n", earlier_->report.taps.size()).c_str(),
+             stderr);
 }
 
 void Checking::remove_progress() const {

@@ -104,7 +104,9 @@ void Recording::restore(const JsonField& state) {
     finished.taps_with_nan.insert(state["taps_with_nan"][i].string());
   }
   recorder_->resume(first_layer_, finished);
-  fmt::print(stderr, "Resuming after {} of {} layers.\n", first_layer_, config_.layers.size());
+  std::fputs(
+      fmt::format("Resuming after {} of {} layers.\n", first_layer_, config_.layers.size()).c_str(),
+      stderr);
 }
 
 void Recording::add_to_residual(Index next_layer, const Rows& rows) {
