@@ -6,13 +6,13 @@ namespace step5 {
 namespace {
 
 using oracle::Coding;
-using Inputs = std::optional<Coding>;
+using InputCoding = std::optional<Coding>;
 
 std::string_view format_word(oracle::Format format) {
   return std::ranges::find(profile_file::formats, format, &profile_file::NamedFormat::format)->name;
 }
 
-OrderedJson coding_json(const Inputs& coding) {
+OrderedJson coding_json(const InputCoding& coding) {
   if (!coding) return "default";
   const auto& [name, plain] = *std::ranges::find_if(profile_file::codings, [&](const auto& named) {
     return named.coding.codes == coding->codes && (named.coding.block == 0) == (coding->block == 0);
@@ -36,13 +36,14 @@ OrderedJson coding_json(const Inputs& coding) {
 /// Each group is given what most of its taps have, and then each tap what it still lacks.
 OrderedJson product_inputs_json(const Profile& profile) {
   const auto wanted = [&](Tap tap) {
-    return profile.product_inputs.contains(tap) ? Inputs(profile.product_inputs.at(tap)) : Inputs();
+    return profile.product_inputs.contains(tap) ? InputCoding(profile.product_inputs.at(tap))
+                                                : InputCoding();
   };
   std::vector<ProductGroup> scopes = product_groups();
   for (const Tap tap : product_taps()) scopes.push_back({name_of(tap), {tap}});
 
   OrderedJson json = OrderedJson::object();
-  std::map<Tap, Inputs> so_far;
+  std::map<Tap, InputCoding> so_far;
   for (const auto& [name, members] : scopes) {
     const std::vector<Tap>& taps = members;
     const Tap typical = std::ranges::max(

@@ -2,7 +2,6 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp cases/*.cpp)
 add_library(step5_vectors ${sources})
 target_link_libraries(step5_vectors PUBLIC step5_conformance)
 target_compile_options(step5_vectors PRIVATE -O1)  # the time goes into the oracle
-set_target_properties(step5_vectors PROPERTIES UNITY_BUILD_BATCH_SIZE 32)
 
 step5_add_tests(vectors step5_vectors)
 if(STEP5_TESTS)
