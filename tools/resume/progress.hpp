@@ -1,4 +1,4 @@
-// The folder in which `record` and `check` keep what they have finished. docs/checkpoints.md gives
+// The folder in which `record` and `check` keep what they have finished. docs/large-runs.md gives
 // the format.
 #pragma once
 
