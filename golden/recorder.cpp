@@ -2,6 +2,10 @@
 
 #include <fnmatch.h>
 
+#include <memory>
+#include <typeinfo>
+#include <utility>
+
 #include "golden/regions.hpp"
 #include "ref_cpu/base/error.hpp"
 
@@ -71,6 +75,14 @@ std::string stored_hash(const SafetensorsFile& file, const StoredTensor& tensor)
   return hasher.hex();
 }
 
+/// Whose wants() this thread is inside. That may itself be written with wanted_among().
+thread_local const Recorder* recorder_being_asked = nullptr;
+
+/// False if the selection alone answers. A subclass may want more or less than that.
+bool must_ask_wants(const Recorder& recorder) {
+  return typeid(recorder) != typeid(Recorder) && recorder_being_asked != &recorder;
+}
+
 }  // namespace
 
 Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
@@ -121,7 +133,18 @@ bool Recorder::wants(TapId tap, Index position) const {
   return !rows || std::ranges::binary_search(*rows, position);
 }
 
+bool Recorder::may_want(TapId tap) const { return taps_.contains(tap) || must_ask_wants(*this); }
+
 Positions Recorder::wanted_among(TapId tap, const Positions& positions) const {
+  if (must_ask_wants(*this)) {
+    const auto leave = [outer = std::exchange(recorder_being_asked, this)](const Recorder*) {
+      recorder_being_asked = outer;
+    };
+    const std::unique_ptr<const Recorder, decltype(leave)> on_exit(this, leave);
+    Positions wanted = positions;
+    std::erase_if(wanted, [&](Index position) { return !wants(tap, position); });
+    return wanted;
+  }
   const auto found = taps_.find(tap);
   if (found == taps_.end() || positions.empty()) return {};
   const std::optional<Positions>& rows = found->second.rows;
@@ -173,6 +196,10 @@ void Recorder::resume(Index layer, Digest finished) {
   resumed_ = std::move(finished);
   if (!file_) return;
   const SafetensorsFile draft(draft_, SafetensorsFile::Truncation::allowed);
+  if (std::ssize(draft.mapping().bytes()) > draft.whole_bytes()) {
+    throw InputError("{}: is damaged, expected at most {} bytes", draft_.string(),
+                     draft.whole_bytes());
+  }
   for (const auto& [id, hash] : resumed_.taps) {
     if (stored_hash(draft, draft.at(id.name())) != hash) {
       throw InputError("{}: tensor {} is damaged, expected the values that were recorded",

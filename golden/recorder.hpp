@@ -33,8 +33,8 @@ class Recorder : public TapSink {
 
   bool wants(TapId tap, Index position) const override;
   void take(TapId tap, const Rows& rows) override;
-  bool may_want(TapId tap) const override { return taps_.contains(tap); }
-
+  /// In a subclass these two follow its wants(), unless it overrides them with something quicker.
+  bool may_want(TapId tap) const override;
   Positions wanted_among(TapId tap, const Positions& positions) const override;
 
   /// Syncs the draft, and returns the hashes of the taps before `layer`, which must be complete.
