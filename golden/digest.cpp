@@ -2,6 +2,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5 {
 namespace {
@@ -19,7 +20,7 @@ std::string read_hash(const JsonField& field) {
 }  // namespace
 
 Digest read_digest(const Path& path) {
-  const Json json = parse_json_object(read_file(path), path.string());
+  const Json json = parse_json_object(read_document(path), path.string());
   const JsonField top(json, path.string());
   top.require_format(format_name, digest_version);
 

@@ -14,12 +14,13 @@
 namespace step5 {
 namespace {
 
-void check_count(Index ids, const std::string& origin) {
-  if (ids <= limits::count) return;
-  throw InputError("{}: is too long, expected at most {} tokens", origin, limits::count);
+void check_count(Index ids, Index most, const std::string& origin) {
+  if (ids <= most) return;
+  throw InputError("{}: is too long, expected at most {} tokens", origin, most);
 }
 
-std::vector<Index> parse_npy(std::span<const std::byte> file, const std::string& origin) {
+std::vector<Index> parse_npy(std::span<const std::byte> file, Index most,
+                             const std::string& origin) {
   const NpyArray array(file, origin);
   const TensorSpec spec = array.tensor().spec;
   if (is_float(spec.type))
@@ -27,7 +28,7 @@ std::vector<Index> parse_npy(std::span<const std::byte> file, const std::string&
   if (std::ranges::count_if(spec.shape, [](Index axis) { return axis != 1; }) > 1) {
     throw InputError("{}: holds a batch, expected one row", origin);
   }
-  check_count(spec.elements(), origin);
+  check_count(spec.elements(), most, origin);
   return array.tensor().integers();
 }
 
@@ -57,7 +58,7 @@ std::vector<Index> parse_id_object(std::string_view text, const std::string& ori
   return ids;
 }
 
-std::vector<Index> parse_text(std::string_view text, const std::string& origin) {
+std::vector<Index> parse_text(std::string_view text, Index most, const std::string& origin) {
   constexpr std::string_view separators = " \t\r\n,;[]\"";
   const std::size_t list_end = text.find(']');
   if (std::ranges::count(text, '[') != std::ranges::count(text, ']') ||
@@ -86,7 +87,7 @@ std::vector<Index> parse_text(std::string_view text, const std::string& origin) 
       fail(fmt::format("\",{}\" among other separators, expected ids without thousands commas",
                        word));
     }
-    check_count(std::ssize(ids) + 1, origin);
+    check_count(std::ssize(ids) + 1, most, origin);
     ids.push_back(static_cast<Index>(id));
     previous_end = at + word.size();
     at = text.find_first_not_of(separators, previous_end);
@@ -94,20 +95,26 @@ std::vector<Index> parse_text(std::string_view text, const std::string& origin) 
   return ids;
 }
 
-}  // namespace
-
-std::vector<Index> read_token_file(const Path& path) {
+std::vector<Index> read_ids_up_to(Index most, const Path& path) {
   if (path.extension() == ".safetensors" || std::filesystem::is_directory(path)) {
     return TraceFiles(path).tokens();
   }
   std::string file = read_file(path);
   if (const auto bytes = std::as_bytes(std::span(file)); is_npy(bytes))
-    return parse_npy(bytes, path.string());
+    return parse_npy(bytes, most, path.string());
   const std::string text = as_plain_text(std::move(file));
   refuse_mistaken_file(text, path.string(), "token ids as JSON, text or .npy");
   const bool is_object =
       text.find('{') != text.npos && text.find('{') == text.find_first_not_of(" \t\r\n");
-  return (is_object ? parse_id_object : parse_text)(text, path.string());
+  return is_object ? parse_id_object(text, path.string()) : parse_text(text, most, path.string());
+}
+
+}  // namespace
+
+std::vector<Index> read_token_file(const Path& path) { return read_ids_up_to(INT64_MAX, path); }
+
+std::vector<Index> read_prompt_file(const Path& path) {
+  return read_ids_up_to(limits::count, path);
 }
 
 }  // namespace step5

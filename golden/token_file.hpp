@@ -10,4 +10,7 @@ namespace step5 {
 /// white space between the ids, a one-dimensional .npy array, or the `tokens` of a trace.
 std::vector<Index> read_token_file(const Path& path);
 
+/// The same for ids that a model is to run on. Stops with an InputError past limits::count.
+std::vector<Index> read_prompt_file(const Path& path);
+
 }  // namespace step5

@@ -3,6 +3,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/spelling.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5 {
 namespace {
@@ -153,7 +154,7 @@ Profile parse_profile(std::string_view text, const std::string& origin) {
 }
 
 Profile read_profile(const Path& path) {
-  Profile profile = parse_profile(read_file(path), path.string());
+  Profile profile = parse_profile(read_document(path), path.string());
   if (profile.name.empty()) profile.name = printable(path.filename().string());
   return profile;
 }

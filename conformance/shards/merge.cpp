@@ -2,6 +2,7 @@
 
 #include "conformance/replay/coverage.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5 {
 namespace {
@@ -14,7 +15,7 @@ struct ShardReport {
 std::vector<ShardReport> read_in_order(const std::vector<Path>& files) {
   std::vector<ShardReport> parts;
   for (const Path& file : files) {
-    parts.push_back({file, parse_json_report(read_file(file), file.string())});
+    parts.push_back({file, parse_json_report(read_document(file), file.string())});
     const auto& [first_file, first] = parts.front();
     const Report& report = parts.back().report;
     if (!report.part)

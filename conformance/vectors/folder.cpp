@@ -6,6 +6,7 @@
 #include "conformance/vectors/trial.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5::vectors {
 namespace {
@@ -72,7 +73,7 @@ Json read_manifest(const Path& folder) {
     throw InputError("{}: has no {}, expected a folder from `step5 vectors`", folder.string(),
                      manifest_name);
   }
-  Json json = parse_json_object(read_file(path), path.string());
+  Json json = parse_json_object(read_document(path), path.string());
   JsonField(json, path.string()).require_format(manifest_format, manifest_version);
   return json;
 }

@@ -196,7 +196,7 @@ Array Dump::read(const Source& source, const Item& item) {
 std::vector<Index> Dump::read_ids(const Source& source, const Item& item) {
   if (!source.tensor && !source.type && !is_safetensors(item.file)) {
     used_[item.file];
-    return read_token_file(item.file);
+    return read_prompt_file(item.file);
   }
   const Array array = read(source, item);
   if (std::ranges::count_if(array.spec.shape, [](Index axis) { return axis > 1; }) > 1) {

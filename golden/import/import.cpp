@@ -6,6 +6,7 @@
 #include "golden/recorder.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5 {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 std::vector<Token> tokens_of(const Config& config, const ImportRequest& request,
                              const dumps::Map& map, dumps::Dump& dump) {
   if (!request.tokens.empty()) {
-    return checked_tokens(config, read_token_file(request.tokens), request.tokens.string());
+    return checked_tokens(config, read_prompt_file(request.tokens), request.tokens.string());
   }
   if (!map.tokens) throw InputError("{}: tokens is missing, expected it or --tokens", map.origin);
   const dumps::Steps steps = steps_in(dump, *map.tokens, dump.find(*map.tokens));
@@ -43,7 +44,7 @@ std::vector<std::string> import_warnings(const std::set<std::string_view>& from_
 Imported import_trace(const Config& config, const ImportRequest& request) {
   refuse_to_overwrite(request.trace, request.map);
   refuse_to_overwrite(request.trace, request.tokens);
-  const dumps::Map map = dumps::parse_map(read_file(request.map), request.map.string());
+  const dumps::Map map = dumps::parse_map(read_document(request.map), request.map.string());
   dumps::Dump dump(request.dump);
   const std::vector<Token> tokens = tokens_of(config, request, map, dump);
   const dumps::Plan plan = plan_import(map, config, dump);

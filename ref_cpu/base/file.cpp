@@ -7,14 +7,13 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cerrno>
 #include <utility>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/folder.hpp"
-#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/base/temporaries.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5 {
 namespace {
@@ -194,20 +193,7 @@ void refuse_to_overwrite(const Path& output, const Path& input) {
   throw InputError("{}: is also an input, expected another file for the output", output.string());
 }
 
-std::string read_file(const Path& path) {
-  const Descriptor file = open_or_fail(path, O_RDONLY);
-  std::string text;
-  Buffer buffer;
-  while (const Index count = read_some(file, buffer, path)) {
-    if (std::ssize(text) + count > limits::file_bytes) {
-      throw InputError("{}: is too long, expected at most {} bytes", path.string(),
-                       limits::file_bytes);
-    }
-    text.reserve(std::bit_ceil(text.size() + count));  // never more than the limit
-    text.append(buffer.data(), count);
-  }
-  return text;
-}
+std::string read_file(const Path& path) { return read_whole(path, Content::plain); }
 
 void write_file(const Path& path, std::string_view text) { AtomicFile(path).commit(text); }
 

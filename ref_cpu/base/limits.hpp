@@ -7,7 +7,7 @@
 namespace step5::limits {
 
 // Files. Those that are mapped, as safetensors are, may have any size.
-constexpr Index file_bytes = Index{256} << 20;
+constexpr Index file_bytes = Index{256} << 20;  ///< of JSON, or from a device; not of plain text
 constexpr Index line_bytes = Index{128} << 20;
 constexpr Index header_bytes = 100'000'000;  ///< safetensors' own limit
 

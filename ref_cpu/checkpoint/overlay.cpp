@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "ref_cpu/base/spelling.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 
@@ -244,7 +245,7 @@ bool is_bare_config(const Path& path) {
 
 Model overlay_on_config(const Path& config, const Path& files) {
   const Path file = std::filesystem::is_directory(config) ? config / config_file_name : config;
-  const Config parsed = parse_config(read_file(file), file.string());
+  const Config parsed = parse_config(read_document(file), file.string());
   return {config.string(), parsed, std::make_shared<Overlay>(files, parsed, std::nullopt)};
 }
 

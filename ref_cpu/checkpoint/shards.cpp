@@ -4,6 +4,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5 {
 namespace {
@@ -59,7 +60,7 @@ bool ShardIndex::has_nvfp4() const {
 ShardIndex read_shard_index(const Path& folder) {
   ShardIndex index{folder / index_file_name, {}};
   if (is_there(index.listing)) {
-    const Json json = parse_json_object(read_file(index.listing), index.listing.string());
+    const Json json = parse_json_object(read_document(index.listing), index.listing.string());
     const JsonField map = JsonField(json, index.listing.string())["weight_map"];
     for (const auto& [name, ignored] : map.object().items()) index.add(name, map[name].string());
     return index;
@@ -81,11 +82,11 @@ Config read_config(const Path& folder, const ShardIndex& index) {
     throw InputError("{}: is a Hugging Face cache, expected one of the folders in its snapshots/",
                      folder.string());
   }
-  Config config = parse_config(read_file(file), file.string());
+  Config config = parse_config(read_document(file), file.string());
   config.has_nvfp4 = index.has_nvfp4();
   const Path settings = folder / quant_config_file_name;
   if (config.has_nvfp4 && fs::exists(settings)) {
-    parse_quant_config(read_file(settings), settings.string(), config);
+    parse_quant_config(read_document(settings), settings.string(), config);
   }
   return config;
 }

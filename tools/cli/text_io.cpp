@@ -1,48 +1,33 @@
 #include "tools/cli/text_io.hpp"
 
-#include <array>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
 #include <iostream>
 
 #include "ref_cpu/base/error.hpp"
-#include "ref_cpu/base/file.hpp"
-#include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 #include "ref_cpu/text/json_lines.hpp"
 #include "tools/cli/command.hpp"
 
 namespace step5::text {
 namespace {
 
-void check_standard_input() {
-  if (std::ferror(stdin) == 0) return;
-  throw InputError("standard input: cannot read: {}", std::strerror(errno));
+std::string read_utf8(const std::string& path, Content content) {
+  std::string text = path == "-" ? read_standard_input(content) : read_whole(path, content);
+  require_utf8(text, origin_of(path));
+  return text;
 }
 
-std::string read_standard_input() {
-  std::string text;
-  std::array<char, 1 << 16> buffer{};
-  while (const std::size_t count = std::fread(buffer.data(), 1, buffer.size(), stdin)) {
-    if (static_cast<Index>(text.size() + count) > limits::file_bytes) {
-      throw InputError("standard input: is too long, expected at most {} bytes",
-                       limits::file_bytes);
-    }
-    text.append(buffer.data(), count);
-  }
-  check_standard_input();
-  return text;
+Value read_json_file(const std::string& path) {
+  return read_json(read_utf8(path, Content::document), origin_of(path));
 }
 
 }  // namespace
 
 Origin origin_of(const std::string& path) { return {path == "-" ? "standard input" : path}; }
 
-std::string read_text(const std::string& path) {
-  std::string text = path == "-" ? read_standard_input() : read_file(path);
-  require_utf8(text, origin_of(path));
-  return text;
-}
+std::string read_text(const std::string& path) { return read_utf8(path, Content::plain); }
 
 void answer_lines(const std::string& path, const std::function<Value(const Field&)>& answer) {
   std::ifstream file;
@@ -54,7 +39,8 @@ void answer_lines(const std::string& path, const std::function<Value(const Field
   while (const std::optional<JsonLine> line = reader.next()) {
     write_out(to_json(answer(line->field())) + "\n");
   }
-  check_standard_input();
+  if (std::ferror(stdin) != 0)
+    throw InputError("standard input: cannot read: {}", std::strerror(errno));
 }
 
 Conversation read_and_warn(const Field& request) {
@@ -65,13 +51,12 @@ Conversation read_and_warn(const Field& request) {
 }
 
 Conversation read_conversation_file(const std::string& path) {
-  const Origin origin = origin_of(path);
-  return read_and_warn({read_json(read_text(path), origin), origin.name});
+  return read_and_warn({read_json_file(path), origin_of(path).name});
 }
 
 std::vector<Value> read_tools_file(const std::string& path) {
   const Origin origin = origin_of(path);
-  const Value file = read_json(read_text(path), origin);
+  const Value file = read_json_file(path);
   const Field source(file, origin.name);
   return read_tools(source.is(Value::Kind::object) ? source["tools"] : source);
 }

@@ -34,7 +34,7 @@ std::vector<Token> prompt_of(const BisectArguments& arguments, const Model& mode
   }
   if (arguments.random_tokens)
     throw InputError("expected at most one of --tokens and --random-tokens");
-  return checked_tokens(model.config, read_token_file(arguments.tokens), arguments.tokens);
+  return checked_tokens(model.config, read_prompt_file(arguments.tokens), arguments.tokens);
 }
 
 /// A port needs a folder, so a model that is generated on demand is written out.

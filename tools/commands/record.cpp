@@ -32,7 +32,7 @@ std::vector<Token> choose_tokens(const RecordArguments& options, const Model& mo
     throw InputError("expected exactly one of --tokens and --random-tokens");
   }
   if (!options.random_tokens) {
-    return checked_tokens(model.config, read_token_file(options.tokens), options.tokens);
+    return checked_tokens(model.config, read_prompt_file(options.tokens), options.tokens);
   }
   check_length(model.config, *options.random_tokens, model.name);
   return random_tokens(model.config, seed_of(model), *options.random_tokens);

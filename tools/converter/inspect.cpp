@@ -8,6 +8,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 #include "tools/converter/traps.hpp"
 
 namespace step5::converter {
@@ -200,7 +201,7 @@ Inspection inspect(const Path& path) {
       throw InputError("{}: is not a folder, expected a checkpoint folder or a config.json",
                        path.string());
     }
-    config_text = read_file(path);
+    config_text = read_document(path);
     result.config = parse_config(config_text, path.string());
     result.missing.emplace_back("the weights: only a config was given");
   } else {
@@ -216,7 +217,7 @@ Inspection inspect(const Path& path) {
       result.missing.push_back(fmt::format("{} is not there", config_file_name));
       return result;
     }
-    config_text = read_file(path / config_file_name);
+    config_text = read_document(path / config_file_name);
     result.config = read_config(path, headers.index);
   }
 

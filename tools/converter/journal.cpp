@@ -2,6 +2,7 @@
 
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/json_size.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5::converter {
 namespace {
@@ -57,7 +58,7 @@ std::optional<Journal> Journal::read(const Path& folder) {
   const Path path = folder / (journal.finished ? record_file_name : journal_file_name);
   if (!std::filesystem::exists(path)) return std::nullopt;
 
-  const Json json = parse_json_object(read_file(path), path.string());
+  const Json json = parse_json_object(read_document(path), path.string());
   const JsonField top(json, path.string());
   top.require_format(format_name, format_version);
   const JsonField recipe = top["recipe"];

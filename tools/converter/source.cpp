@@ -3,6 +3,7 @@
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/json_size.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 #include "tools/converter/checksum.hpp"
 
 namespace step5::converter {
@@ -24,7 +25,8 @@ ShardIndex index_by_layer(const Model& model) {
 std::string index_metadata(const Path& folder) {
   const Path path = folder / index_file_name;
   if (!std::filesystem::exists(path)) return "{}";
-  const Json metadata = parse_json_object(read_file(path), path.string()).value("metadata", Json());
+  const Json metadata =
+      parse_json_object(read_document(path), path.string()).value("metadata", Json());
   std::string text = metadata.is_object() ? metadata.dump() : "{}";
   require_few_keys(text, path.string() + ": metadata");
   return text;
@@ -33,7 +35,8 @@ std::string index_metadata(const Path& folder) {
 }  // namespace
 
 Listing read_listing(const Path& folder) {
-  return {read_file(folder / config_file_name), index_metadata(folder), read_shard_index(folder)};
+  return {read_document(folder / config_file_name), index_metadata(folder),
+          read_shard_index(folder)};
 }
 
 Source::Source(Path folder, Listing listing, std::shared_ptr<const ShardedWeights> stored,

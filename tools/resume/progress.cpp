@@ -2,6 +2,7 @@
 
 #include "golden/hash.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5::resume {
 namespace {
@@ -29,7 +30,7 @@ ProgressFolder::ProgressFolder(const Path& path, const std::string& command, Ter
 }
 
 void ProgressFolder::read() {
-  saved_ = parse_json_object(read_file(journal_), journal_.string());
+  saved_ = parse_json_object(read_document(journal_), journal_.string());
   const JsonField top(saved_, journal_.string());
   top.require_format(progress_format, progress_version);
   for (const auto& [name, value] : terms_) {

@@ -1,9 +1,11 @@
 """Past a limit, input is refused by name, with little memory. docs/limits.md lists the limits."""
 
 import json
+import os
 import resource
 import shutil
 import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -78,11 +80,49 @@ def parse_request(properties, definitions, output=""):
         ("record", "--model", "synth:mini", "--tokens", "/dev/zero", "--out", "unused"),
         ("merge", "/dev/zero"),
         ("frame", "-"),
+        ("tokenize", "--tokenizer", "synth:mini"),
     ],
 )
 def test_a_file_without_end(refusal, args, tmp_path):
     with open("/dev/zero") as zeros:
         assert "expected at most 268435456 bytes" in refusal(*args, stdin=zeros, cwd=tmp_path)
+
+
+def test_a_pipe_without_end(refusal):
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as lines:
+        message = refusal("tokenize", "--tokenizer", "synth:mini", stdin=lines.stdout)
+    assert f"expected at most {MEMORY_CAP // 3} bytes from a pipe" in message
+
+
+@pytest.mark.parametrize(
+    ("args", "limit"),
+    [
+        (("merge",), 2**28),
+        (("frame",), 2**28),
+        (("inspect",), 2**28),
+        (("tokenize", "--text", "a", "--tokenizer"), 2**28),
+        (("tokenize", "--tokenizer", "synth:mini"), MEMORY_CAP),
+    ],
+)
+def test_a_file_larger_than_the_memory(refusal, file, args, limit):
+    path = file("{")
+    os.truncate(path, 2 * MEMORY_CAP)
+    assert f"expected at most {limit} bytes" in refusal(*args, path)
+
+
+def test_plain_text_may_be_longer_than_json(step5, file):
+    """The text is one token over and over, since real text of this length is slow to encode."""
+    word, count = "a" * 4096, 2**16 + 1
+    tokenizer = file(tokenizer_with(added_tokens=[{"id": 5000, "content": word}]))
+    done = step5("tokenize", "--tokenizer", tokenizer, input=word * count)
+    assert done.stdout.split() == ["5000"] * count
+
+
+def test_ids_to_decode_may_outnumber_a_prompt(step5, tmp_path):
+    decode, count = ("tokenize", "--tokenizer", "synth:mini", "--decode"), 2**24 + 1
+    np.save(tmp_path / "ids.npy", np.full(count, 65, np.uint8))
+    text = step5(*decode, tmp_path / "ids.npy").stdout
+    assert (len(text), set(text)) == (count, {step5(*decode, input="65").stdout})
 
 
 def test_a_line_without_end(refusal):

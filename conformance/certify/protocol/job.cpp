@@ -4,6 +4,7 @@
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/whole_input.hpp"
 
 namespace step5::certify {
 namespace {
@@ -95,7 +96,7 @@ std::string job_text(const Job& job) {
 }
 
 Job read_job(const Path& path) {
-  const Json json = parse_json_object(read_file(path), path.string());
+  const Json json = parse_json_object(read_document(path), path.string());
   const JsonField top(json, path.string());
   top.require_format("step5-job", protocol_version);
 
