@@ -159,6 +159,7 @@ ExitStatus run(CheckArguments options) {
 
   settings.evaluator = evaluator_named(options.backend);
   const resume::Checking checking(options.resume, model, trace, settings);
+  write_error(checking.notice());
   if (settings.fills_gaps) warn_of_long_gaps(trace, settings.layers);
 
   const ExitStatus status = outputs.deliver(check_with_progress(model, trace, checking.options()));

@@ -61,6 +61,7 @@ ExitStatus run(RecordArguments options) {
   refuse_to_overwrite(options.out, options.tokens);
   refuse_to_overwrite(options.digest, options.tokens);
   resume::Recording recording(model, tokens, options.selection, options.out, options.resume);
+  write_error(recording.notice());
   std::optional<AtomicFile> digest_file;  // opened now, so that a bad path costs no run
   if (!options.digest.empty()) digest_file.emplace(options.digest);
   const std::vector<Index> passes =

@@ -22,6 +22,7 @@ extern const Target safetensors, config, shard_index;  // checkpoints.cpp
 extern const Target tokenizer, tool_calls;             // text.cpp
 extern const Target trace;                             // traces.cpp
 extern const Target port_reply;                        // ports.cpp
+extern const Target progress;                          // progress.cpp
 extern const Target others;                            // others.cpp
 
 /// Makes a finding of a promise that is not kept.

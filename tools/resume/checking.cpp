@@ -67,12 +67,29 @@ CheckProgress check_progress_in(const JsonField& state, const std::string& origi
           .saw_non_finite = state["saw_non_finite"].boolean()};
 }
 
+/// A check takes the ops before `next` as judged, so the report must reach that far.
+void require_place_in(const Graph& graph, const CheckProgress& progress, const JsonField& state) {
+  const Report& report = progress.report;
+  NodeId reached = 0;
+  for (const TapResult& tap : report.taps) {
+    while (reached < graph.size() && graph[reached].id != tap.id) ++reached;
+    if (reached++ == graph.size()) state["report"]["taps"].fail("the model's taps, in order");
+  }
+  for (const Finding& finding : report.findings) {
+    if (std::ranges::count(report.taps, finding.id, &TapResult::id) > 0) continue;
+    state["report"]["findings"].fail("findings at the report's taps");
+  }
+  // Only after a wrong tap are others left out.
+  state["next"].integer(reached, report.verdict == Verdict::wrong ? graph.size() : reached);
+}
+
 Terms terms_of(const Model& model, const Trace& trace, const CheckOptions& options) {
   const Overlay* overlay = overlay_of(model);
-  const bool has_base = overlay != nullptr && overlay->base() != nullptr;
+  const Model& base = overlay != nullptr && overlay->base() != nullptr ? *overlay->base() : model;
   const Shard shard = options.shard.value_or(Shard{0, 0});
   return {
-      {"model", model_term(has_base ? *overlay->base() : model)},
+      {"model", model_term(base)},
+      {small_tensors_name, small_tensors_term(base)},
       {"weights", files_term(overlay != nullptr ? overlay->path() : Path())},
       {"trace", files_term(trace.path())},
       {"profile", text_term(profile_text(options.profile))},
@@ -92,9 +109,13 @@ Checking::Checking(const Path& folder, const Model& model, const Trace& trace, C
   };
   if (!folder_->saved()) return;
   earlier_ = std::make_shared<CheckProgress>(check_progress_in(*folder_->saved(), folder.string()));
+  require_place_in(options_.profile.graph(model, std::ssize(trace.tokens())), *earlier_,
+                   *folder_->saved());
   options_.resumes = earlier_.get();
-  std::fputs(fmt::format("Resuming after {} taps.\n", earlier_->report.taps.size()).c_str(),
-             stderr);
+}
+
+std::string Checking::notice() const {
+  return earlier_ ? fmt::format("Resuming after {} taps.\n", earlier_->report.taps.size()) : "";
 }
 
 void Checking::remove_progress() const {

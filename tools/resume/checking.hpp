@@ -13,6 +13,8 @@ class Checking {
 
   /// For check(): it then goes on from the folder's progress, and adds to it.
   const CheckOptions& options() const { return options_; }
+  /// A line that says where the check goes on. Empty if it starts anew.
+  std::string notice() const;
   /// Once the report is safe.
   void remove_progress() const;
 

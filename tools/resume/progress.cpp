@@ -3,6 +3,7 @@
 #include "golden/hash.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/whole_input.hpp"
+#include "tools/resume/terms.hpp"
 
 namespace step5::resume {
 namespace {
@@ -13,7 +14,15 @@ constexpr int progress_version = 1;
 /// Starts the name of every file that is ours to remove.
 constexpr std::string_view own_prefix = "step5-progress.";
 
+constexpr const char* restart_advice = "remove the folder to start again";
+
 bool is_own(const Path& file) { return file.filename().string().starts_with(own_prefix); }
+
+/// Of the values, whatever the white space and the order of the keys.
+std::string journal_checksum(Json journal) {
+  journal.erase("checksum");
+  return text_term(journal.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
 
 }  // namespace
 
@@ -33,12 +42,19 @@ void ProgressFolder::read() {
   saved_ = parse_json_object(read_document(journal_), journal_.string());
   const JsonField top(saved_, journal_.string());
   top.require_format(progress_format, progress_version);
+  top.allow_keys({"format", "version", "terms", "state", "checksum"});
+  // Folders from before the checksum lack one term too.
+  const bool has_checksum = saved_.contains("checksum");
   for (const auto& [name, value] : terms_) {
+    if (!has_checksum && name == small_tensors_name && !top["terms"].has(name)) continue;
     if (top["terms"][name].string() == value) continue;
     throw InputError(
-        "{}: holds the progress of a run that differs in its {}, expected the same; remove the "
-        "folder to start again",
-        folder_.path().string(), name);
+        "{}: holds the progress of a run that differs in its {}, expected the same; {}",
+        folder_.path().string(), name, restart_advice);
+  }
+  if (has_checksum && top["checksum"].string() != journal_checksum(saved_)) {
+    throw InputError("{}: is damaged, expected what its checksum says; {}", journal_.string(),
+                     restart_advice);
   }
 }
 
@@ -54,11 +70,14 @@ Path ProgressFolder::file(const std::string& name) const {
 void ProgressFolder::save(const OrderedJson& state, const std::set<Path>& kept) const {
   OrderedJson terms;
   for (const auto& [name, value] : terms_) terms[name] = value;
+  OrderedJson journal{{"format", progress_format},
+                      {"version", progress_version},
+                      {"terms", terms},
+                      {"state", state}};
+  const std::string checksum = journal_checksum(Json(journal));
+  journal["checksum"] = checksum;
   folder_.sync();  // the files, before the state that names them
-  folder_.write(journal_.filename(), to_text({{"format", progress_format},
-                                              {"version", progress_version},
-                                              {"terms", terms},
-                                              {"state", state}}));
+  folder_.write(journal_.filename(), to_text(journal));
   std::set<Path> remaining = kept;
   remaining.insert(journal_);
   remove_files_but(remaining);

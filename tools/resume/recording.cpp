@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/checkpoint/shards.hpp"
 #include "tools/resume/terms.hpp"
 
 namespace step5::resume {
@@ -24,11 +25,17 @@ Recording::Recording(const Model& model, std::span<const Token> tokens, const Se
   if (!folder.empty()) {
     folder_.emplace(folder, "record",
                     Terms{{"model", model_term(model)},
+                          {small_tensors_name, small_tensors_term(model)},
                           {"tokens", hash_of(tokens)},
                           {"selection", selection_term(selection, !trace.empty())}});
   }
   recorder_.emplace(config_, tokens, selection, trace, draft());
   if (folder_ && folder_->saved()) restore(*folder_->saved());
+}
+
+std::string Recording::notice() const {
+  if (first_layer_ == 0) return "";
+  return fmt::format("Resuming after {} of {} layers.\n", first_layer_, config_.layers.size());
 }
 
 Digest Recording::run(Engine& engine, std::span<const Index> passes, OnLayer on_layer) {
@@ -88,10 +95,15 @@ Path Recording::residual_before(Index layer) const {
   return folder_->file(fmt::format("residual-{}", layer));
 }
 
+TensorSpec Recording::residual_spec() const {
+  return {residual_name, DType::f32, {std::ssize(tokens_), config_.hidden}};
+}
+
 void Recording::restore(const JsonField& state) {
   first_layer_ = state["layers"].integer(1, std::ssize(config_.layers));
   const Path residual = residual_before(first_layer_);
-  if (files_term(residual) != state["residual"].string()) {
+  if (files_term(residual) != state["residual"].string() ||
+      !satisfies(SafetensorsFile(residual).at(residual_name).spec, residual_spec())) {
     throw InputError("{}: is damaged, expected the values that were recorded", residual.string());
   }
   Digest finished;
@@ -100,20 +112,16 @@ void Recording::restore(const JsonField& state) {
     if (!id) state["taps"].fail("names of taps");
     finished.taps[*id] = state["taps"][name].string();
   }
-  for (Index i = 0; i < state["taps_with_nan"].list_size(); ++i) {
-    finished.taps_with_nan.insert(state["taps_with_nan"][i].string());
+  const JsonField with_nan = state["taps_with_nan"];
+  for (Index i = 0; i < with_nan.list_size(); ++i) {
+    if (!state["taps"].has(with_nan[i].string())) with_nan[i].fail("one of the taps");
+    finished.taps_with_nan.insert(with_nan[i].string());
   }
   recorder_->resume(first_layer_, finished);
-  std::fputs(
-      fmt::format("Resuming after {} of {} layers.\n", first_layer_, config_.layers.size()).c_str(),
-      stderr);
 }
 
 void Recording::add_to_residual(Index next_layer, const Rows& rows) {
-  if (!residual_) {
-    const TensorSpec spec{residual_name, DType::f32, {std::ssize(tokens_), config_.hidden}};
-    residual_.emplace(residual_before(next_layer), std::vector{spec});
-  }
+  if (!residual_) residual_.emplace(residual_before(next_layer), std::vector{residual_spec()});
   residual_->append(residual_name, std::as_bytes(rows.values()));
 }
 

@@ -16,6 +16,8 @@ class Recording : private TapSink {
   Recording(const Model& model, std::span<const Token> tokens, const Selection& selection,
             const Path& trace, const Path& folder);
 
+  /// A line that says where the run goes on. Empty if it starts anew.
+  std::string notice() const;
   /// Runs the layers that are left, and commits the trace.
   Digest run(Engine& engine, std::span<const Index> passes, OnLayer on_layer);
   /// Once the digest is safe too.
@@ -29,6 +31,7 @@ class Recording : private TapSink {
 
   Path draft() const;
   Path residual_before(Index layer) const;
+  TensorSpec residual_spec() const;
   void restore(const JsonField& state);
   void add_to_residual(Index next_layer, const Rows& rows);
   void save(Index next_layer);

@@ -20,22 +20,36 @@ std::string settings_text(const Config& c) {
   return text;
 }
 
+void add_rows(Checksum& checksum, const Model& model, const TensorSpec& spec,
+              const std::vector<Index>& first_rows, Index count) {
+  checksum.add(spec.name + " " + spec.describe());
+  try {
+    for (const Index row : first_rows) checksum.add(model.source->read(spec, row, count).bytes());
+  } catch (const InputError&) {
+    checksum.add("absent");  // a check of some layers needs only their shards
+  }
+}
+
 }  // namespace
 
 std::string model_term(const Model& model) {
   Checksum checksum;
   checksum.add(settings_text(model.config));
   for (const TensorSpec& spec : model.tensors) {
-    checksum.add(spec.name + " " + spec.describe());
-    try {
-      for (const Index row : {Index{0}, spec.rows() / 2, spec.rows() - 1}) {
-        checksum.add(model.source->read(spec, row, 1).bytes());
-      }
-    } catch (const InputError&) {
-      checksum.add("absent");  // a check of some layers needs only their shards
-    }
+    add_rows(checksum, model, spec, {0, spec.rows() / 2, spec.rows() - 1}, 1);
   }
   model.source->release_pages();
+  return checksum.hex();
+}
+
+std::string small_tensors_term(const Model& model) {
+  constexpr Index small_bytes = 1 << 20;
+  Checksum checksum;
+  for (const TensorSpec& spec : model.tensors) {
+    if (spec.bytes() > small_bytes) continue;
+    add_rows(checksum, model, spec, {0}, spec.rows());
+    model.source->release_pages();
+  }
   return checksum.hex();
 }
 

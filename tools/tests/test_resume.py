@@ -137,7 +137,8 @@ def test_another_recording_is_refused_by_name(step5, stopped, tmp_path, old, new
         ('"arithmetic": "1"', '"arithmetic": "2"', "differs in its arithmetic"),
         ('"command": "record"', '"command": "check"', "differs in its command"),
         ('"version": 1', '"version": 2', "a later step5"),
-        ('"layers.0.q_proj"', '"layers.0.regions"', "other taps"),
+        ('"layers.0.q_proj"', '"layers.0.regions"', "is damaged"),
+        ('"checksum"', '"checksun"', "is unknown"),
     ],
 )
 def test_foreign_progress_is_refused(step5, stopped, tmp_path, old, new, message):
@@ -153,6 +154,30 @@ def test_damaged_progress_is_refused(step5, stopped, tmp_path, pattern):
     message = step5.refusal(*stopped)
     assert file.name in message
     assert "is damaged" in message
+
+
+def test_a_draft_that_has_grown_is_refused(step5, whole, stopped, tmp_path):
+    size = (whole[0] / "run.safetensors").stat().st_size
+    os.truncate(tmp_path / "progress/step5-progress.trace", size + 1)
+    assert "is damaged" in step5.refusal(*stopped)
+
+
+def test_a_change_anywhere_in_a_small_tensor_is_seen(step5, tmp_path):
+    model = tmp_path / "model"
+    step5("synth", "mini", *(f"--set={k}={v}" for k, v in SETTINGS.items()), "--out", model)
+    record = ["record", "--model", model, "--random-tokens", 40, *outputs(tmp_path)]
+    record += ["--resume", tmp_path / "progress"]
+    step5(*record)
+    room = with_room((tmp_path / "run.safetensors").stat().st_size - 1)
+    step5.refusal(*record, status=3, preexec_fn=room)
+
+    (shard,) = model.glob("*.safetensors")
+    data = bytearray(shard.read_bytes())
+    data_start = 8 + int.from_bytes(data[:8], "little")
+    begin, end = json.loads(data[8:data_start])["model.embed_tokens.weight"]["data_offsets"]
+    data[data_start + begin + (end - begin) // 4] ^= 1
+    shard.write_bytes(data)
+    assert "differs in its small tensors" in step5.refusal(*record)
 
 
 def test_a_folder_with_other_files_is_left_alone(step5, tmp_path):
@@ -234,6 +259,29 @@ def test_the_stored_samples_still_resume(step5, tmp_path):
     done = step5(*check, "--resume", tmp_path / "check")
     assert "Resuming" in done.stderr
     assert json.loads(done.stdout)["taps"] == json.loads(step5(*check).stdout)["taps"]
+
+
+@pytest.mark.parametrize(
+    ("command", "old", "new", "message"),
+    [
+        ("check", '"next": 18', '"next": 98', "next is 98, expected an integer from 18 to 18"),
+        ("check", '"layers.0.g_proj"', '"layers.7.g_proj"', "the model's taps, in order"),
+        ("record", '"layers.0.g_proj"', '"layers.0.q_proj"', "other taps"),
+        ("record", '"taps_with_nan": []', '"taps_with_nan": ["x"]', "one of the taps"),
+    ],
+)
+def test_a_journal_without_a_checksum_must_agree_with_itself(
+    step5, tmp_path, command, old, new, message
+):
+    progress = shutil.copytree(SAMPLES / "progress-v1" / command, tmp_path / "progress")
+    (progress / JOURNAL).write_text((progress / JOURNAL).read_text().replace(old, new))
+    trace = tmp_path / "run.safetensors"
+    arguments = ["record", "--model", MODEL, "--random-tokens", 9, "--taps", "out,g_proj"]
+    arguments += ["--out", trace]
+    if command == "check":
+        step5(*arguments)
+        arguments = ["check", "--model", MODEL, trace]
+    assert message in step5.refusal(*arguments, "--resume", progress)
 
 
 def test_each_back_end_gives_the_same_report(step5, whole, save):

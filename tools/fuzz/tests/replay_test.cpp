@@ -10,11 +10,15 @@ namespace {
 
 constexpr std::size_t mutants_for_each_target = 100;
 
-const std::pair<std::string_view, const Target*> named_targets[] = {
-    {"safetensors", &safetensors}, {"config", &config},
-    {"shard_index", &shard_index}, {"trace", &trace},
-    {"tokenizer", &tokenizer},     {"tool_calls", &tool_calls},
-    {"port_reply", &port_reply},   {"others", &others}};
+const std::pair<std::string_view, const Target*> named_targets[] = {{"safetensors", &safetensors},
+                                                                    {"config", &config},
+                                                                    {"shard_index", &shard_index},
+                                                                    {"trace", &trace},
+                                                                    {"tokenizer", &tokenizer},
+                                                                    {"tool_calls", &tool_calls},
+                                                                    {"port_reply", &port_reply},
+                                                                    {"progress", &progress},
+                                                                    {"others", &others}};
 
 bool is_accepted(const Target& target, const std::string& input) {
   try {
