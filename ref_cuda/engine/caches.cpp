@@ -3,8 +3,9 @@
 namespace step5::cuda {
 
 History::Keeping Caches::keeping(const Step& history, const Places& latest) const {
-  if (history.reach.kind != Reach::Kind::everything)
+  if (history.reach.kind != Reach::Kind::everything) {
     return {history.reach.earliest(latest.first())};
+  }
   // Every query reads all summaries, and only a few of the keys and values.
   if (history.tap.tap == Tap::summaries) return {0, plan_.tokens / config_.indexer.region};
   return {0, plan_.tokens, plan_.caches_on_host};

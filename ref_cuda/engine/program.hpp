@@ -26,8 +26,7 @@ struct Step {
 /// Step 0 is the input, and the last step is the result.
 using Program = std::vector<Step>;
 
-/// Layers `first` to `end`, where −1 is the embedding, and the layer after the last is the final
-/// norm.
+/// Layers `first` to `end`. The embedding counts as −1, and the final norm as one past the last.
 Program compile(const Model& model, Index first, Index end);
 
 /// From the final norm to the logits.

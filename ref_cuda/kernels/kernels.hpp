@@ -1,4 +1,4 @@
-// The kernels that need no tensor cores, as host functions that queue them. Arrays are dense and
+// The kernels that have no folder, as host functions that queue them. Arrays are dense and
 // row-major. ref_cpu/scalar defines what each computes.
 #pragma once
 

@@ -24,6 +24,18 @@ __device__ inline void copy_float_async(float* to, const float* from) {
                : "memory");
 }
 
+/// Makes a group of this thread's copies since the last commit.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's groups but the latest `Pending`.
+template <int Pending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Those that were not committed too.
+__device__ inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Each eight lanes give the addresses of eight chunks, which become one word of every lane.
 __device__ inline Fragment load_fragment(unsigned address) {
   Fragment f;
@@ -156,14 +168,14 @@ class Pipeline {
   }
 
   __device__ const Stage& next() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Stages - 2) : "memory");
+    await_copies<Stages - 2>();
     __syncthreads();  // this step has arrived for all, and all are done with the one before
     return stages_[(filled_ + 1) % Stages];
   }
 
   __device__ void refill() {
     fill_(stages_[filled_ % Stages], filled_);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     ++filled_;
   }
 
@@ -176,7 +188,7 @@ class Pipeline {
 
   /// Frees the stages' memory for other uses.
   __device__ void drain() const {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_all_copies();
     __syncthreads();
   }
 

@@ -1,4 +1,4 @@
-// What kernels are handed. Every pointer here and in kernels.hpp points to device memory.
+// What kernels are handed. Their pointers are to device memory, or to pinned host memory.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -10,6 +10,8 @@
 #include "ref_cpu/formats/numbers.hpp"
 
 namespace step5::cuda {
+
+constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
 
 /// Throws an EnvironmentError that names `action`, unless `status` is success.
 void check(cudaError_t status, const char* action);

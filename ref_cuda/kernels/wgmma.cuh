@@ -25,6 +25,11 @@ __device__ inline int warpgroup_id() {
   return __shfl_sync(all_lanes, threadIdx.x / warpgroup_threads, 0);
 }
 
+/// Barrier 0 is the whole block's.
+__device__ inline void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(warpgroup_threads) : "memory");
+}
+
 /// A warpgroup changes its number of registers, a multiple of 8. That takes
 /// __launch_bounds__(threads, 1), and each role in a branch that it never leaves.
 template <int Registers>
@@ -42,10 +47,9 @@ __device__ void claim_registers() {
 template <bool Transposed>
 class Descriptor {
  public:
-  /// A transposed B with N over 64 goes on in further tiles, `tile_bytes` apart.
-  __device__ explicit Descriptor(const void* first_row, unsigned tile_bytes = chunk_bytes)
-      : low_((shared_address(first_row) & 0x3FFFF) / chunk_bytes | tile_bytes / chunk_bytes << 16) {
-  }
+  /// If `Transposed`, N is at most 64, so the distance to a next tile is never used.
+  __device__ explicit Descriptor(const void* first_row)
+      : low_((shared_address(first_row) & 0x3FFFF) / chunk_bytes | 1U << 16) {}
 
   /// The operand of a later step along k, within the tile.
   __device__ Descriptor step(int index) const {

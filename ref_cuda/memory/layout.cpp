@@ -15,8 +15,6 @@ using kernels::WeightFormat;
 constexpr Index slab_bytes = Index{64} << 20;
 constexpr Index cache_line_bytes = 128;
 
-Index round_up(Index bytes, Index unit) { return ceil_div(bytes, unit) * unit; }
-
 void require_exact(const Weight& weight, DType stored, DType wanted) {
   if (stored == wanted || size_of(stored) < size_of(wanted)) return;
   throw InputError("{} is {}, expected {} on the cuda back end", weight.spec.name, name_of(stored),

@@ -36,8 +36,7 @@ class Pool {
   Index budget_;
   Index taken_ = 0;
   std::unique_ptr<CUmemPoolHandle_st, Destroy> pool_;
-  /// Small blocks by size. A decode step reuses them, and so makes no call to the driver for
-  /// memory.
+  /// Small blocks by size. A decode step reuses them, and so asks the driver for no memory.
   std::unordered_map<Index, std::vector<std::byte*>> spares_;
   Index spare_bytes_ = 0;
 };

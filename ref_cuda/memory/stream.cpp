@@ -17,11 +17,6 @@ Index attribute_of(int device, cudaDeviceAttr attribute) {
 
 }  // namespace
 
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  throw EnvironmentError("cuda: {} failed: {}", action, cudaGetErrorString(status));
-}
-
 // Releases cannot throw. They fail only on a broken device, which the next checked call reports.
 
 void DestroyStream::operator()(cudaStream_t stream) const {
@@ -100,7 +95,7 @@ void Stream::fill(const Memory& to, std::uint8_t byte, Index bytes) const {
 }
 
 PaddedRows Stream::padded(const Memory& dense, Index rows, Index row_bytes) const {
-  const Index pitch = ceil_div(row_bytes, chunk_bytes) * chunk_bytes;
+  const Index pitch = round_up(row_bytes, chunk_bytes);
   if (pitch == row_bytes || rows == 0) return {dense, pitch};
   const Memory wider = allocate(rows * pitch);
   fill(wider, 0, rows * pitch);

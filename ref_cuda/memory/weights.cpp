@@ -27,8 +27,9 @@ kernels::Matrices ResidentWeights::matrix(const Weight& weight) {
 
 kernels::Matrices ResidentWeights::stack(const ExpertStack& stack) {
   const auto key = key_of(stack.values);
-  if (const auto found = matrices_.find(key); found != matrices_.end())
+  if (const auto found = matrices_.find(key); found != matrices_.end()) {
     return found->second.matrices;
+  }
 
   const MatrixLayout layout(stack);
   const Memory memory = stream_.allocate(layout.count * layout.bytes);

@@ -38,8 +38,9 @@ class WatchedWeights : public EditedWeights {
 
   Matrix read(const TensorSpec& spec, Index first_row, Index rows) const override {
     if (spec.name.ends_with("0.moe.up_proj.weight")) {
-      for (Index row = first_row; row < first_row + rows; ++row)
+      for (Index row = first_row; row < first_row + rows; ++row) {
         experts.insert(row / spec.shape[1]);
+      }
     }
     return EditedWeights::read(spec, first_row, rows);
   }

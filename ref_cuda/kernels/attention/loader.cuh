@@ -48,7 +48,7 @@ class Loader {
                        source.data + offset_ + row * step_ + n % head_tiles * SlotTile::row_bytes,
                        visible_.contains(first_slot() + row));
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
  private:

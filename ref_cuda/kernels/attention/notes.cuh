@@ -29,11 +29,11 @@ class NoteReader {
     for (int note = 0; note < notes_ahead; ++note) request(note);
   }
 
-  __device__ ~NoteReader() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  __device__ ~NoteReader() { await_all_copies(); }
 
   template <class Content>
   __device__ Content take(int note) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(notes_ahead - 1) : "memory");
+    await_copies<notes_ahead - 1>();
     const uint4 chunk = staged_[note % notes_ahead * warp_size];
     request(note + notes_ahead);
     if (note + 1 == segment_notes) {
@@ -47,7 +47,7 @@ class NoteReader {
   __device__ void request(int note) {
     copy_chunk_async(staged_ + note % notes_ahead * warp_size,
                      reinterpret_cast<const std::byte*>(next_ + note * warp_size), note < left_);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   uint4* staged_;

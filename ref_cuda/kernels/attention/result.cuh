@@ -98,8 +98,9 @@ class HeadWriter {
       for (int b = 0; b < Count; b += 4) {
         std::uint32_t pairs[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
+        for (int i = 0; i < 4; ++i) {
           pairs[i] = gated_pair(sums[2 * (b + i)], sums[2 * (b + i) + 1], factor);
+        }
         const uint4 chunk = gather_chunk(pairs);
         if (row < group_heads_) chunks[b + lane_id() % 4] = chunk;
       }

@@ -60,7 +60,7 @@ __device__ void request_queries(Layout& shared, const std::byte* first, int grou
           head < group_heads);
     }
   }
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  commit_copies();
 }
 
 /// Sight::slots(), by the whole block.
@@ -82,7 +82,7 @@ __device__ int end_of_slots(Layout& shared, const int* list, int listed, int pos
 /// Waits for all threads' requests but the latest `Pending`.
 template <int Pending>
 __device__ void await_requests() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  await_copies<Pending>();
   __syncthreads();
 }
 

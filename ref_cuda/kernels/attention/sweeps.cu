@@ -209,8 +209,9 @@ __global__ void __launch_bounds__(threads, 1)
       sweep.look_up(segment + 1);
       const SegmentSoftmax softmax(dots, {0, sweep.slots() - segment * segment_size}, plan.scale);
 #pragma unroll
-      for (int step = 0; step < segment_steps; ++step)
+      for (int step = 0; step < segment_steps; ++step) {
         write(segment * segment_notes + step, softmax.weights[step]);
+      }
       write(segment * segment_notes + segment_steps, running.add(softmax));
     }
     write(segment * segment_notes, running);

@@ -46,8 +46,9 @@ __device__ Cut find_cut(Counters& counters, const float* scores, int count, int 
   Cut cut{0, kept, false};
   std::uint32_t fixed_bits = 0;
   for (int shift = 24; !cut.settled; shift -= 8) {
-    for (int bin = warp_id(); bin < radix_bins; bin += warps())
+    for (int bin = warp_id(); bin < radix_bins; bin += warps()) {
       counters.by_lane[bin][lane_id()] = 0;
+    }
     __syncthreads();
     scan(scores, count, [&](int /*id*/, std::uint32_t key, bool present) {
       if (present && (key & fixed_bits) == cut.key) {

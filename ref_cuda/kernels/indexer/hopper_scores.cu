@@ -1,7 +1,6 @@
 // Region scores on Hopper, for the release's four heads of 256 in a group. A block keeps some
 // lists' queries in shared memory, and streams a span of the summaries past them. Its two
-// warpgroups take the steps in turn, so that one folds its sums while the other has the tensor
-// cores.
+// warpgroups take the steps in turn: one folds its sums while the other has the tensor cores.
 #include <algorithm>
 
 #include "ref_cuda/kernels/indexer/paths.hpp"
@@ -99,8 +98,9 @@ __device__ void multiply(Sums (&sums)[BlockLists / 2], const Shared<BlockLists>&
     const SharedRows summaries(&shared.summaries[step % stages][box]);
     const SharedRows queries(&shared.queries[box]);
 #pragma unroll
-    for (int k = 0; k < box_steps; ++k)
+    for (int k = 0; k < box_steps; ++k) {
       wgmma(sums, summaries.step(k), queries.step(k), box + k > 0);
+    }
   }
   commit_products();
   await_products<0>(sums);
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(threads, 1)
   admit_next_kernel();
   auto& shared = shared_memory<Shared<BlockLists>>();
   if (threadIdx.x == 0) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&summaries) : "memory");
+    prefetch_map(summaries);
     for (Barrier& barrier : shared.arrived) barrier.init(1);
     publish_barriers();
   }
@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(threads, 1)
     shared.arrived[step % (stages * warpgroups)].wait(step / (stages * warpgroups) % 2);
     Sums sums[BlockLists / 2];
     multiply(sums, shared, step);
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(warpgroup_threads) : "memory");
+    sync_warpgroup(warpgroup);
     if (threadIdx.x % warpgroup_threads == 0) fetch(step + stages);
     failed = least(failed, fold(sums, shared, first + step * step_regions, end, lists, y));
   }

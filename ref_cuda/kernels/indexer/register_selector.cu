@@ -166,8 +166,8 @@ void register_selection(const Queue& queue, const Selection& selection, int* y) 
     launch(queue, {selection.lists() * list_blocks, block_runs}, maxima_kernel, selection,
            static_cast<unsigned>(list_blocks), maxima);
   }
-  launch(queue, {selection.lists(), static_cast<int>(ceil_div(threads, warp_size) * warp_size)},
-         rounds_kernel, selection, Lists<const float>{maxima.data, maxima.pitch}, y);
+  launch(queue, {selection.lists(), static_cast<int>(round_up(threads, warp_size))}, rounds_kernel,
+         selection, Lists<const float>{maxima.data, maxima.pitch}, y);
 }
 
 }  // namespace step5::cuda::kernels

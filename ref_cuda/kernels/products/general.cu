@@ -154,14 +154,16 @@ void multiply(const Queue& queue, const Product& product, const Experts& experts
       return multiply_as<Large<chain>, chain>(queue, product, experts, y);
     }
   }
-  if (rows_per_matrix > Small::tokens)
+  if (rows_per_matrix > Small::tokens) {
     return multiply_as<Medium<chain>, chain>(queue, product, experts, y);
+  }
   multiply_as<Small, chain>(queue, product, experts, y);
 }
 
 void multiply_whole(const Queue& queue, const Product& product, const Experts& experts, Bf16* y) {
-  if (product.weights.format == WeightFormat::nvfp4)
+  if (product.weights.format == WeightFormat::nvfp4) {
     return multiply<Chain::nvfp4>(queue, product, experts, y);
+  }
   multiply<Chain::whole>(queue, product, experts, y);
 }
 

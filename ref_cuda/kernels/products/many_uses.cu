@@ -179,10 +179,6 @@ __device__ void fetch(const Work& work, Shared<Stage>& shared) {
   });
 }
 
-__device__ void sync_warpgroup(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(warpgroup_threads) : "memory");
-}
-
 /// Turns the sums over in shared memory, and writes each token's row where its use belongs.
 template <int Count>
 __device__ void store(const Sums (&totals)[group_halves][Count], const Work& work, const Job& job,
@@ -309,8 +305,9 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
 
 bool try_many_use_expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
                                 std::span<const Projection> projections) {
-  if (!can_store_chunks(queue, input, projections) || input.rows * uses.per_input <= few_rows)
+  if (!can_store_chunks(queue, input, projections) || input.rows * uses.per_input <= few_rows) {
     return false;
+  }
   const WeightFormat format = projections[0].weights.format;
   const auto multiply = format == WeightFormat::bf16   ? multiply_as<Bf16Stage>
                         : format == WeightFormat::e4m3 ? multiply_as<Fp8Stage>

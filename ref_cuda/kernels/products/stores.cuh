@@ -8,8 +8,7 @@ namespace step5::cuda::kernels {
 #ifdef STEP5_HOPPER
 
 /// Stores 16 × 16 sums times `g` as BF16, in four squares of 8 × 8: A's rows 0 to 7, then 8 to 15,
-/// of `left` and then of `right`. Each lane names one row of a square, or with `Transposed` a
-/// column.
+/// of `left` and then of `right`. A lane names one row of a square, or with `Transposed` a column.
 template <bool Transposed>
 __device__ void store_squares(uint4* to, const Sums& left, const Sums& right, float g) {
   const auto pair = [g](const Sums& sums, int i) {

@@ -178,8 +178,9 @@ class TileProduct {
       const Fragment codes = stage.weights.load_a(first_row, slice);
       for (int half = 0; half < 2; ++half) as[half] = widen(codes, half);
     } else {
-      for (int half = 0; half < 2; ++half)
+      for (int half = 0; half < 2; ++half) {
         as[half] = stage.weights.load_a(first_row, 2 * slice + half);
+      }
     }
   }
 

@@ -93,8 +93,7 @@ __device__ inline void widen_codes(uint2 codes, BlockScale scale, Fragment& a, i
   constexpr std::uint64_t positive = 0x58504C4846444240;
   constexpr std::uint64_t negative_backwards = 0x403E3C3A38343028;
   const std::uint32_t own = __byte_perm(codes.x, codes.y, 0x40 + 0x11 * (lane_id() % 4));
-  // threadIdx.y is zero. It makes the compiler keep the tables in registers instead of making them
-  // anew.
+  // threadIdx.y is zero. It makes the compiler keep the tables in registers, not make them anew.
   const std::uint32_t bytes =
       look_up(positive ^ threadIdx.y, own) + look_up(negative_backwards ^ threadIdx.y, ~own);
   a.words[lower] = fma_bf16_pair(__byte_perm(bytes, 0x42, 0x4140), scale.factor, scale.offset);
