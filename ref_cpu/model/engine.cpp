@@ -3,12 +3,10 @@
 #include <array>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/model/passes.hpp"
 
 namespace step5 {
 namespace {
-
-/// Longer passes are split, which bounds the memory of a pass and changes no bit.
-constexpr Index longest_pass = 4096;
 
 class NoTaps : public TapSink {
  public:

@@ -1,5 +1,5 @@
 // Takes a sequence through the layers, with weights, caches and residuals where the plan puts them.
-#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/model/passes.hpp"
 #include "ref_cuda/engine/device.hpp"
 #include "ref_cuda/engine/pass.hpp"
 #include "ref_cuda/memory/plan.hpp"
@@ -13,6 +13,21 @@ constexpr Index unplanned_bytes = 512 * mebibyte;
 Index budget_of(const MemoryOptions& options) {
   const Index free = std::max(free_device_bytes() - unplanned_bytes, mebibyte);
   return options.device_bytes > 0 ? std::min(options.device_bytes, free) : free;
+}
+
+/// Neighbours that feed() may have cut apart are joined, for the plan may allow longer passes.
+std::vector<Places> joined(const std::vector<Rows>& passes) {
+  std::vector<Places> runs;
+  Index previous_size = 0;
+  for (const Rows& pass : passes) {
+    if (previous_size == longest_pass && pass.size() == longest_pass) {
+      runs.back() = Places(runs.back().first(), runs.back().size() + pass.size());
+    } else {
+      runs.emplace_back(pass.position(0), pass.size());
+    }
+    previous_size = pass.size();
+  }
+  return runs;
 }
 
 class DeviceEngine : public Engine {
@@ -38,8 +53,9 @@ class DeviceEngine : public Engine {
   std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
     const Index end = passes.back().positions().back() + 1;
     const bool whole = whole_run() != nullptr;
-    if (position() == 0 || end > plan_.tokens)
+    if (position() == 0 || end > plan_.tokens) {
       adopt(plan_memory(model(), options_, budget_, end, whole));
+    }
     caches_.follow(plan_);
     ops_.watch().reset();
 
@@ -55,7 +71,7 @@ class DeviceEngine : public Engine {
       const Program program = begin_layer(layer);
       for (Tensor& value : values) {
         const Tensor result = run_pass(program, context, input_for(layer, value));
-        value = crowded ? park(result, value) : result;
+        value = crowded ? park(result) : result;
       }
     }
     const Program final_norm = begin_layer(layers_);
@@ -88,8 +104,9 @@ class DeviceEngine : public Engine {
 
   CacheLimits slot_limits(const MemoryPlan& plan) const {
     Index slots = options_.expert_slots > 0 ? options_.expert_slots : INT64_MAX;
-    if (plan.weights == Residence::one_layer)
+    if (plan.weights == Residence::one_layer) {
       slots = std::min(slots, 3 * model().config.slots * fed_tokens_);
+    }
     return {plan.slot_bytes, slots};
   }
 
@@ -107,8 +124,7 @@ class DeviceEngine : public Engine {
     return compile(model(), layer, layer + 1);
   }
 
-  /// The tokens of each pass, in host memory where the embedding's kernel reads them. Passes that
-  /// feed() has cut are joined, and cut again as the plan allows.
+  /// The tokens of each of the plan's passes, in host memory where the embedding reads them.
   std::vector<Tensor> post(const std::vector<Rows>& passes) {
     const Index count = passes.back().positions().back() + 1 - position();
     stream().wait();  // an earlier pass may have ended in an error
@@ -116,18 +132,17 @@ class DeviceEngine : public Engine {
       tokens_ = stream().allocate_on_host(count * size_of(DType::i32));
       token_capacity_ = count;
     }
+    const auto tokens_from = [&](Index first) {
+      return tokens_.from((first - position()) * size_of(DType::i32));
+    };
+    for (const Rows& pass : passes) {
+      std::ranges::copy(pass.values(), tokens_from(pass.position(0)).as<int>());
+    }
     std::vector<Tensor> columns;
-    for (auto pass = passes.begin(); pass != passes.end();) {
-      const Index first = pass->position(0);
-      Index end = first;
-      do {
-        std::ranges::copy(pass->values(), tokens_.as<int>() + (end - position()));
-        end += pass->size();
-      } while (pass++->size() == usual_pass_rows && pass != passes.end() &&
-               pass->size() == usual_pass_rows);
-      for (Index start = first; start < end; start += plan_.pass_rows) {
-        columns.push_back({Places(start, std::min(plan_.pass_rows, end - start)), 1, DType::i32,
-                           tokens_.from((start - position()) * size_of(DType::i32))});
+    for (const Places& run : joined(passes)) {
+      for (Index first = run.first(); first <= run.last(); first += plan_.pass_rows) {
+        const Places places(first, std::min(plan_.pass_rows, run.last() + 1 - first));
+        columns.push_back({places, 1, DType::i32, tokens_from(first)});
       }
     }
     parking_ = {};
@@ -149,11 +164,11 @@ class DeviceEngine : public Engine {
   }
 
   /// Moves a residual to the host until the next layer.
-  Tensor park(const Tensor& residual, const Tensor& before) {
+  Tensor park(const Tensor& residual) {
     const Index row_bytes = residual.width * size_of(DType::f32);
     if (parking_.as() == nullptr) parking_ = stream().allocate_on_host(fed_tokens_ * row_bytes);
     Tensor parked = residual;
-    parked.memory = parking_.from((before.places.first() - position()) * row_bytes);
+    parked.memory = parking_.from((residual.places.first() - position()) * row_bytes);
     stream().copy(parked.memory, residual.memory, residual.rows() * residual.row_bytes());
     return parked;
   }

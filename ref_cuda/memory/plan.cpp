@@ -2,7 +2,9 @@
 
 #include <bit>
 
-#include "ref_cpu/scalar/formulas.hpp"
+#include "ref_cpu/model/passes.hpp"
+#include "ref_cuda/kernels/attention/attention.hpp"
+#include "ref_cuda/kernels/indexer/indexer.hpp"
 #include "ref_cuda/memory/history.hpp"
 #include "ref_cuda/memory/layout.hpp"
 
@@ -12,11 +14,7 @@ namespace {
 constexpr Index bf16_bytes = 2;
 constexpr Index f32_bytes = 4;
 /// Where there is room. With this many rows the experts are no longer bound by reading weights.
-constexpr Index long_pass_rows = 4 * usual_pass_rows;
-/// The indexer's tile of scores.
-constexpr Index most_score_bytes = 256 * mebibyte;
-
-constexpr Index most_multiprocessors = 192;
+constexpr Index joined_pass_rows = 4 * longest_pass;
 
 Index matrix_bytes(const Weight& weight) { return weight ? MatrixLayout({weight, {}}).bytes : 0; }
 
@@ -41,18 +39,15 @@ Index working_row_bytes(const Config& c) {
   return bf16_bytes * std::max({attention, experts, 3 * c.dense_width}) + 6 * f32_bytes * c.hidden;
 }
 
-/// The most scratch space of any kernel that does not grow with the rows: the scores, the sums of a
-/// few queries' segments, or an NVFP4 matrix widened.
+/// The most scratch space of any kernel that does not grow with the rows: the indexer's,
+/// attention's, or an NVFP4 matrix widened.
 Index fixed_scratch_bytes(const Config& c, Index pass_rows, Index tokens) {
   const Index seen = std::min(tokens, std::max(c.window, (c.indexer.topk + 1) * c.indexer.region));
-  const Index segments = std::min(pass_rows * c.heads.groups, most_multiprocessors) *
-                         (ceil_div(seen, segment_slots) + 1);
-  const Index regions = c.indexer.region > 0 ? tokens / c.indexer.region : 0;
-  return std::max(
-      {std::min(most_score_bytes, pass_rows * c.indexer.heads.groups * regions * f32_bytes),
-       segments * std::max<Index>(c.heads.per_group(), 16) * (c.heads.dim + 4) * f32_bytes,
-       c.has_nvfp4 ? std::max(c.dense_width, c.heads.count * c.heads.dim) * c.hidden * bf16_bytes
-                   : 0});
+  const Index widened =
+      std::max(c.dense_width, c.heads.count * c.heads.dim) * c.hidden * bf16_bytes;
+  return std::max({kernels::score_scratch_bytes(c.indexer, pass_rows, tokens),
+                   kernels::attention_scratch_bytes(c.heads, pass_rows, seen),
+                   c.has_nvfp4 ? widened : 0});
 }
 
 Index key_and_value_bytes(const Config& c, Index rows) {
@@ -121,9 +116,9 @@ MemoryPlan plan_memory(const Model& model, const MemoryOptions& options, Index b
   const Index row_bytes = working_row_bytes(c);
   const auto doubled = static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(tokens) + 1));
   MemoryPlan plan;
-  plan.tokens = whole ? tokens : std::min(std::max(doubled, usual_pass_rows), c.max_positions);
+  plan.tokens = whole ? tokens : std::min(std::max(doubled, longest_pass), c.max_positions);
   plan.waiting_bytes =
-      std::min(budget / 16, (whole ? usual_pass_rows : plan.tokens) * c.hidden * f32_bytes);
+      std::min(budget / 16, (whole ? longest_pass : plan.tokens) * c.hidden * f32_bytes);
   const Index caches = growing_cache_bytes(c, plan.tokens, whole);
   const auto working_bytes = [&](Index pass_rows) {
     return pass_rows * row_bytes + fixed_scratch_bytes(c, pass_rows, plan.tokens);
@@ -135,9 +130,9 @@ MemoryPlan plan_memory(const Model& model, const MemoryOptions& options, Index b
   };
 
   const bool ample =
-      !whole && room_with(long_pass_rows) >= weights.dense + weights.experts + caches;
+      !whole && room_with(joined_pass_rows) >= weights.dense + weights.experts + caches;
   plan.pass_rows =
-      ample ? long_pass_rows : std::clamp<Index>(budget / 16 / row_bytes, 1, usual_pass_rows);
+      ample ? joined_pass_rows : std::clamp<Index>(budget / 16 / row_bytes, 1, longest_pass);
   plan.working_bytes = working_bytes(std::min(plan.pass_rows, plan.tokens));
   Index room = room_with(std::min(plan.pass_rows, plan.tokens));
   if (whole || room < weights.dense + std::min(weights.one_token, weights.experts)) {

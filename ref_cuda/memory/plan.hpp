@@ -6,9 +6,6 @@
 
 namespace step5::cuda {
 
-/// Engine::feed() cuts longer passes into these.
-constexpr Index usual_pass_rows = 4096;
-
 struct MemoryPlan {
   Index tokens = 0;  ///< the longest sequence that it provides for
   Residence weights = Residence::all;

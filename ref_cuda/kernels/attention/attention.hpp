@@ -25,4 +25,8 @@ struct Attention {
 
 void attend(const Queue& queue, const Attention& attention, Bf16* y);
 
+/// The most scratch space that it cannot do without, for `rows` queries that each see at most
+/// `keys_seen` keys.
+Index attention_scratch_bytes(const Heads& heads, Index rows, Index keys_seen);
+
 }  // namespace step5::cuda::kernels

@@ -35,9 +35,6 @@ struct Split {
   Index blocks() const { return Index{segments} * slabs * head_tiles * groups * row_tiles; }
 };
 
-/// One segment's sums in scratch space: the maximum, Σe, and then Σ bf(e)·v.
-constexpr int partial_header = 2;
-
 /// One element of the result, from its head's finished sums.
 __device__ float finish(float weighted, float total, const Bf16* gates, Index head) {
   const float value = bf(weighted / total);

@@ -6,10 +6,11 @@
 namespace step5::cuda::kernels {
 
 /// One head's sums for one segment. Its size keeps neighbours apart in the banks.
-struct alignas(32) Partial {
+struct alignas(partial_alignment) Partial {
   float2 weighted[release_head_dim / 2];
   float2 top_and_total;  ///< the total is zero if no slot is visible
 };
+static_assert(sizeof(Partial) == most_partial_bytes(release_head_dim));
 
 /// A warp merges `Tiles` tiles of one head. Its lanes find the factors of all merges at once, since
 /// the running maximum does not depend on the order in which it is taken.

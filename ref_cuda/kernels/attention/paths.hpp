@@ -5,6 +5,14 @@
 
 namespace step5::cuda::kernels {
 
+/// Few queries leave each segment's sums in scratch space. For a head they are the maximum, Σe,
+/// and Σ bf(e)·v for each dimension.
+constexpr int partial_header = 2;
+constexpr int partial_alignment = 32;
+constexpr Index most_partial_bytes(Index dim) {
+  return round_up((partial_header + dim) * Index{sizeof(float)}, partial_alignment);
+}
+
 /// Any shape, on any card.
 void attend_generally(const Queue& queue, const Attention& attention, Bf16* y);
 

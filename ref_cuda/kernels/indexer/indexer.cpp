@@ -46,7 +46,7 @@ void select_regions(const Queue& queue, const Ranking& ranking, const float* sco
 void choose_regions(const Queue& queue, const Scoring& scoring, Alarm alarm, int* y,
                     Index tile_bytes) {
   constexpr Index line_scores = 32;  // each list starts a cache line
-  const Index pitch = std::max<Index>(ceil_div(scoring.regions, line_scores), 1) * line_scores;
+  const Index pitch = round_up(std::max<Index>(scoring.regions, 1), line_scores);
   const Index groups = scoring.indexer.heads.groups;
   const Index rows = scoring.rows.count;
   const Index fitting = tile_bytes / (groups * pitch * Index{sizeof(float)});
@@ -58,6 +58,11 @@ void choose_regions(const Queue& queue, const Scoring& scoring, Alarm alarm, int
     select_lists(queue, {tile, {scores.get(), pitch}},
                  y + first * groups * (scoring.indexer.topk + 1));
   }
+}
+
+Index score_scratch_bytes(const IndexerConfig& indexer, Index rows, Index tokens) {
+  const Index regions = indexer.region > 0 ? tokens / indexer.region : 0;
+  return std::min(score_tile_bytes, rows * indexer.heads.groups * regions * Index{sizeof(float)});
 }
 
 }  // namespace step5::cuda::kernels

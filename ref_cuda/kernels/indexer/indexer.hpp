@@ -43,5 +43,9 @@ void select_regions(const Queue& queue, const Ranking& ranking, const float* sco
 /// Both steps, for as many rows at a time as `tile_bytes` of scores allow, and at least one.
 void choose_regions(const Queue& queue, const Scoring& scoring, Alarm alarm, int* y,
                     Index tile_bytes);
+constexpr Index score_tile_bytes = Index{256} << 20;
+
+/// What such a tile takes for `rows` queries of a sequence of `tokens`.
+Index score_scratch_bytes(const IndexerConfig& indexer, Index rows, Index tokens);
 
 }  // namespace step5::cuda::kernels
