@@ -4,6 +4,7 @@
 #include "ref_cpu/model/ops.hpp"
 #include "ref_cuda/engine/score_watch.hpp"
 #include "ref_cuda/kernels/attention/attention.hpp"
+#include "ref_cuda/kernels/indexer/indexer.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
 #include "ref_cuda/memory/expert_cache.hpp"
 #include "ref_cuda/memory/rotations.hpp"
@@ -72,7 +73,7 @@ class DeviceOps {
   Tensor operator()(const SelectRegions& op, const Tensor& scores);
   /// SelectRegions of RegionScores, with only a bounded tile of the scores in memory at a time.
   Tensor choose(const RegionScores& op, const Tensor& q, const Tensor& weights,
-                const Tensor& summaries, Index tile_bytes = Index{256} << 20);
+                const Tensor& summaries, Index tile_bytes = kernels::score_tile_bytes);
 
   // attention_ops.cpp
   Tensor operator()(const SlidingAttention& op, const Tensor& q, const Tensor& keys,
@@ -126,6 +127,7 @@ class DeviceOps {
   Rotations rotations_{stream_};
   ScoreWatch watch_{stream_};
   ExpertTraffic traffic_;
+  StagingRing staging_{stream_};  // before the cache, whose copies read it
   std::optional<ExpertCache> expert_cache_;
   Memory known_ids_;  // the last that the host has read
   std::vector<int> known_experts_;

@@ -38,7 +38,7 @@ Tensor DeviceOps::operator()(const RouterWeights& op, const Tensor& logits, cons
 void DeviceOps::stream_experts(std::span<const ExpertStack> stacks, CacheLimits limits,
                                Transfer transfer) {
   expert_cache_.reset();
-  if (!stacks.empty()) expert_cache_.emplace(stream_, stacks, limits, transfer, traffic_);
+  if (!stacks.empty()) expert_cache_.emplace(stream_, staging_, stacks, limits, transfer, traffic_);
 }
 
 void DeviceOps::resize_expert_cache(CacheLimits limits) {

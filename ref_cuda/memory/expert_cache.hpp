@@ -17,8 +17,8 @@ struct CacheLimits {
 class ExpertCache {
  public:
   /// Serves these stacks. Formats get slots in proportion to their experts, and at least one.
-  ExpertCache(const Stream& stream, std::span<const ExpertStack> stacks, CacheLimits limits,
-              Transfer transfer, ExpertTraffic& traffic);
+  ExpertCache(const Stream& stream, StagingRing& ring, std::span<const ExpertStack> stacks,
+              CacheLimits limits, Transfer transfer, ExpertTraffic& traffic);
   ExpertCache(const ExpertCache&) = delete;
   ExpertCache& operator=(const ExpertCache&) = delete;
 
@@ -26,8 +26,7 @@ class ExpertCache {
   void resize(CacheLimits limits);
 
   /// Has `multiply` queue its work for all of the distinct `experts`, a wave of them at a time:
-  /// those that are present first, and each later wave as it arrives. Matrices::scales is left
-  /// null.
+  /// first those that are present, then the others as they arrive. Matrices::scales is left null.
   void for_each_wave(const ExpertStack& stack, std::span<const int> experts,
                      const std::function<void(const kernels::Matrices&)>& multiply);
 

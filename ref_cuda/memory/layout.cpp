@@ -34,7 +34,7 @@ void draw_plane(const Queue& queue, const Plane& plane, Index first_row, Index r
 
 void copy_plane(const Queue& queue, const Plane& plane, Index first_row, Index rows,
                 std::byte* to) {
-  const bool padded = plane.pitch != plane.row_bytes;
+  const bool padded = plane.is_padded();
   if (padded) check(cudaMemsetAsync(to, 0, rows * plane.pitch, queue.stream), "padding rows");
   const Index slab_rows = ceil_div(slab_bytes, plane.row_bytes);
   for (Index done = 0; done < rows; done += slab_rows) {
@@ -110,22 +110,22 @@ bool is_drawn(const MatrixLayout& layout) {
   const WeightSource& source = *layout.weight.source;
   const bool generated =
       typeid(source) == typeid(SyntheticWeights) || typeid(source) == typeid(DescribedWeights);
-  return generated && layout.planes.size() == 1 &&
-         layout.planes[0].pitch == layout.planes[0].row_bytes;
+  return generated && layout.planes.size() == 1 && !layout.planes[0].is_padded();
 }
 
-Index load_matrix(const Queue& queue, const MatrixLayout& layout, Index matrix, std::byte* to) {
+void load_matrix(const Queue& queue, const MatrixLayout& layout, Index matrix, std::byte* to) {
   const Index first_row = matrix * layout.outputs;
-  if (is_drawn(layout)) {
-    draw_plane(queue, layout.planes[0], first_row, layout.outputs, to);
-    return 0;
-  }
-  Index copied = 0;
+  if (is_drawn(layout)) return draw_plane(queue, layout.planes[0], first_row, layout.outputs, to);
   for (const Plane& plane : layout.planes) {
     copy_plane(queue, plane, first_row, layout.outputs, to + plane.offset);
-    copied += layout.outputs * plane.row_bytes;
   }
-  return copied;
+}
+
+Index copied_bytes(const MatrixLayout& layout) {
+  if (is_drawn(layout)) return 0;
+  Index bytes = 0;
+  for (const Plane& plane : layout.planes) bytes += layout.outputs * plane.row_bytes;
+  return bytes;
 }
 
 }  // namespace step5::cuda

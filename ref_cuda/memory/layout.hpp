@@ -14,6 +14,7 @@ struct Plane {
   Index pitch;
   Index offset;  ///< from the matrix's start
 
+  bool is_padded() const { return pitch != row_bytes; }
   /// An InputError if the source gives a type that `type` cannot hold.
   Matrix read(Index first_row, Index rows) const;
 };
@@ -37,10 +38,13 @@ struct MatrixLayout {
 void require_sound_scales(const MatrixLayout& layout, Index matrix);
 
 /// Queues the work that puts one matrix at `to`: a synthetic one is drawn there, and any other is
-/// copied from pageable memory. Returns the bytes copied.
-Index load_matrix(const Queue& queue, const MatrixLayout& layout, Index matrix, std::byte* to);
+/// copied from pageable memory.
+void load_matrix(const Queue& queue, const MatrixLayout& layout, Index matrix, std::byte* to);
 
 /// Whether load_matrix() draws it.
 bool is_drawn(const MatrixLayout& layout);
+
+/// What leaves the host for one matrix, without the padding.
+Index copied_bytes(const MatrixLayout& layout);
 
 }  // namespace step5::cuda
