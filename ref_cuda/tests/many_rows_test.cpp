@@ -12,6 +12,11 @@ TEST_CASE("fused projections of many rows match") {
   check_projections(WeightFormat::nvfp4, 70, {136, 16}, 512);
 }
 
+// The operands and results take half of the budget, and the weights as BF16 would take all of it.
+TEST_CASE("NVFP4 projections of many rows match where there is no room to widen them") {
+  check_projections(WeightFormat::nvfp4, 70, {1016, 8}, 512, cuda::mebibyte);
+}
+
 // On 132 multiprocessors these choose each of the larger tiles. The last has two bands of rows, and
 // several tiles for each block.
 TEST_CASE("projections match in every large tile", "[slow]") {

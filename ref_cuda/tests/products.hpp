@@ -19,9 +19,10 @@ inline ExpertStack one_fp8_expert(Index outputs, Index inputs) {
 
 /// One call for all the projections.
 inline void check_projections(cuda::kernels::WeightFormat format, Index rows,
-                              const std::vector<Index>& outputs, Index inputs) {
+                              const std::vector<Index>& outputs, Index inputs,
+                              Index budget = INT64_MAX) {
   CAPTURE(format, rows, outputs, inputs);
-  const cuda::Stream stream(cuda::needs_emulation(cuda::Dot16::probed));
+  const cuda::Stream stream(cuda::needs_emulation(cuda::Dot16::probed), budget);
   const Index all_outputs = std::reduce(outputs.begin(), outputs.end());
   const cuda::DrawnMatrices weights(stream, "weight", format, {all_outputs, inputs});
   const Rows x = drawn("x", position_range(0, rows), inputs);
@@ -34,8 +35,9 @@ inline void check_projections(cuda::kernels::WeightFormat format, Index rows,
   Rows expected({0}, y.width);
   auto next = expected.values().begin();
   for (Index first = 0; const Index count : outputs) {
-    for (Index row = 0; row < rows; ++row)
+    for (Index row = 0; row < rows; ++row) {
       next = std::ranges::copy(whole[row].subspan(first, count), next).out;
+    }
     first += count;
   }
   CHECK_THAT(difference(download(stream, y), expected), Catch::Equals(""));

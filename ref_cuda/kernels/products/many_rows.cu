@@ -10,7 +10,7 @@
 namespace step5::cuda::kernels {
 namespace {
 
-/// From here on, it pays to widen a whole NVFP4 matrix before the product.
+/// With more, it pays to widen a whole NVFP4 matrix before the product.
 constexpr int rows_worth_widening = 64;
 
 struct Tiling {
@@ -56,7 +56,6 @@ void multiply(const Queue& queue, const ProductInput& input, std::span<const Til
     void* y = results[work.target_count];
     const int box_outputs = least<Index>(best.outputs, matrix.outputs);
     work.targets[work.target_count++] = {box_map(matrix.values, matrix.outputs, box_outputs),
-
                                          y,
                                          matrix.scales,
                                          static_cast<int>(matrix.outputs),
@@ -67,6 +66,14 @@ void multiply(const Queue& queue, const ProductInput& input, std::span<const Til
   const Index blocks = least(Index{work.stripes} * work.columns, queue.multiprocessors);
   launch(queue, {blocks, best.threads, static_cast<std::size_t>(queue.shared_bytes)}, best.kernel,
          work);
+}
+
+/// The general kernel reads them as they are stored, which is slower for many rows.
+bool should_widen(const Queue& queue, const ProductInput& input,
+                  std::span<const Projection> projections) {
+  Index bytes = 0;
+  for (const auto& [weights, y] : projections) bytes += weights.outputs * input.x.pitch;
+  return input.rows > rows_worth_widening && bytes <= queue.room();
 }
 
 /// code · s, which BF16 holds exactly.
@@ -90,7 +97,7 @@ bool try_many_row_linear(const Queue& queue, const ProductInput& input,
                          std::span<const Projection> projections) {
   if (!can_store_chunks(queue, input, projections) || input.rows <= few_rows) return false;
   const bool is_nvfp4 = projections[0].weights.format == WeightFormat::nvfp4;
-  if (is_nvfp4 && input.rows <= rows_worth_widening) return false;
+  if (is_nvfp4 && !should_widen(queue, input, projections)) return false;
 
   std::vector<Scratch<uint4>> widened;
   std::vector<Matrices> matrices;
