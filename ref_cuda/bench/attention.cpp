@@ -1,5 +1,4 @@
 // Attention at the release's sizes, with the head gate.
-#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/bench/drawn_tensors.hpp"
 #include "ref_cuda/engine/device.hpp"
@@ -56,10 +55,7 @@ class AttentionTrial {
     const Rows heads = on_cpu(op, some_rows_of(stream, q_), download(stream, keys_),
                               download(stream, values_), some_rows_of(stream, lists)...);
     const Rows expected = on_cpu(HeadGate{}, heads, some_rows_of(stream, gates_));
-    const Rows got = some_rows_of(stream, attend());
-    if (!std::ranges::equal(got.values(), expected.values())) {
-      throw EnvironmentError("{}: the heads are not those of the cpu back end", work_);
-    }
+    require_cpu_values(work_, some_rows_of(stream, attend()).values(), expected.values());
 
     Index pairs = 0;
     for (const Index position : q_.places.on_host()) pairs += keys_seen(position);

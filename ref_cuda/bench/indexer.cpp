@@ -1,6 +1,5 @@
 // The indexer at the release's sizes.
 #include "fixtures/synthetic.hpp"
-#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/bench/drawn_tensors.hpp"
 #include "ref_cuda/engine/device.hpp"
@@ -16,8 +15,7 @@ constexpr Index whole_context = 1 << 20;
 void require_selection(const Rows& got, const IndexerConfig& indexer, const Rows& scores,
                        const std::string& work) {
   const Rows expected = cpu::evaluator()(SelectRegions{indexer}, {&scores});
-  if (std::ranges::equal(got.values(), expected.values())) return;
-  throw EnvironmentError("{}: the regions are not those of the cpu back end", work);
+  require_cpu_values(work, got.values(), expected.values());
 }
 
 /// Scores and selection for the last `rows` of `tokens`.

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "fixtures/draw.hpp"
-#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/bench/cublas.hpp"
 #include "ref_cuda/bench/drawn_matrices.hpp"
@@ -41,7 +40,7 @@ class PrefillTimer {
       const Memory part = y.memory.from(rows * first * Index{sizeof(Bf16)});
       const Rows got = some_rows_of(stream_, {y.places, count, DType::bf16, part});
       for (Index row = 0; row < got.size(); ++row) {
-        require_equal(timing, got[row], expected[row].subspan(first, count));
+        require_cpu_values(timing.work, got[row], expected[row].subspan(first, count));
       }
       first += count;
     }
@@ -69,8 +68,8 @@ class PrefillTimer {
                   .operations = operations(y, hidden)};
     run();
     const Rows given = some_rows_of(stream_, x);
-    require_equal(timing, some_rows_of(stream_, y).values(),
-                  cpu::evaluator()(RouterLogits{weights.on_host().values}, {&given}).values());
+    require_cpu_values(timing.work, some_rows_of(stream_, y).values(),
+                       cpu::evaluator()(RouterLogits{weights.on_host().values}, {&given}).values());
     timing.seconds = brief_seconds(run);
     return timing;
   }
@@ -106,8 +105,9 @@ class PrefillTimer {
     const Rows given = some_rows_of(stream_, x);
     const Rows given_ids = some_rows_of(stream_, ids);
     for (const auto& [stack, y] : parts) {
-      require_equal(timing, some_rows_of(stream_, y).values(),
-                    cpu::evaluator()(ExpertLinear{stack.on_host()}, {&given, &given_ids}).values());
+      require_cpu_values(
+          timing.work, some_rows_of(stream_, y).values(),
+          cpu::evaluator()(ExpertLinear{stack.on_host()}, {&given, &given_ids}).values());
     }
     timing.seconds = brief_seconds(run);
     return timing;
@@ -120,12 +120,6 @@ class PrefillTimer {
 
   static double operations(const Tensor& y, Index inputs) {
     return static_cast<double>(2 * y.elements() * inputs);
-  }
-
-  static void require_equal(const Timing& timing, std::span<const float> got,
-                            std::span<const float> expected) {
-    if (std::ranges::equal(got, expected)) return;
-    throw EnvironmentError("{}: the values are not those of the cpu back end", timing.work);
   }
 
   /// The first expert is used three times as often as the last.
