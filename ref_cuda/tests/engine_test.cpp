@@ -38,11 +38,28 @@ void check_engine(const Model& model, const std::vector<Passes>& splits, Index s
 
 }  // namespace
 
-TEST_CASE("every tap matches on a model of odd sizes") {
+// Under racecheck a pass takes seconds, so this is the one case that is not tagged [slow]. Without
+// taps all is fused. The prefill has too many rows for a decode step's kernels, and in the first
+// model drops regions. The second has widths that allow wide accesses.
+TEST_CASE("a fused prefill and a decode step give the CPU's logits") {
+  const Model model =
+      GENERATE(synthetic_model("odd", ragged_config, 3), in_nvfp4(blockable_model(3)));
+  const auto host = make_host_engine(model, cpu::evaluator());
+  const auto device = cuda::make_engine(model);
+  const Passes passes{19, 1};
+  const std::vector<Token> tokens = tokens_for(model, passes);
+  for (const Index pass : passes) {
+    INFO(model.name << ", a pass of " << pass);
+    const auto next = std::span(tokens).subspan(host->position(), pass);
+    CHECK(same_logits(device->feed(next), host->feed(next)));
+  }
+}
+
+TEST_CASE("every tap matches on a model of odd sizes", "[slow]") {
   check_engine(synthetic_model("odd", ragged_config, 3), {{1, 1, 9, 1, 70, 1, 67}});
 }
 
-TEST_CASE("every tap matches on an NVFP4 model", "[nvfp4]") {
+TEST_CASE("every tap matches on an NVFP4 model", "[slow][nvfp4]") {
   check_engine(in_nvfp4(blockable_model(3)), {{1, 1, 9, 1, 70, 1}});
 }
 
@@ -106,7 +123,7 @@ TEST_CASE("the split changes no logit at the release's widths past 4,104 tokens"
   CHECK(same_logits(engine->feed(tokens, Passes{9, 500, 1000, 2980, 10, 1}), whole));
 }
 
-TEST_CASE("a score that is not finite is the CPU's error, after the CPU's taps") {
+TEST_CASE("a score that is not finite is the CPU's error, after the CPU's taps", "[slow]") {
   const Model sound = synthetic_model("odd", ragged_config, 3);
   const auto poison = [](Index element, float value) {
     return element == 5 ? canonical_nan() : value;
