@@ -1,5 +1,7 @@
 #include "ref_cuda/bench/stopwatch.hpp"
 
+#include <random>
+
 #include "fixtures/synthetic.hpp"
 #include "ref_cuda/kernels/kernels.hpp"
 #include "ref_cuda/memory/event.hpp"
@@ -9,6 +11,7 @@ namespace {
 
 /// Many times any card's L2, and long enough to read for the host to queue a few dozen kernels.
 constexpr Index sweep_bytes = Index{1} << 30;
+constexpr Index small_sweep_bytes = 1024;
 
 }  // namespace
 
@@ -29,7 +32,11 @@ double device_seconds(const Stream& stream, const std::function<void()>& enqueue
   const Event end(Event::Timed::yes);
   enqueue();  // loads the kernels
   std::vector<double> seconds;
+  std::minstd_rand coin;
   for (int i = 0; i < repeats; ++i) {
+    // Every fourth launch takes a microsecond longer. In a fixed rhythm that would fall on half of
+    // the samples or on none, and move the median by chance.
+    if (coin() % 2 == 0) kernels::read_through(stream.queue(), swept.as(), small_sweep_bytes);
     kernels::read_through(stream.queue(), swept.as(), sweep_bytes);
     if (cache == Cache::warm) enqueue();
     start.record(stream.queue().stream);
