@@ -33,6 +33,14 @@ CUtensorMap slab_map(Operand first, Index rows, Slabs box, Index count = 1, Inde
 
 #ifdef STEP5_HOPPER
 
+/// The same object in shared memory, with its address held in a register. The compiler would work
+/// it out anew at each use, from a special register that is slow to read. For whole warps.
+template <class Object>
+__device__ Object& hold_address(Object& shared) {
+  return *static_cast<Object*>(
+      __cvta_shared_to_generic(__reduce_max_sync(all_lanes, shared_address(&shared))));
+}
+
 /// In shared memory. A phase ends when all arrivals and all expected bytes have come.
 class Barrier {
  public:

@@ -34,12 +34,19 @@ __device__ inline float mean_of_lanes(float lane_sum, int width) {
   return fold_lanes(lane_sum, [](float a, float b) { return a + b; }) / static_cast<float>(width);
 }
 
-/// A warp asks for the start of an array to be brought to L2. That is allowed at any time.
+constexpr int line_bytes = 128;
+
+/// Asks for a line to be brought to L2. That is allowed at any time.
+__device__ inline void prefetch_line(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
+/// A warp asks for the start of an array.
 template <class Element>
 __device__ void prefetch_lines(const Element* data, int count) {
-  constexpr int line_elements = 128 / sizeof(Element);
+  constexpr int line_elements = line_bytes / sizeof(Element);
   const int first = lane_id() * line_elements;
-  if (first < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + first));
+  if (first < count) prefetch_line(data + first);
 }
 
 __device__ inline float warp_maximum(float value) {
@@ -85,7 +92,9 @@ struct Grid {
   Index blocks;
   int threads;
   std::size_t shared_bytes = 0;
-  int cluster = 1;  ///< blocks in a cluster; more than one on Hopper only
+  int cluster = 1;   ///< blocks in a cluster; more than one on Hopper only
+  int copies_y = 1;  ///< of all the blocks, told apart by blockIdx.y
+  int copies_z = 1;
 };
 
 /// An empty grid is no work rather than an error.
@@ -105,7 +114,7 @@ void launch(const Queue& queue, Grid grid, void (*kernel)(Parameters...),
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.copies_y, grid.copies_z),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = queue.stream,

@@ -16,15 +16,16 @@ Rows spread_ids(Index rows, Index experts) {
 
 }  // namespace
 
-// On 132 multiprocessors the outputs choose tiles of every kind, and more than one for a block. The
-// longest input goes round the ring, and ends within a stage.
+// On 132 multiprocessors the outputs choose tiles and clusters of every kind, more than one tile
+// for a block, and tiles that only fill up a cluster. The longest input goes round the ring, and
+// ends within a stage.
 TEST_CASE("fused projections of few rows match") {
   using Sizes = std::pair<std::vector<Index>, Index>;
   const WeightFormat format = GENERATE(WeightFormat::bf16, WeightFormat::nvfp4);
   const Index rows = GENERATE(1, 7, 9, 16);
   const auto [outputs, inputs] =
       GENERATE(Sizes{{1}, 256}, Sizes{{33, 5, 64, 1, 2, 70, 16, 9}, 768}, Sizes{{45}, 47 * 256},
-               Sizes{{7000, 3}, 512}, Sizes{{26000, 131}, 256});
+               Sizes{{7000, 3}, 512}, Sizes{{26000, 131}, 256}, Sizes{{3200, 1}, 9 * 256});
   check_projections(format, rows, outputs, inputs);
 }
 

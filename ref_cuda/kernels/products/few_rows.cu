@@ -11,7 +11,14 @@ namespace {
 constexpr int ring_bytes = 160 << 10;
 /// Blocks that come in waves do share one, to hide each other's start.
 constexpr int wave_ring_bytes = 100 << 10;
-constexpr int stage_bytes = 28 << 10;
+/// The blocks of a cluster wait for each other, and need more slack.
+constexpr int cluster_ring_bytes = 216 << 10;
+
+/// Every tile reads all of x again. From this many tokens on that crowds the paths from the L2
+/// cache, so the blocks of a cluster share it.
+constexpr int least_shared_tokens = 5;
+/// With no more inputs than this, starting a block costs more than it gains to have many.
+constexpr int short_row_inputs = 2048;
 
 template <WeightFormat format, int Outputs, int Tokens>
 __global__ void __launch_bounds__((most_strips + copying_warps) * warp_size, 1)
@@ -53,7 +60,7 @@ int count_tiles(std::span<const Projection> projections, int tile_outputs) {
 }
 
 /// The tile that leaves the busiest of `blocks` the least to do.
-int choose_tile_outputs(std::span<const Projection> projections, int tokens, Index blocks) {
+int choose_tile_outputs(std::span<const Projection> projections, Index inputs, Index blocks) {
   const WeightFormat format = projections.front().weights.format;
   const bool is_bf16 = format == WeightFormat::bf16;
   const bool is_nvfp4 = format == WeightFormat::nvfp4;
@@ -63,12 +70,16 @@ int choose_tile_outputs(std::span<const Projection> projections, int tokens, Ind
   const auto cost = [&](int outputs) {
     return ceil_div(count_tiles(projections, outputs), blocks) * (outputs + tile_overhead);
   };
-  // Every tile reads all of x again, and with many tokens small tiles swamp the L2 cache.
-  int best = is_bf16 && tokens >= b_rows ? warpgroup_rows : warpgroup_rows / 2;
+  int best = is_bf16 && inputs <= short_row_inputs ? warpgroup_rows : warpgroup_rows / 2;
   for (int outputs = round_up(best + 1, unit); outputs <= most; outputs += unit) {
     if (cost(outputs) < cost(best)) best = outputs;
   }
   return best;
+}
+
+/// Clusters of four leave some multiprocessors out, so they serve only where those would be idle.
+int choose_sharing_blocks(const Queue& queue, int tiles) {
+  return 4 * tiles <= 3 * queue.multiprocessors ? 4 : 2;
 }
 
 int count_strips(WeightFormat format, int tile_outputs) {
@@ -87,8 +98,10 @@ StageLayout lay_out_stages(const StripJob& job, WeightFormat format, int ring) {
   const int scale_bytes = job.tile_outputs * stretch.scale_bytes;
   const int kept_bytes = is_fp8 ? job.stretches * stretch.x_bytes() : 0;
   const int bytes = weight_bytes + x_bytes + scale_bytes;
+  const int wanted_bytes = (format == WeightFormat::bf16 ? 16 : 28) << 10;
   const int most_stretches = least(ring / (least_stages * bytes), job.stretches);
-  layout.stretches = std::max(least<int>(ceil_div(stage_bytes, bytes), most_stretches), 1);
+  layout.stretches = std::max(least<int>(ceil_div(wanted_bytes, bytes), most_stretches), 1);
+  layout.tile_turns = ceil_div(job.stretches, layout.stretches);
   layout.x = layout.stretches * weight_bytes;
   layout.block_scales = layout.x + layout.stretches * x_bytes;
   layout.stage_bytes = round_up(layout.block_scales + layout.stretches * scale_bytes, alignment);
@@ -123,9 +136,10 @@ void describe_operands(StripJob& job, const ProductInput& input,
                                      {stretches, job.tile_outputs, stretch.scale_bytes},
                                      weights.count, weights.block_scale_stride);
     }
-    job.targets[i] = {y, weights.scales, static_cast<int>(weights.outputs),
+    job.targets[i] = {weights.values, y, weights.scales, static_cast<int>(weights.outputs),
                       count_tiles(projections.first(i + 1), job.tile_outputs)};
   }
+  job.targets[projections.size() - 1].end_tile = job.tiles;
 }
 
 bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
@@ -148,15 +162,22 @@ bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
   const bool in_waves = groups > few_rows;
   const Index blocks = std::max<Index>(queue.multiprocessors / groups, 1);
   job.tile_outputs =
-      in_waves ? warpgroup_rows : choose_tile_outputs(projections, job.tokens, blocks);
+      in_waves ? warpgroup_rows : choose_tile_outputs(projections, input.width, blocks);
   job.strips = count_strips(format, job.tile_outputs);
-  job.tiles = count_tiles(projections, job.tile_outputs);
-  job.group_blocks = ceil_div(job.tiles, in_waves ? 2 : ceil_div(job.tiles, blocks));
-  job.layout = lay_out_stages(job, format, in_waves ? wave_ring_bytes : ring_bytes);
+  const int tiles = count_tiles(projections, job.tile_outputs);
+  const bool shares_x = format == WeightFormat::bf16 && job.tokens >= least_shared_tokens;
+  job.sharing_blocks = shares_x ? choose_sharing_blocks(queue, tiles) : 1;
+  job.tiles = round_up(tiles, job.sharing_blocks);
+  const int group_blocks =
+      round_up(ceil_div(tiles, in_waves ? 2 : ceil_div(tiles, blocks)), job.sharing_blocks);
+  job.layout = lay_out_stages(job, format,
+                              in_waves   ? wave_ring_bytes
+                              : shares_x ? cluster_ring_bytes
+                                         : ring_bytes);
   describe_operands(job, input, projections);
   launch(queue,
-         {groups * job.group_blocks, (job.strips + copying_warps) * warp_size,
-          shared_bytes(job, format)},
+         {group_blocks, (job.strips + copying_warps) * warp_size, shared_bytes(job, format),
+          job.sharing_blocks, uses.per_input, dense ? 1 : static_cast<int>(input.rows)},
          choose_kernel(job, format), job);
   return true;
 }

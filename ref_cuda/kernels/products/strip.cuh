@@ -18,7 +18,8 @@ __device__ Element* shared_at(int offset) {
 }
 
 /// A step of wgmma follows the last sooner than one of mma.sync does, so that a few dozen chains
-/// keep up with memory.
+/// keep up with memory. Letting the tensor cores run dry after each stage would take as long again,
+/// so add() returns while they are at its last stretch, and finish() waits.
 template <int Tokens>
 class Bf16Strip {
  public:
@@ -28,8 +29,8 @@ class Bf16Strip {
 
   __device__ explicit Bf16Strip(const StripJob& job)
       : job_(job),
-        weights_(shared_at(warpgroup_id() * warpgroup_rows * box_row_bytes)),
-        x_(shared_at(job.layout.x)) {}
+        weights_(&hold_address(*shared_at(warpgroup_id() * warpgroup_rows * box_row_bytes))),
+        x_(&hold_address(*shared_at(job.layout.x))) {}
 
   __device__ void add(int stage, int count) {
     SharedRows weights = weights_.after(stage);
@@ -46,8 +47,10 @@ class Bf16Strip {
       }
       commit_products();
     } while (--count > 0);
-    await_products<0>(sums);
+    await_products<1>();
   }
+
+  __device__ void finish() { await_products<0>(sums); }
 
  private:
   const StripJob& job_;

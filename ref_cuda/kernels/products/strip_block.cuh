@@ -3,6 +3,7 @@
 // strip.
 #pragma once
 
+#include "ref_cuda/kernels/cluster.cuh"
 #include "ref_cuda/kernels/products/strip.cuh"
 
 #ifdef STEP5_HOPPER
@@ -20,30 +21,46 @@ class StripBlock {
   __device__ StripBlock(const StripJob& job, StageBarriers& barriers)
       : job_(job),
         layout_(job.layout),
-        barriers_(barriers),
-        group_(blockIdx.x / job.group_blocks) {}
+        barriers_(hold_address(barriers)),
+        group_(blockIdx.z * gridDim.y + blockIdx.y) {}
 
   __device__ void run() {
     const int warp = __shfl_sync(all_lanes, warp_id(), 0);  // the compiler then sees it is uniform
     if (__builtin_expect(warp == job_.strips, true)) {
       // Memory idles until the first copy starts, so this warp comes first and waits for no other.
-      if (lane_id() == 0) prefetch_map(job_.values[0]);
-      if (lane_id() < layout_.stages) {
-        barriers_.filled[lane_id()].init(is_fp8 ? 1 : copying_warps);
-        barriers_.freed[lane_id()].init(job_.strips);
+      if (lane_id() == 0) {
+        prefetch_map(job_.values[0]);
+#pragma unroll  // with a lane for each, they would come one by one, each behind a fence
+        for (int stage = 0; stage < most_stages; ++stage) {
+          barriers_.filled[stage].init(is_fp8 ? 1 : copying_warps);
+          barriers_.freed[stage].init(job_.strips * job_.sharing_blocks);
+        }
         publish_barriers();
       }
       __syncwarp();
-      asm volatile("bar.arrive 0, %0;" ::"r"(blockDim.x) : "memory");
+      if (shares_x()) {
+        arrive_at_cluster();
+      } else {
+        asm volatile("bar.arrive 0, %0;" ::"r"(blockDim.x) : "memory");
+      }
       if (lane_id() == 0) copy_weights();
+      if (shares_x()) await_cluster();
       return;
     }
-    asm volatile("bar.sync 0, %0;" ::"r"(blockDim.x) : "memory");
+    if (is_bf16 && warp < warpgroup_warps && job_.uses.ids == nullptr) prefetch();
+    if (!is_fp8 && warp > job_.strips && lane_id() == 0) prefetch_map(job_.x);
+    if (shares_x()) {
+      arrive_at_cluster();
+      await_cluster();
+    } else {
+      asm volatile("bar.sync 0, %0;" ::"r"(blockDim.x) : "memory");
+    }
     if (warp < job_.strips) return multiply();
     if (!is_fp8 && lane_id() == 0) copy_x();
   }
 
  private:
+  static constexpr bool is_bf16 = Strip::format == WeightFormat::bf16;
   static constexpr bool is_fp8 = Strip::format == WeightFormat::e4m3;
 
   struct TilePlace {
@@ -58,8 +75,10 @@ class StripBlock {
   };
 
   __device__ static constexpr Stretch stretch() { return stretch_of(Strip::format); }
-  __device__ int first_tile() const { return blockIdx.x % job_.group_blocks; }
-  __device__ int first_input_row() const { return group_ / job_.uses.per_input; }
+  __device__ bool shares_x() const { return is_bf16 && job_.sharing_blocks > 1; }
+  __device__ static int first_tile() { return blockIdx.x; }
+  __device__ static int next_tile(int tile) { return tile + gridDim.x; }
+  __device__ static int first_input_row() { return blockIdx.z; }
   __device__ int expert() const { return job_.uses.ids == nullptr ? 0 : job_.uses.ids[group_]; }
   __device__ int slot_of(int expert) const {
     return job_.slots == nullptr ? expert : job_.slots[expert];
@@ -77,12 +96,29 @@ class StripBlock {
     if (++turn.stage == layout_.stages) turn = {0, turn.parity ^ 1};
   }
 
+  /// Plain requests reach memory half a microsecond before the copy engine's first. They ask for
+  /// the start of each row of the first tile, and for this block's share of x.
+  __device__ void prefetch() const {
+    constexpr int row_lines = 4;
+    const TilePlace tile = tile_at(first_tile());
+    const StripJob::Target& target = job_.targets[tile.target];
+    const int end = least(tile.first_output + job_.tile_outputs, target.outputs);
+    const int byte = threadIdx.x % row_lines * line_bytes;
+#pragma unroll 1
+    for (int output = tile.first_output + threadIdx.x / row_lines; output < end;
+         output += warpgroup_threads / row_lines) {
+      if (byte < target.weights.pitch) prefetch_line(target.weights.row(output) + byte);
+    }
+    const int x_byte = (threadIdx.x * gridDim.x + blockIdx.x) * line_bytes;
+    if (x_byte < job_.tokens * job_.input.pitch) prefetch_line(job_.input.data + x_byte);
+  }
+
   /// Calls fill(tile, first stretch, stage, barrier) as soon as each stage is free.
   template <class Fill>
   __device__ void keep_filled(int stretch_bytes, Fill fill) {
     Turn turn;
 #pragma unroll 1
-    for (int tile = first_tile(); tile < job_.tiles; tile += job_.group_blocks) {
+    for (int tile = first_tile(); tile < job_.tiles; tile = next_tile(tile)) {
       const TilePlace place = tile_at(tile);
 #pragma unroll 1
       for (int first = 0; first < job_.stretches; first += layout_.stretches, advance(turn)) {
@@ -118,17 +154,52 @@ class StripBlock {
   __device__ void copy_x() {
     const std::uint64_t again = cache_policy(false);
     const int row = first_input_row();
-    prefetch_map(job_.x);
     await_inputs();
     if (is_skipped()) return;
-    keep_filled(job_.tokens * stretch().x_bytes(),
-                [&](TilePlace, int first, std::byte* stage, Barrier& filled) {
-                  copy_slabs_async(stage + layout_.x, job_.x, {first * stretch().x_slabs(), row, 0},
-                                   again, filled);
-                });
+    unsigned copier = blockIdx.x;  // the blocks of a cluster take turns
+    keep_filled(job_.tokens * stretch().x_bytes(), [&](TilePlace, int first, std::byte* stage,
+                                                       Barrier& filled) {
+      const SlabPlace place{first * stretch().x_slabs(), row, 0};
+      if (!shares_x()) {
+        copy_slabs_async(stage + layout_.x, job_.x, place, again, filled);
+      } else if ((copier++ & (job_.sharing_blocks - 1)) == 0) {
+        copy_slabs_to_blocks(stage + layout_.x, job_.x, place, filled, job_.sharing_blocks);
+      }
+    });
+  }
+
+  /// A stage that is not filled again is not freed, since another block may have ended by then.
+  __device__ void free_in_cluster(int stage, bool is_read) {
+    arrive_in_blocks(barriers_.freed[stage], is_read && refills_ > 0 ? job_.sharing_blocks : 0);
+    refills_ -= is_read;
+  }
+
+  /// Takes a strip through all stretches.
+  __device__ void add_stages(Strip& strip, Turn& turn) {
+    int last_stage = 0;
+#pragma unroll 1
+    for (int first = 0; first < job_.stretches; first += layout_.stretches, advance(turn)) {
+      barriers_.filled[turn.stage].wait(turn.parity);
+      strip.add(turn.stage * layout_.stage_bytes, least(layout_.stretches, job_.stretches - first));
+      if constexpr (is_bf16) {
+        free_in_cluster(last_stage, first > 0);
+        last_stage = turn.stage;
+      } else {
+        __syncwarp();
+        if (lane_id() == 0) barriers_.freed[turn.stage].arrive();
+      }
+    }
+    if constexpr (is_bf16) {
+      strip.finish();
+      free_in_cluster(last_stage, true);
+    }
   }
 
   __device__ void multiply() {
+    refills_ = -layout_.stages;
+#pragma unroll 1
+    for (int tile = first_tile(); tile < job_.tiles; tile = next_tile(tile))
+      refills_ += layout_.tile_turns;
     await_inputs();
     const int expert = this->expert();
     float next_scale = is_fp8 ? weight_scale(expert, first_tile()) : 0;
@@ -136,7 +207,7 @@ class StripBlock {
     if (is_skipped()) return;
     Turn turn;
 #pragma unroll 1
-    for (int tile = first_tile(); tile < job_.tiles; tile += job_.group_blocks) {
+    for (int tile = first_tile(); tile < job_.tiles; tile = next_tile(tile)) {
       const TilePlace place = tile_at(tile);
       const StripJob::Target target = job_.targets[place.target];
       const int first_output = place.first_output + warp_id() * Strip::outputs;
@@ -146,17 +217,9 @@ class StripBlock {
       if constexpr (is_fp8) {
         strip.weight_scale = next_scale;
         // A load waits behind the whole ring, so it starts a tile ahead.
-        if (tile + job_.group_blocks < job_.tiles)
-          next_scale = weight_scale(expert, tile + job_.group_blocks);
+        if (next_tile(tile) < job_.tiles) next_scale = weight_scale(expert, next_tile(tile));
       }
-#pragma unroll 1
-      for (int first = 0; first < job_.stretches; first += layout_.stretches, advance(turn)) {
-        barriers_.filled[turn.stage].wait(turn.parity);
-        strip.add(turn.stage * layout_.stage_bytes,
-                  least(layout_.stretches, job_.stretches - first));
-        __syncwarp();
-        if (lane_id() == 0) barriers_.freed[turn.stage].arrive();
-      }
+      add_stages(strip, turn);
       store(strip, g, target, first_output, end_output);
     }
   }
@@ -190,6 +253,7 @@ class StripBlock {
   const StageLayout& layout_;
   StageBarriers& barriers_;
   int group_;
+  int refills_ = 0;  // still to come
 };
 
 }  // namespace step5::cuda::kernels

@@ -31,7 +31,8 @@ __host__ __device__ constexpr Stretch stretch_of(WeightFormat format) {
 /// A block's shared memory, in bytes.
 struct StageLayout {
   int stages;
-  int stretches;  ///< in a stage
+  int stretches;   ///< in a stage
+  int tile_turns;  ///< stages that a tile fills
   int stage_bytes;
   int x;             ///< where it stands in a stage, which begins with the weights
   int block_scales;  ///< NVFP4 only: where they stand in a stage
@@ -39,16 +40,20 @@ struct StageLayout {
   int input_scales;  ///< FP8 only
 };
 
-/// Blocks form groups. A dense product has one. Experts have one for each use, with one token.
+/// Blocks form groups. A dense product has one. Experts have one for each use, with one token:
+/// blockIdx.z is its input row, and blockIdx.y the use of that row.
 struct StripJob {
   struct Target {
+    Operand weights;
     Bf16* y;
     const float* scales;
     int outputs;
     int end_tile;  ///< tiles are numbered through all projections
   };
 
-  int group_blocks;
+  /// The blocks of a cluster, which reads x once: 1, 2 or 4. All have as many tiles, so the last
+  /// few may lie past the outputs.
+  int sharing_blocks;
   int tiles;
   int tile_outputs;
   int strips;  ///< may reach past the tile
