@@ -21,48 +21,55 @@ struct FloatSteps {
   /// A zero weight counts as 2^−127. Times an input up to this exponent, that cannot be the top.
   static constexpr int largest_input_exponent = 127 - safe_exponent;
 
-  /// Sixteen products always fit in 32 bits. A sign bit is set here in the rare case that the
-  /// accumulator pushed their sum past that.
-  Words overflow{};
+  /// Sixteen products always fit in 32 bits. In the rare case that the accumulator, which is under
+  /// 2^26 units, pushes their sum past that, it wraps round to at least this size.
+  static constexpr std::uint32_t suspect_size = 0x80000000 - (1 << 26);
+
+  Words largest_size{};
 
   // Three short loops keep more rows in flight than one long one would.
   [[gnu::always_inline]] void operator()(Floats* acc, const Step* x, Index rows,
                                          const StepWeights& w) {
-    Ints tops[panel_rows];
+    Floats to_units[panel_rows];
     Words products[panel_rows];
-    for (Index row = 0; row < rows; ++row) tops[row] = top_exponent(acc[row], x[row], w);
     for (Index row = 0; row < rows; ++row) {
-      const Floats to_units = power_of_two(25 - tops[row]);
+      to_units[row] = divide_power(25, top_power(acc[row], x[row], w));
+    }
+    for (Index row = 0; row < rows; ++row) {
       Words sum{};
-      for (int k = 0; k < 16; ++k) sum += truncate(x[row].values[k] * w.values[k] * to_units);
+      for (int k = 0; k < 16; ++k) sum += truncate(x[row].values[k] * w.values[k] * to_units[row]);
       products[row] = sum;
     }
-    for (Index row = 0; row < rows; ++row) acc[row] = add(acc[row], products[row], tops[row]);
+    for (Index row = 0; row < rows; ++row) acc[row] = add(acc[row], products[row], to_units[row]);
   }
 
  private:
-  static Floats power_of_two(Ints exponent) { return as<Floats>((exponent + 127) << 23); }
+  /// 2^exponent / power, for a power of two.
+  static Floats divide_power(int exponent, Floats power) {
+    return as<Floats>(((exponent + 2U * 127) << 23) - as<Words>(power));
+  }
+
   static Words truncate(Floats x) { return as<Words>(__builtin_convertvector(x, Ints)); }
 
-  static Ints top_exponent(Floats acc, const Step& x, const StepWeights& w) {
+  /// 2^E.
+  static Floats top_power(Floats acc, const Step& x, const StepWeights& w) {
     Halves tops = Halves{} + (127 - safe_exponent);
     for (int pair = 0; pair < 8; ++pair) {
       std::uint32_t both;
       std::memcpy(&both, &x.exponents[2 * pair], sizeof both);
       tops = larger(tops, as<Halves>(Words{} + both) + w.exponents[pair]);
     }
-    tops = larger(tops, as<Halves>(as<Words>(tops) << 16));
-    return larger(as<Ints>(tops) >> 16, exponent_field(acc)) - 127;
+    tops = larger(tops, as<Halves>(as<Words>(tops) >> 16));
+    return as<Floats>(larger(as<Ints>(as<Words>(tops) << 23), as<Ints>(acc) & 0x7F800000));
   }
 
-  Floats add(Floats acc, Words products, Ints top) {
-    const Words carried = truncate(acc * power_of_two(25 - top));
-    const Words sum = products + carried;
-    overflow |= (products ^ sum) & (carried ^ sum);
+  Floats add(Floats acc, Words products, Floats to_units) {
+    const Words sum = products + truncate(acc * to_units);
+    const Words size = magnitude(sum);
+    largest_size = larger(largest_size, size);
     // With the bit after the first 24 cleared, rounding to nearest is truncation.
-    const Words size = as<Ints>(sum) < 0 ? -sum : sum;
     const Floats kept = to_floats(size & ~(size >> 24));
-    return as<Floats>(as<Words>(kept) | (sum & 0x80000000)) * power_of_two(top - 25);
+    return as<Floats>(as<Words>(kept) | (sum & 0x80000000)) * divide_power(0, to_units);
   }
 };
 

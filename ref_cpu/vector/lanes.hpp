@@ -5,6 +5,10 @@
 #include <cstdint>
 #include <cstring>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace step5::cpu {
 namespace {
 
@@ -38,6 +42,17 @@ Vector larger(Vector a, Vector b) {
 template <class Vector>
 Vector smaller(Vector a, Vector b) {
   return a < b ? a : b;
+}
+
+/// Of a signed value. That of −2^31 is 2^31.
+inline Words magnitude(Words x) {
+#if defined(__AVX512BW__)
+  return as<Words>(_mm512_maskz_abs_epi32(0xFFFF, as<__m512i>(x)));
+#elif defined(__AVX2__)
+  return as<Words>(_mm256_abs_epi32(as<__m256i>(x)));
+#else
+  return as<Ints>(x) < 0 ? -x : x;
+#endif
 }
 
 inline Ints exponent_field(Floats x) { return as<Ints>(x) >> 23 & 0xFF; }

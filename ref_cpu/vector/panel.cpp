@@ -27,16 +27,18 @@ void widen_e4m3(const std::uint8_t* codes, Index count, std::uint16_t* __restric
   }
 }
 
+Index element_bytes(const Panel& panel) { return panel.weights_are_e4m3 ? 1 : 2; }
+
+const std::uint8_t* weights_at(const Panel& panel, Index lane, Index column) {
+  return static_cast<const std::uint8_t*>(panel.weights) +
+         (lane * panel.columns + column) * element_bytes(panel);
+}
+
 void load_block(const Panel& panel, Index first, WeightBlock& block) {
   const Index count = smaller<Index>(panel.columns - first, block_columns);
   if (count < block_columns || panel.outputs < lanes) block = {};
-  const Index element_bytes = panel.weights_are_e4m3 ? 1 : 2;
   for (Index lane = 0; lane < panel.outputs; ++lane) {
-    const std::uint8_t* row = static_cast<const std::uint8_t*>(panel.weights) +
-                              (lane * panel.columns + first) * element_bytes;
-    for (Index line = 0; line < 2 * element_bytes; ++line) {
-      __builtin_prefetch(row + 2 * block_columns * element_bytes + 64 * line, 0, 2);
-    }
+    const std::uint8_t* row = weights_at(panel, lane, first);
     if (panel.weights_are_e4m3) {
       widen_e4m3(row, count, block.codes[lane]);
     } else if (count == block_columns) {  // a constant size lets the copy be inlined
@@ -45,6 +47,19 @@ void load_block(const Panel& panel, Index first, WeightBlock& block) {
       }
     } else {
       std::memcpy(block.codes[lane], row, 2 * count);
+    }
+  }
+}
+
+/// Asks for one step's share of the block that starts at a column. Asked for all at once, the lines
+/// would queue up while nothing is computed.
+[[gnu::always_inline]] inline void prefetch_share(const Panel& panel, Index first, int step) {
+  constexpr int line_bytes = 64;
+  constexpr int step_lanes = (lanes + block_steps - 1) / block_steps;
+  if (first >= panel.columns) first += (lanes - 1) * panel.columns;  // into the next panel
+  for (int lane = step * step_lanes; lane < smaller((step + 1) * step_lanes, lanes); ++lane) {
+    for (Index byte = 0; byte < block_columns * element_bytes(panel); byte += line_bytes) {
+      __builtin_prefetch(weights_at(panel, lane, first) + byte, 0, 2);
     }
   }
 }
@@ -129,6 +144,7 @@ template <class Steps>
   for (Index block = 0; block < blocks; ++block) {
     load_block(panel, block * block_columns, weights);
     for (int step = 0; step < block_steps && block * block_steps + step < steps; ++step) {
+      prefetch_share(panel, (block + 2) * block_columns, step);
       advance(chains, panel.steps + (block * block_steps + step) * rows, rows,
               load_step(weights, step, extremes));
     }
@@ -151,7 +167,8 @@ void multiply(const Panel& panel) {
   const Extremes extremes =
       panel.rows == 1 ? multiply_with(quick, panel, 1) : multiply_with(quick, panel, panel.rows);
   bool valid = extremes.suit_floats(panel.input_range);
-  for (int lane = 0; lane < lanes; ++lane) valid &= quick.overflow[lane] >> 31 == 0;
+  for (int lane = 0; lane < lanes; ++lane)
+    valid &= quick.largest_size[lane] < FloatSteps::suspect_size;
   const float start = __builtin_fabsf(panel.start);
   if (valid && (start == 0 || (start >= 0x1p-100F && start <= 0x1p100F))) return;
 

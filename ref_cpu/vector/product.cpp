@@ -12,6 +12,29 @@ namespace {
 
 constexpr Index task_outputs = 64;
 
+/// Widens `range` to the step's exponents.
+Step pack_step(std::span<const float> values, ExponentRange& range) {
+  Step step{};
+  if (values.size() >= dot16_width) {  // a constant size lets the copy be inlined
+    std::copy_n(values.begin(), dot16_width, step.values);
+  } else {
+    std::ranges::copy(values, step.values);
+  }
+  std::int16_t least = 127;
+  std::int16_t most = -127;
+#pragma omp simd reduction(min : least) reduction(max : most)
+  for (int k = 0; k < dot16_width; ++k) {
+    const bool is_zero = step.values[k] == 0;
+    const auto exponent = static_cast<std::int16_t>((bits_of(step.values[k]) >> 23 & 0xFF) - 127);
+    const std::int16_t candidate = is_zero ? std::int16_t{127} : exponent;
+    step.exponents[k] = is_zero ? no_exponent : exponent;
+    least = candidate < least ? candidate : least;
+    most = exponent > most ? exponent : most;
+  }
+  range = {std::min<int>(range.least, least), std::max<int>(range.most, most)};
+  return step;
+}
+
 }  // namespace
 
 std::vector<const PanelKernel*> available_kernels() {
@@ -43,20 +66,17 @@ PackedRows::PackedRows(std::span<const float> values, Index columns)
       columns_(columns),
       ranges_(ceil_div(rows(), panel_rows)) {
   const Index steps = ceil_div(columns, dot16_width);
-  steps_.resize(rows() * steps);
+  // Not cleared, which one thread would do while the others wait.
+  steps_ = std::make_unique_for_overwrite<Step[]>(rows() * steps);
   parallel_for(std::ssize(ranges_), [&](Index tile) {
     const Index first = tile * panel_rows;
     const Index count = std::min(panel_rows, rows() - first);
     ExponentRange range{127, -127};
     for (Index i = 0; i < count; ++i) {
       const std::span<const float> source = values.subspan((first + i) * columns, columns);
-      for (Index k = 0; k < steps * dot16_width; ++k) {
-        Step& step = steps_[first * steps + k / dot16_width * count + i];
-        const float value = k < columns ? source[k] : 0.0F;
-        const int exponent = static_cast<int>(bits_of(value) >> 23 & 0xFF) - 127;
-        step.values[k % dot16_width] = value;
-        step.exponents[k % dot16_width] = value == 0 ? no_exponent : exponent;
-        if (value != 0) range = {std::min(range.least, exponent), std::max(range.most, exponent)};
+      for (Index step = 0; step < steps; ++step) {
+        steps_[first * steps + step * count + i] =
+            pack_step(source.subspan(step * dot16_width), range);
       }
     }
     ranges_[tile] = range;

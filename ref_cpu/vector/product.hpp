@@ -1,6 +1,8 @@
 // Matrix products with dot16's bits, on vector instructions and threads.
 #pragma once
 
+#include <memory>
+
 #include "ref_cpu/checkpoint/weight.hpp"
 #include "ref_cpu/vector/panel.hpp"
 
@@ -25,7 +27,7 @@ class PackedRows {
  private:
   Index rows_;
   Index columns_;
-  std::vector<Step> steps_;
+  std::shared_ptr<Step[]> steps_;
   std::vector<ExponentRange> ranges_;
 };
 

@@ -36,7 +36,7 @@ __device__ inline float mean_of_lanes(float lane_sum, int width) {
 
 constexpr int line_bytes = 128;
 
-/// Asks for a line to be brought to L2. That is allowed at any time.
+/// Asks for a line to be brought to L2. L2 stays coherent, so that is allowed at any time.
 __device__ inline void prefetch_line(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }

@@ -5,6 +5,11 @@
 
 namespace step5::bench {
 
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 double median_seconds(int count, const std::function<void()>& timed,
                       const std::function<void()>& prepare) {
   std::vector<double> seconds;
@@ -15,8 +20,7 @@ double median_seconds(int count, const std::function<void()>& timed,
     seconds.push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
-  std::ranges::sort(seconds);
-  return seconds[count / 2];
+  return median(seconds);
 }
 
 }  // namespace step5::bench

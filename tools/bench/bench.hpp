@@ -25,6 +25,8 @@ struct Measurement {
 
 constexpr int repeats = 9;
 
+double median(std::vector<double> values);
+
 /// The median, over `count` runs, of the seconds that `timed` takes. `prepare` runs before each.
 double median_seconds(int count, const std::function<void()>& timed,
                       const std::function<void()>& prepare = {});

@@ -21,6 +21,8 @@ bool peer_can_run() {
 #endif
 }
 
+using Work = std::function<void()>;
+
 class HostProduct {
  public:
   HostProduct(Index rows, Index outputs, Index inputs)
@@ -30,17 +32,21 @@ class HostProduct {
         x_(draw_matrix(distribution(default_seed, "x", 0, 1), DType::bf16, inputs, 0, rows)
                .floats()) {}
 
-  double eigen_rate() const {
-    if (!peer_can_run()) return NAN;
-    std::vector<float> y(rows_ * w_.rows);
-    return rate_of(
-        [&] { eigen_product(x_.data(), w_floats_.data(), y.data(), rows_, w_.rows, w_.columns); });
+  /// Empty where the peer cannot run.
+  Work by_eigen() const {
+    if (!peer_can_run()) return {};
+    return [this, y = std::vector<float>(rows_ * w_.rows)]() mutable {
+      eigen_product(x_.data(), w_floats_.data(), y.data(), rows_, w_.rows, w_.columns);
+    };
   }
 
   /// Checks the bits first.
-  double rate(const cpu::PanelKernel& kernel) const {
+  Work by(const cpu::PanelKernel& kernel, int threads) const {
     const Index inputs = w_.columns;
-    const auto multiply = [&] { return cpu::multiply(kernel, cpu::PackedRows(x_, inputs), w_); };
+    const auto multiply = [=, this, &kernel] {
+      set_thread_count(threads);
+      return cpu::multiply(kernel, cpu::PackedRows(x_, inputs), w_);
+    };
     const std::vector<float> y = multiply();
     for (Index n = 0; n < w_.rows; ++n) {
       const Index row = n % rows_;
@@ -48,18 +54,32 @@ class HostProduct {
         continue;
       throw EnvironmentError("the {} kernel's bits are not the scalar reference's", kernel.name);
     }
-    return rate_of(multiply);
+    return multiply;
   }
 
-  Measurement line(const cpu::PanelKernel& kernel, const char* cores) const {
-    return {fmt::format("cpu {}, {}x{}x{}, {}", kernel.name, rows_, w_.columns, w_.rows, cores),
-            "G multiply-adds/s"};
+  /// The two take turns, so that a busy spell on the machine slows both.
+  Measurement race(const cpu::PanelKernel& kernel, int threads, const char* peer_name,
+                   const Work& peer) const {
+    const Work ours = by(kernel, threads);
+    Measurement line{fmt::format("cpu {}, {}x{}x{}, {}", kernel.name, rows_, w_.columns, w_.rows,
+                                 threads == 1 ? "one core" : "two cores"),
+                     "G multiply-adds/s"};
+    std::vector<double> our_rates;
+    std::vector<double> peer_rates;
+    for (int i = 0; i < repeats; ++i) {
+      our_rates.push_back(rate_of(ours));
+      if (peer) peer_rates.push_back(rate_of(peer));
+    }
+    line.ours = median(our_rates);
+    line.peer = peer_name;
+    if (peer) line.peers = median(peer_rates);
+    return line;
   }
 
  private:
-  double rate_of(const std::function<void()>& multiply) const {
-    return static_cast<double>(rows_ * w_.rows * w_.columns) / 1e9 /
-           median_seconds(repeats, multiply);
+  /// After a run of its own, which gives it back the caches.
+  double rate_of(const Work& work) const {
+    return static_cast<double>(rows_ * w_.rows * w_.columns) / 1e9 / median_seconds(1, work, work);
   }
 
   Index rows_;
@@ -71,12 +91,9 @@ class HostProduct {
 /// The target is for the kernel that the back end picks.
 void measure_one_core(const HostProduct& product, double least_speedup, double least_rate,
                       std::vector<Measurement>& results) {
-  const double eigen = product.eigen_rate();
   for (const cpu::PanelKernel* kernel : cpu::available_kernels()) {
-    Measurement& line = results.emplace_back(product.line(*kernel, "one core"));
-    line.ours = product.rate(*kernel);
-    line.peer = "Eigen FP32";
-    line.peers = eigen;
+    Measurement& line =
+        results.emplace_back(product.race(*kernel, 1, "Eigen FP32", product.by_eigen()));
     if (kernel != &cpu::default_kernel()) continue;
     line.least_speedup = least_speedup;
     line.least_rate = least_rate;
@@ -85,11 +102,7 @@ void measure_one_core(const HostProduct& product, double least_speedup, double l
 
 Measurement measure_two_cores(const HostProduct& product) {
   const cpu::PanelKernel& kernel = cpu::default_kernel();
-  Measurement line = product.line(kernel, "two cores");
-  line.peer = "the same on one core";
-  line.peers = product.rate(kernel);
-  set_thread_count(2);
-  line.ours = product.rate(kernel);
+  Measurement line = product.race(kernel, 2, "the same on one core", product.by(kernel, 1));
   line.least_speedup = 1.8;
   return line;
 }

@@ -10,11 +10,6 @@ constexpr int loader_threads = 256;
 
 #ifdef STEP5_HOPPER
 
-/// L2 stays coherent, so this may come before the kernels that write there have ended.
-__device__ inline void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 /// One thread's share of a segment's loads: the same chunk of each tile, for half a region.
 class Loader {
  public:
@@ -31,7 +26,7 @@ class Loader {
                 (group * row_bytes + column() * chunk_bytes)),
         visible_(visible) {}
 
-  /// Like prefetch(), a whole row for each thread.
+  /// Like prefetch_line(), a whole row for each thread.
   __device__ void prefetch_rows(const Attention& a) const {
     const int row = column() % rows;
     if (!visible_.contains(first_slot() + row)) return;

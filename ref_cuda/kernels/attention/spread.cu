@@ -193,7 +193,7 @@ __device__ SlotRange request_segment(const Attention& a, int row, int group, int
     const int* list = Sight(a, row, group).list();
     const int listed = static_cast<int>(a.listed);
     const int slot = nth * segment_size + Loader::first_slot();
-    prefetch(list + least<int>(threadIdx.x * ceil_div(most_listed, threads), listed - 1));
+    prefetch_line(list + least<int>(threadIdx.x * ceil_div(most_listed, threads), listed - 1));
     await_inputs();
     const int region = list[least(slot / release_region, listed - 1)];
     request_queries(shared, queries, group_heads);
@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(warp_size)
   const int head = blockIdx.x / head_tiles;
   const Partial* first =
       partials + Index{head / plan.group_heads * a_rows + head % plan.group_heads} * plan.segments;
-  if (gates != nullptr) prefetch(gates + head);
+  if (gates != nullptr) prefetch_line(gates + head);
   begin_kernel();
   merge_head<most_spread_segments, 1>(first, plan.segments, blockIdx.x % head_tiles,
                                       gate_of(gates, head), y + Index{head} * release_head_dim);

@@ -47,10 +47,6 @@ auto choose_kernel(const StripJob& job, WeightFormat format) {
                                                  : kernel_for<nvfp4, a_rows / 2>(job.tokens);
 }
 
-constexpr int round_up(Index value, int unit) {
-  return static_cast<int>(ceil_div(value, unit) * unit);
-}
-
 int count_tiles(std::span<const Projection> projections, int tile_outputs) {
   Index tiles = 0;
   for (const Projection& projection : projections) {
@@ -168,7 +164,7 @@ bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
   const bool shares_x = format == WeightFormat::bf16 && job.tokens >= least_shared_tokens;
   job.sharing_blocks = shares_x ? choose_sharing_blocks(queue, tiles) : 1;
   job.tiles = round_up(tiles, job.sharing_blocks);
-  const int group_blocks =
+  const Index group_blocks =
       round_up(ceil_div(tiles, in_waves ? 2 : ceil_div(tiles, blocks)), job.sharing_blocks);
   job.layout = lay_out_stages(job, format,
                               in_waves   ? wave_ring_bytes
