@@ -2,6 +2,7 @@
 #include "conformance/diff.hpp"
 #include "conformance/replay/checker.hpp"
 #include "fixtures/fixtures.hpp"
+#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "tools/fuzz/target.hpp"
 #include "tools/resume/checking.hpp"
