@@ -43,12 +43,17 @@ std::string mixed_text(std::size_t bytes) {
 }
 
 /// Streams `value` through the parser as an argument, which is held until it ends.
-void parse_as_argument(std::string_view value) {
+text::Reply parse_as_argument(std::string_view value) {
   constexpr std::size_t chunk = 4;  // about a token
   text::ReplyParser parser({});
   parser.feed("</think><tool_call><function=f><parameter=k>");
   for (std::size_t at = 0; at < value.size(); at += chunk) parser.feed(value.substr(at, chunk));
-  parser.feed("</parameter></function></tool_call>");
+  return parser.feed("</parameter></function></tool_call>");
+}
+
+bool parses_whole(const std::string& value) {
+  const text::ToolCall call{"f", text::Value::object().add("k", text::Value::string(value))};
+  return parse_as_argument(value).calls == std::vector{call};
 }
 
 /// The script compares the ids, then times both sides in turn. Empty if `python` lacks the library.
@@ -79,22 +84,30 @@ std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std
   const text::TokenizerFile file = text::open_tokenizer(tokenizer_name);
   const text::Tokenizer tokenizer(file.spec());
   const auto encode = [&](const std::string& input) { tokenizer.encode(input); };
+  const auto decodes_back = [&](const std::string& input) {
+    return tokenizer.decode(tokenizer.encode(input)) == input;
+  };
 
   const std::string mixed = mixed_text(2 * megabyte);
+  if (!decodes_back(mixed)) throw EnvironmentError("encoding the mixed text changed it");
   std::vector results{beside_library(file, mixed, python)
                           .value_or(Measurement{"", one_run, megabytes_per_second(mixed, encode),
                                                 "skipped: --python has no tokenizers", NAN})};
   results[0].work = "encode 2 MB of mixed text";
 
   // Equal rates at both lengths mean linear time.
-  const auto add_run = [&](std::string_view verb, char repeated, const auto& process) {
-    results.push_back({fmt::format("{} 10 MB of '{}'", verb, repeated), one_run,
+  const auto add_run = [&](std::string_view verb, char repeated, const auto& process,
+                           const auto& keeps) {
+    const std::string work = fmt::format("{} 10 MB of '{}'", verb, repeated);
+    const std::string shorter(megabyte, repeated);
+    if (!keeps(shorter)) throw EnvironmentError("{}: the text was changed", work);
+    results.push_back({work, one_run,
                        megabytes_per_second(std::string(10 * megabyte, repeated), process),
-                       "itself on 1 MB",
-                       megabytes_per_second(std::string(megabyte, repeated), process)});
+                       "itself on 1 MB", megabytes_per_second(shorter, process)});
   };
-  for (const char repeated : {'a', ' ', '<'}) add_run("encode", repeated, encode);
-  for (const char repeated : {'a', ' ', '<'}) add_run("parse", repeated, parse_as_argument);
+  for (const char repeated : {'a', ' ', '<'}) add_run("encode", repeated, encode, decodes_back);
+  for (const char repeated : {'a', ' ', '<'})
+    add_run("parse", repeated, parse_as_argument, parses_whole);
   return results;
 }
 
