@@ -91,6 +91,9 @@ Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
       return !std::includes(first, present.end(), needed.begin(), needed.end());
     });
   }
+  // Rows in the first region have no scores, so alone they would pass with nothing compared.
+  const auto* scores = std::get_if<oracle::Scores>(&recipe.op);
+  if (scores != nullptr && !rows.empty() && rows.back() < scores->indexer.region) return {};
   return rows;
 }
 

@@ -1,5 +1,6 @@
 #include "conformance/replay/rerun.hpp"
 
+#include "conformance/oracle/choice.hpp"
 #include "golden/regions.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/scalar/attention.hpp"
@@ -30,6 +31,14 @@ Positions attended_keys(const SparseAttention& op, const Rows& regions) {
     if (is_attended[key]) keys.push_back(key);
   }
   return keys;
+}
+
+/// Ops index by the ids, and a choice whose scores are not in the trace may never have been judged.
+void require_valid_choices(const Node& node, const Rows& ids) {
+  for (const Index position : ids.positions()) {
+    if (oracle::read_choice(node.recipe, position, ids.at(position))) continue;
+    throw InputError("{} at position {} is no valid choice", node.id.name(), position);
+  }
 }
 
 template <class Gather>
@@ -83,6 +92,7 @@ void rerun(const Evidence& evidence, const Demand& targets,
     if (node == tokens_node) return evidence.tokens_at<float>(wanted);
     const Positions given = shared(wanted, known(node));
     Rows rows = given.empty() ? Rows() : evidence.tap(node)->read(given);
+    if (graph[node].recipe.is_choice()) require_valid_choices(graph[node], rows);
     if (given != wanted) rows.merge(filled.at(node).select(without(wanted, given)));
     return rows;
   };
@@ -119,7 +129,7 @@ NodeId first_inexact(const Evidence& evidence, const Demand& targets, const Eval
     rerun(
         evidence, targets, [](NodeId /*node*/) { return true; }, go_on_if_equal, evaluator);
   } catch (const InputError&) {
-    // A score that is not finite stopped the reference. The oracle will say where it came from.
+    // A score that is not finite, or an invalid choice, stopped the reference. The oracle goes on.
   }
   return next == targets.end() ? evidence.graph().size() : next->first;
 }

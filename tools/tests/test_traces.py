@@ -139,3 +139,17 @@ def test_a_digest_gates_changes_and_takes_a_new_baseline(
     assert "NaN" in step5("diff", save(own_taps), save(own_taps), status=1).stderr
     own_taps["tokens"][0] += 1
     assert "tokens differ" in step5.refusal("diff", baseline, save(own_taps))
+
+
+def test_an_expert_id_that_was_never_judged_is_not_followed(step5, own_taps, save, mini_folder):
+    names = ["tokens", *(f"layers.3.{tap}" for tap in ("ffn_norm", "router_ids", "expert_gate"))]
+    own_taps["layers.3.router_ids"][5, 0] = 100_000
+    trace = save({name: own_taps[name] for name in names})
+    first = step5.check(trace, "--no-gaps", model=mini_folder, status=1)["first"]
+    assert (first["tap"], first["position"]) == ("layers.3.expert_gate", 5)
+
+
+def test_scores_without_summaries_do_not_pass_on_their_empty_rows(step5, own_taps, save):
+    taps = ("index_q", "index_weights", "region_scores")
+    trace = save({name: own_taps[name] for name in ["tokens", *(f"layers.3.{t}" for t in taps)]})
+    assert "nothing to check" in step5.refusal("check", "--model", "synth:mini", trace, "--no-gaps")
