@@ -11,6 +11,9 @@ constexpr Index confirming_rows = 64;
 /// Each costs a replay of the layer for every fault, and the earliest findings matter most.
 constexpr Index max_searches_across_gaps = 8;
 
+/// The keys and values that trying a fault may read: about 1 GB in the oracle.
+constexpr Index affordable_history = Index{1} << 24;
+
 /// Faults whose errors are within this factor of the best cannot be told from it across a gap.
 constexpr double equally_good = 1.25;
 
@@ -25,6 +28,16 @@ bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
   return !across_gap || before.flaw != RowScore::Flaw::none ||
          after.tally.flips < before.tally.flips ||
          2 * after.tally.squared_error < before.tally.squared_error;
+}
+
+/// Some faults make sparse attention read its whole history, so its late rows are left out. Those
+/// up to the first failing one always stay.
+Positions early_enough(const oracle::Recipe& recipe, Positions rows, Index first_failing) {
+  const auto* op = std::get_if<oracle::Attention>(&recipe.op);
+  if (op == nullptr || !op->region) return rows;
+  const Index affordable = affordable_history / (2 * op->heads.groups * op->heads.dim);
+  std::erase_if(rows, [&](Index row) { return row > std::max(affordable, first_failing); });
+  return rows;
 }
 
 Variant together(const std::vector<const Variant*>& variants) {
@@ -54,10 +67,20 @@ void CauseFinder::recall(const Memory& memory) {
   searches_across_gaps_ = memory.searches_across_gaps;
 }
 
+Variant CauseFinder::on_background(const Suspect& suspect, const std::vector<Suspect>& background) {
+  std::vector<const Variant*> variants;
+  if (suspect.variant != nullptr) variants.push_back(suspect.variant);
+  for (const Suspect& other : background) {
+    if (other.fault != suspect.fault) variants.push_back(other.variant);
+  }
+  return together(variants);
+}
+
 CauseFinder::Witnesses CauseFinder::witnesses_among(NodeId node, const Positions& failing) const {
   const Evidence& evidence = replay_.evidence();
   const Positions direct = evidence.rows_with_inputs(node, failing);
-  if (!direct.empty()) return {direct, false};
+  if (!direct.empty())
+    return {early_enough(evidence.graph()[node].recipe, direct, direct.front()), false};
 
   // A row that has come unobserved through closed layers would carry the fault from there too.
   Positions rows = failing;
@@ -78,7 +101,10 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
   const bool across_gap = witnesses.across_gap;
   const Positions few = sample(witnesses.rows, screening_rows);
   const Positions failing = united(few, sample(witnesses.rows, confirming_rows));
-  const Positions others = across_gap ? evidence.checkable(node) : evidence.rows_with_inputs(node);
+  const Positions others = across_gap
+                               ? evidence.checkable(node)
+                               : early_enough(evidence.graph()[node].recipe,
+                                              evidence.rows_with_inputs(node), failing.front());
   const Positions rows = united(failing, sample(others, confirming_rows / 2));
   const Demand gaps = evidence.gaps_before(node, failing);
 
@@ -91,28 +117,20 @@ std::vector<CauseFinder::Suspect> CauseFinder::confirm(const std::vector<Suspect
     return times * after.total(among).squared_error <= failure.total(among).squared_error;
   };
 
-  const auto with_background = [&](const Suspect& suspect) {
-    std::vector<const Variant*> variants;
-    if (suspect.variant != nullptr) variants.push_back(suspect.variant);
-    for (const Suspect& other : background) {
-      if (other.fault != suspect.fault) variants.push_back(other.variant);
-    }
-    return together(variants);
-  };
   // On top of other faults, a new one must account for most of what they leave.
   std::optional<double> background_error;
   const auto adds_to_background = [&](const Suspect& suspect, const Judgement& after) {
     if (background.empty() || std::ranges::count(background, suspect.fault, &Suspect::fault) > 0)
       return true;
     if (!background_error) {
-      const Variant alone = with_background({});
+      const Variant alone = on_background({}, background);
       background_error = judge(replay_, node, failing, {&alone}).total().squared_error;
     }
     return 2 * after.total(failing).squared_error < *background_error;
   };
 
   const auto fits = [&](Suspect& suspect) {
-    const Variant supposed = with_background(suspect);
+    const Variant supposed = on_background(suspect, background);
     const Scenario scenario{&supposed, tolerance};
     const bool is_strict = tolerance == oracle::Tolerance::conformant;
     const Judgement screened = compare(replay_, node, few, scenario);
@@ -167,7 +185,7 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
     std::erase_if(suspects, [&](const Suspect& each) {
       return !is_strict && each.fault->verdict != Verdict::wrong;
     });
-    Explanation found{rank(confirm(suspects, node, failure, witnesses, tolerance))};
+    Explanation found = rank(confirm(suspects, node, failure, witnesses, tolerance));
     if (!found.causes.empty() || background.empty()) return found;
 
     // An op can have several faults at once. Those already seen elsewhere are taken as given.
@@ -177,7 +195,7 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
       return std::ranges::count(background, each.fault, &Suspect::fault) == 0;
     };
     if (!std::ranges::all_of(confirmed, is_new)) std::erase_if(confirmed, is_new);
-    found.causes = rank(confirmed);
+    found = rank(confirmed, background);
     if (found.causes.empty()) return {};
     if (!is_new(confirmed.front())) found.causes.resize(1);
     for (const Suspect& other : background) {
@@ -202,7 +220,8 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
   return search(everyone);
 }
 
-std::vector<const Fault*> CauseFinder::rank(std::vector<Suspect> confirmed) {
+CauseFinder::Explanation CauseFinder::rank(std::vector<Suspect> confirmed,
+                                           const std::vector<Suspect>& background) {
   if (confirmed.empty()) return {};
   const Suspect best = std::ranges::min(confirmed, {}, [](const Suspect& suspect) {
     return std::pair(suspect.rows_left, suspect.error);
@@ -227,7 +246,7 @@ std::vector<const Fault*> CauseFinder::rank(std::vector<Suspect> confirmed) {
       named_before_.push_back(suspect);
     }
   }
-  return faults;
+  return {.causes = faults, .supposed = on_background(confirmed.front(), background)};
 }
 
 }  // namespace step5

@@ -12,10 +12,11 @@ class CauseFinder {
   struct Explanation {
     std::vector<const Fault*> causes;     ///< any one of them will do; best first
     std::vector<const Fault*> on_top_of;  ///< milder or equal faults that are needed as well
+    Variant supposed;                     ///< the best cause and those, in the forms that fitted
   };
 
-  /// The faults under which the failing rows pass. With `approximate` tolerance this finds a wrong
-  /// function in a port that also rounds differently.
+  /// The faults under which a sample of the failing rows passes. With `approximate` tolerance this
+  /// finds a wrong function in a port that also rounds differently.
   Explanation explain(NodeId node, const Judgement& failure, oracle::Tolerance tolerance);
 
   /// What earlier taps have shown, which steers the search at later ones.
@@ -45,13 +46,15 @@ class CauseFinder {
     bool across_gap;
   };
 
+  static Variant on_background(const Suspect& suspect, const std::vector<Suspect>& background);
+
   Witnesses witnesses_among(NodeId node, const Positions& failing) const;
   std::vector<Suspect> confirm(const std::vector<Suspect>& suspects, NodeId node,
                                const Judgement& failure, const Witnesses& witnesses,
                                oracle::Tolerance tolerance,
                                const std::vector<Suspect>& background = {});
   std::vector<Suspect> established_at(NodeId node, const Witnesses& witnesses) const;
-  std::vector<const Fault*> rank(std::vector<Suspect> confirmed);
+  Explanation rank(std::vector<Suspect> confirmed, const std::vector<Suspect>& background = {});
 
   Replay& replay_;
   std::vector<Suspect> named_before_;

@@ -112,6 +112,24 @@ bool Checker::is_imprecision(NodeId node, const Judgement& failure, bool across_
   return compare(replay_, node, failure.failing, loose).failing.empty();
 }
 
+/// Keeps the failing rows that a mild cause cannot account for. Across a gap, that is certain only
+/// of those with a gross flaw.
+Judgement Checker::left_by(const Variant& cause, NodeId node, Judgement failure) {
+  Judgement after;
+  try {
+    after = compare(replay_, node, evidence_.rows_with_inputs(node, failure.failing), {&cause});
+  } catch (const MissingWeight&) {
+    // The cause cannot be tried on more rows, which then count as across a gap.
+  }
+  std::erase_if(failure.failing, [&](Index position) {
+    const Flaw flaw = failure.rows.at(position).flaw;
+    if (flaw == Flaw::not_finite || flaw == Flaw::invalid_choice || flaw == Flaw::too_far)
+      return false;
+    return !after.rows.contains(position) || !after.rows.at(position).fails();
+  });
+  return failure;
+}
+
 Finding Checker::diagnose(NodeId node, const Judgement& failure) {
   const bool across_gap = evidence_.rows_with_inputs(node, failure.failing) != failure.failing;
   Finding finding = describe(replay_, node, failure);
@@ -128,6 +146,16 @@ Finding Checker::diagnose(NodeId node, const Judgement& failure) {
     finding.verdict = Verdict::approximate;
   } else {
     found = causes_.explain(node, failure, Tolerance::approximate);
+  }
+  // A cause is confirmed on a sample of the rows, and a mild one must not excuse the others.
+  if (finding.verdict == Verdict::approximate && !found.causes.empty()) {
+    const Judgement left = left_by(found.supposed, node, failure);
+    if (!left.failing.empty() && left.failing != failure.failing) {
+      Finding graver = diagnose(node, left);
+      graver.pattern.push_back(
+          fmt::format("other rows fail too, and {} gives their values", found.causes.front()->id));
+      if (graver.verdict == Verdict::wrong) return graver;
+    }
   }
   finding.causes = found.causes;
   finding.on_top_of = found.on_top_of;

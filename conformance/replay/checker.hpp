@@ -39,6 +39,7 @@ class Checker {
   bool try_leeway(NodeId node, const Positions& rows, Judgement& judgement);
   bool drop_inherited_non_finite(Judgement& judgement);
   bool is_imprecision(NodeId node, const Judgement& failure, bool across_gap);
+  Judgement left_by(const Variant& cause, NodeId node, Judgement failure);
   Finding diagnose(NodeId node, const Judgement& failure);
 
   const Evidence& evidence_;

@@ -92,6 +92,28 @@ TEST_CASE("two faults in one op are both named") {
   CHECK(report.first()->on_top_of == std::vector{&earlier});
 }
 
+TEST_CASE("a mild cause does not excuse a wrong row that its sample left out") {
+  const Model model = small_model(9);
+  const Trial trial(model, 128, port::random_style(9), 9);
+  const port::Run rounded = trial.run({&fault_named("residual-bf16").variants.front()});
+  const TapId id{0, Tap::attn_residual};
+  const auto check_with = [&](float value, const port::TapFilter& keeps) {
+    port::Run values = rounded;
+    values[trial.graph().find(id)][1][3] = value;
+    return trial.check(values, keeps);
+  };
+  const auto with_inputs = [&](TapId each) { return each <= id; };
+  const auto alone = [&](TapId each) { return each == id; };
+  REQUIRE(trial.check(rounded, with_inputs).verdict == Verdict::approximate);
+
+  for (const Report& report : {check_with(64, with_inputs), check_with(NAN, with_inputs),
+                               check_with(64, alone), check_with(NAN, alone)}) {
+    REQUIRE(report.verdict == Verdict::wrong);
+    CHECK(report.first()->id == id);
+    CHECK(report.first()->positions == Positions{1});
+  }
+}
+
 TEST_CASE("correct ports raise no alarm, though their choices flip") {
   Index expert_flips = 0;
   Index region_flips = 0;

@@ -76,7 +76,7 @@ TEST_CASE("sampled rows of a long context are judged from their histories") {
   config.erase("quantization_config");
   const Model model = synthetic_model("one layer", config.dump(), 1);
   const Index tokens = 120'000;  // more history than coverage may read
-  const Positions rows{118'000, tokens - 1};
+  Positions rows{118'000, tokens - 1};
   const ScratchFolder folder;
   const auto check_run = [&](const Evaluator& evaluate) {
     testing::record_sampled(model, tokens, rows, evaluate, folder.path() / "trace");
@@ -102,6 +102,17 @@ TEST_CASE("sampled rows of a long context are judged from their histories") {
   REQUIRE(faulty.findings.size() == 1);
   CHECK(faulty.findings.front().id == TapId{0, Tap::attn_heads});
   CHECK(faulty.findings.front().positions == Positions{tokens - 1});
+
+  // Only the early row is dense, so trying the fault on the whole history would leave it unnamed.
+  rows = {300, tokens - 1};
+  const Report dense = check_run([&](const Op& op, const Inputs& inputs) {
+    const auto* sparse = std::get_if<SparseAttention>(&op);
+    if (sparse == nullptr) return cpu(op, inputs);
+    return cpu(SlidingAttention{sparse->heads, 301}, {inputs[0], inputs[1], inputs[2]});
+  });
+  REQUIRE(dense.findings.size() == 1);
+  CHECK(dense.findings.front().positions == rows);
+  CHECK(dense.findings.front().causes == std::vector{&fault_named("dense-past-topk")});
 }
 
 }  // namespace step5
