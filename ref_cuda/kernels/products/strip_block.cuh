@@ -27,7 +27,7 @@ class StripBlock {
   __device__ void run() {
     const int warp = __shfl_sync(all_lanes, warp_id(), 0);  // the compiler then sees it is uniform
     if (__builtin_expect(warp == job_.strips, true)) {
-      // Memory idles until the first copy starts, so this warp comes first and waits for no other.
+      // Memory idles until the first copy starts, so this warp comes first.
       if (lane_id() == 0) {
         prefetch_map(job_.values[0]);
 #pragma unroll  // with a lane for each, they would come one by one, each behind a fence
@@ -40,17 +40,17 @@ class StripBlock {
       __syncwarp();
       if (shares_x()) {
         arrive_at_cluster();
+        await_cluster();  // not later: racecheck would hold back the other blocks' arrivals
       } else {
         asm volatile("bar.arrive 0, %0;" ::"r"(blockDim.x) : "memory");
       }
       if (lane_id() == 0) copy_weights();
-      if (shares_x()) await_cluster();
       return;
     }
+    if (shares_x()) arrive_at_cluster();
     if (is_bf16 && warp < warpgroup_warps && job_.uses.ids == nullptr) prefetch();
     if (!is_fp8 && warp > job_.strips && lane_id() == 0) prefetch_map(job_.x);
     if (shares_x()) {
-      arrive_at_cluster();
       await_cluster();
     } else {
       asm volatile("bar.sync 0, %0;" ::"r"(blockDim.x) : "memory");
