@@ -11,8 +11,14 @@ namespace {
 constexpr int ring_bytes = 160 << 10;
 /// Blocks that come in waves do share one, to hide each other's start.
 constexpr int wave_ring_bytes = 100 << 10;
-/// The blocks of a cluster wait for each other, and need more slack.
-constexpr int cluster_ring_bytes = 216 << 10;
+/// The blocks of a cluster wait for each other. With the narrowest tiles they need slack for that,
+/// and with wider ones a deep ring only lets some clusters fall behind.
+constexpr int narrow_cluster_ring_bytes = 216 << 10;
+constexpr int wide_cluster_ring_bytes = 136 << 10;
+
+constexpr int narrowest_tile = warpgroup_rows / 2;
+/// In a cluster, several such tiles in turn end sooner than one that is wider.
+constexpr int widest_cluster_tile = warpgroup_rows + b_rows;
 
 /// Every tile reads all of x again. From this many tokens on that crowds the paths from the L2
 /// cache, so the blocks of a cluster share it.
@@ -56,17 +62,20 @@ int count_tiles(std::span<const Projection> projections, int tile_outputs) {
 }
 
 /// The tile that leaves the busiest of `blocks` the least to do.
-int choose_tile_outputs(std::span<const Projection> projections, Index inputs, Index blocks) {
+int choose_tile_outputs(std::span<const Projection> projections, Index inputs, Index blocks,
+                        bool shares_x) {
   const WeightFormat format = projections.front().weights.format;
   const bool is_bf16 = format == WeightFormat::bf16;
   const bool is_nvfp4 = format == WeightFormat::nvfp4;
   const int unit = is_bf16 ? b_rows : is_nvfp4 ? warpgroup_rows : a_rows;
-  const int most = is_bf16 ? 2 * warpgroup_rows : most_strips * a_rows;
+  const int most = shares_x  ? widest_cluster_tile
+                   : is_bf16 ? 2 * warpgroup_rows
+                             : most_strips * a_rows;
   const int tile_overhead = is_nvfp4 ? 28 : 4;  // in outputs, as measured
   const auto cost = [&](int outputs) {
     return ceil_div(count_tiles(projections, outputs), blocks) * (outputs + tile_overhead);
   };
-  int best = is_bf16 && inputs <= short_row_inputs ? warpgroup_rows : warpgroup_rows / 2;
+  int best = is_bf16 && inputs <= short_row_inputs ? warpgroup_rows : narrowest_tile;
   for (int outputs = round_up(best + 1, unit); outputs <= most; outputs += unit) {
     if (cost(outputs) < cost(best)) best = outputs;
   }
@@ -76,6 +85,11 @@ int choose_tile_outputs(std::span<const Projection> projections, Index inputs, I
 /// Clusters of four leave some multiprocessors out, so they serve only where those would be idle.
 int choose_sharing_blocks(const Queue& queue, int tiles) {
   return 4 * tiles <= 3 * queue.multiprocessors ? 4 : 2;
+}
+
+int choose_ring_bytes(const StripJob& job) {
+  if (job.sharing_blocks == 1) return ring_bytes;
+  return job.tile_outputs == narrowest_tile ? narrow_cluster_ring_bytes : wide_cluster_ring_bytes;
 }
 
 int count_strips(WeightFormat format, int tile_outputs) {
@@ -157,19 +171,16 @@ bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
   // Many groups cannot share the multiprocessors evenly, so they come in waves of short blocks.
   const bool in_waves = groups > few_rows;
   const Index blocks = std::max<Index>(queue.multiprocessors / groups, 1);
+  const bool shares_x = format == WeightFormat::bf16 && job.tokens >= least_shared_tokens;
   job.tile_outputs =
-      in_waves ? warpgroup_rows : choose_tile_outputs(projections, input.width, blocks);
+      in_waves ? warpgroup_rows : choose_tile_outputs(projections, input.width, blocks, shares_x);
   job.strips = count_strips(format, job.tile_outputs);
   const int tiles = count_tiles(projections, job.tile_outputs);
-  const bool shares_x = format == WeightFormat::bf16 && job.tokens >= least_shared_tokens;
   job.sharing_blocks = shares_x ? choose_sharing_blocks(queue, tiles) : 1;
   job.tiles = round_up(tiles, job.sharing_blocks);
   const Index group_blocks =
       round_up(ceil_div(tiles, in_waves ? 2 : ceil_div(tiles, blocks)), job.sharing_blocks);
-  job.layout = lay_out_stages(job, format,
-                              in_waves   ? wave_ring_bytes
-                              : shares_x ? cluster_ring_bytes
-                                         : ring_bytes);
+  job.layout = lay_out_stages(job, format, in_waves ? wave_ring_bytes : choose_ring_bytes(job));
   describe_operands(job, input, projections);
   launch(queue,
          {group_blocks, (job.strips + copying_warps) * warp_size, shared_bytes(job, format),
