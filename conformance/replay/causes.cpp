@@ -11,8 +11,10 @@ constexpr Index confirming_rows = 64;
 /// Each costs a replay of the layer for every fault, and the earliest findings matter most.
 constexpr Index max_searches_across_gaps = 8;
 
-/// The keys and values that trying a fault may read: about 1 GB in the oracle.
+// The keys and values that trying a fault may read, which take about 60 bytes each in the oracle.
 constexpr Index affordable_history = Index{1} << 24;
+/// For the first failing row, without which nothing can be tried.
+constexpr Index longest_history = 4 * affordable_history;
 
 /// Faults whose errors are within this factor of the best cannot be told from it across a gap.
 constexpr double equally_good = 1.25;
@@ -30,14 +32,24 @@ bool mends(const RowScore& before, const RowScore& after, bool across_gap) {
          2 * after.tally.squared_error < before.tally.squared_error;
 }
 
+Index values_per_token(const oracle::Attention& op) { return 2 * op.heads.groups * op.heads.dim; }
+
 /// Some faults make sparse attention read its whole history, so its late rows are left out. Those
 /// up to the first failing one always stay.
 Positions early_enough(const oracle::Recipe& recipe, Positions rows, Index first_failing) {
   const auto* op = std::get_if<oracle::Attention>(&recipe.op);
   if (op == nullptr || !op->region) return rows;
-  const Index affordable = affordable_history / (2 * op->heads.groups * op->heads.dim);
+  const Index affordable = affordable_history / values_per_token(*op);
   std::erase_if(rows, [&](Index row) { return row > std::max(affordable, first_failing); });
   return rows;
+}
+
+bool reads_too_much(const Graph& graph, NodeId node, const Variant& fault, Index row) {
+  if (!std::holds_alternative<oracle::Attention>(graph[node].recipe.op)) return false;
+  const std::optional<oracle::Recipe> edited = fault.recipe_for(graph, node);
+  const auto* op = edited ? std::get_if<oracle::Attention>(&edited->op) : nullptr;
+  return op != nullptr && !op->region && !op->window &&
+         row * values_per_token(*op) > longest_history;
 }
 
 Variant together(const std::vector<const Variant*>& variants) {
@@ -178,10 +190,15 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
   const Witnesses witnesses = witnesses_among(node, failure.failing);
   if (witnesses.rows.empty()) return {};
   const bool is_strict = tolerance == oracle::Tolerance::conformant;
-  const std::vector<Suspect> background =
-      is_strict ? established_at(node, witnesses) : std::vector<Suspect>();
+  const auto is_too_costly = [&](const Suspect& each) {
+    return reads_too_much(replay_.evidence().graph(), node, *each.variant, witnesses.rows.front());
+  };
+  std::vector<Suspect> background;
+  if (is_strict) background = established_at(node, witnesses);
+  std::erase_if(background, is_too_costly);
 
   const auto search = [&](std::vector<Suspect> suspects) -> Explanation {
+    std::erase_if(suspects, is_too_costly);
     std::erase_if(suspects, [&](const Suspect& each) {
       return !is_strict && each.fault->verdict != Verdict::wrong;
     });
@@ -217,7 +234,11 @@ CauseFinder::Explanation CauseFinder::explain(NodeId node, const Judgement& fail
   for (const Fault& fault : catalogue()) {
     for (const Variant& variant : fault.variants) everyone.push_back({&fault, &variant});
   }
-  return search(everyone);
+  found = search(everyone);
+  for (const Suspect& each : everyone) {
+    if (found.causes.empty() && is_too_costly(each)) found.untried.push_back(each.fault);
+  }
+  return found;
 }
 
 CauseFinder::Explanation CauseFinder::rank(std::vector<Suspect> confirmed,

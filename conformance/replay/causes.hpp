@@ -13,6 +13,8 @@ class CauseFinder {
     std::vector<const Fault*> causes;     ///< any one of them will do; best first
     std::vector<const Fault*> on_top_of;  ///< milder or equal faults that are needed as well
     Variant supposed;                     ///< the best cause and those, in the forms that fitted
+    std::vector<const Fault*>
+        untried;  ///< without a cause: those that would read too long a history
   };
 
   /// The faults under which a sample of the failing rows passes. With `approximate` tolerance this

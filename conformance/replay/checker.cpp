@@ -157,6 +157,10 @@ Finding Checker::diagnose(NodeId node, const Judgement& failure) {
       if (graver.verdict == Verdict::wrong) return graver;
     }
   }
+  for (const Fault* fault : found.untried) {
+    finding.pattern.push_back(fmt::format(
+        "{} was not tried in rows with so long a history; add an earlier row", fault->id));
+  }
   finding.causes = found.causes;
   finding.on_top_of = found.on_top_of;
   finding.possible = {finding.verdict};

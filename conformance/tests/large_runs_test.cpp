@@ -74,7 +74,7 @@ TEST_CASE("sampled rows of a long context are judged from their histories") {
   Json config = Json::parse(testing::odd_config());
   config["text_config"].merge_patch(patch);
   config.erase("quantization_config");
-  const Model model = synthetic_model("one layer", config.dump(), 1);
+  Model model = synthetic_model("one layer", config.dump(), 1);
   const Index tokens = 120'000;  // more history than coverage may read
   Positions rows{118'000, tokens - 1};
   const ScratchFolder folder;
@@ -94,15 +94,6 @@ TEST_CASE("sampled rows of a long context are judged from their histories") {
     return spot.reason.find("so long a history") != std::string::npos;
   }));
 
-  const Report faulty = check_run([&](const Op& op, const Inputs& inputs) {
-    Rows result = cpu(op, inputs);
-    if (std::holds_alternative<SparseAttention>(op)) result.at(tokens - 1)[7] = 4;
-    return result;
-  });
-  REQUIRE(faulty.findings.size() == 1);
-  CHECK(faulty.findings.front().id == TapId{0, Tap::attn_heads});
-  CHECK(faulty.findings.front().positions == Positions{tokens - 1});
-
   // Only the early row is dense, so trying the fault on the whole history would leave it unnamed.
   rows = {300, tokens - 1};
   const Report dense = check_run([&](const Op& op, const Inputs& inputs) {
@@ -113,6 +104,21 @@ TEST_CASE("sampled rows of a long context are judged from their histories") {
   REQUIRE(dense.findings.size() == 1);
   CHECK(dense.findings.front().positions == rows);
   CHECK(dense.findings.front().causes == std::vector{&fault_named("dense-past-topk")});
+
+  // With wider heads, the history of a late row is too long to try that fault at all.
+  config["text_config"]["head_dim"] = 144;
+  model = synthetic_model("wider heads", config.dump(), 1);
+  rows = {118'000, tokens - 1};
+  const Report faulty = check_run([&](const Op& op, const Inputs& inputs) {
+    Rows result = cpu(op, inputs);
+    if (std::holds_alternative<SparseAttention>(op)) result.at(tokens - 1)[7] = 4;
+    return result;
+  });
+  REQUIRE(faulty.findings.size() == 1);
+  CHECK(faulty.findings.front().id == TapId{0, Tap::attn_heads});
+  CHECK(faulty.findings.front().positions == Positions{tokens - 1});
+  CHECK_THAT(faulty.findings.front().pattern.back(),
+             Catch::StartsWith("dense-past-topk was not tried"));
 }
 
 }  // namespace step5

@@ -22,7 +22,7 @@ Step pack_step(std::span<const float> values, ExponentRange& range) {
   }
   std::int16_t least = 127;
   std::int16_t most = -127;
-#pragma omp simd reduction(min : least) reduction(max : most)
+#pragma GCC unroll 1  // left as a loop, it is vectorised
   for (int k = 0; k < dot16_width; ++k) {
     const bool is_zero = step.values[k] == 0;
     const auto exponent = static_cast<std::int16_t>((bits_of(step.values[k]) >> 23 & 0xFF) - 127);
