@@ -93,11 +93,23 @@ TEST_CASE("RoPE tables agree with the C library's FP64") {
   }
 }
 
+TEST_CASE("every vector kernel notices when the accumulator takes a sum past 32 bits") {
+  // Sixteen of the largest products make 63.501, and 64 is 2^31 units.
+  const float largest = decode_bf16(0x3FFF);
+  const float sign = GENERATE(1.0F, -1.0F);
+  const float acc = sign * GENERATE(0.25F, 0.4990234375F, 0.5F, 1.9999999F);
+  const std::vector a(dot16_width, sign * largest);
+  const std::vector b(dot16_width, largest);
+  for (const cpu::PanelKernel* kernel : cpu::available_kernels()) {
+    CHECK(cpu::dot16_on(*kernel, acc, a, b) == dot16(acc, a.data(), b.data()));
+  }
+}
+
 TEST_CASE("every vector kernel gives dot16's bits for any operands") {
   std::mt19937 random(1);
   const auto below = [&](Index count) { return static_cast<Index>(random() % count); };
   for (int trial = 0; trial < 120; ++trial) {
-    // Ordinary values, sums that pass 32 bits, any finite value, and any bits at all.
+    // Ordinary values, sums near 32 bits, any finite value, and any bits at all.
     const auto draw = [&](Index count) {
       std::vector<float> values(count);
       for (float& value : values) {
