@@ -21,6 +21,9 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES "90a-real;80-virtual" CACHE STRING "CUDA architectures")
 endif()
 enable_language(CUDA)
+# For a project that asks for 3.25, Debian 12's CMake marks nvToolsExt as deprecated, and fails
+# because CUDA 13 lacks it.
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit 12 REQUIRED)
 if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's CMake does not know nvcc's flag for C++20
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
