@@ -4,6 +4,7 @@ project(step5 VERSION 0.1.0 LANGUAGES CXX
 
 option(STEP5_CUDA "Build the CUDA engine when nvcc is found" ON)
 option(STEP5_TESTS "Build the tests" ON)
+option(CMAKE_UNITY_BUILD "Compile each target as one unit, which saves many minutes" ON)
 option(STEP5_WERROR "Treat warnings as errors" OFF)
 option(STEP5_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(STEP5_FUZZ "The same, and drive the fuzz targets with libFuzzer; needs clang" OFF)
@@ -14,7 +15,7 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)  # where a unity build is asked for, one unit for each target
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${STEP5_WERROR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

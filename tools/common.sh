@@ -49,9 +49,8 @@ install_python_tools() {
 configure() {
   install_packages
   [[ -f $build/build.ninja || -f $build/Makefile ]] && return
-  # A unity build reads the heavy headers once for many files, which saves minutes.
-  cmake -S "$root" -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DSTEP5_WERROR="${CI:-OFF}" \
-    --log-level=NOTICE "$@" >&2 || fail "CMake could not configure the build"
+  cmake -S "$root" -B "$build" -G Ninja -DSTEP5_WERROR="${CI:-OFF}" --log-level=NOTICE "$@" >&2 ||
+    fail "CMake could not configure the build"
 }
 
 # Moves on to the build folder $1, for clang's sanitizers. The other arguments go to CMake.

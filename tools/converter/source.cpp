@@ -1,5 +1,7 @@
 #include "tools/converter/source.hpp"
 
+#include <fmt/format.h>
+
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/json_size.hpp"
