@@ -105,8 +105,12 @@ AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   if (!is_stream_ && error) fail(path_, "write", error.value());
   scratch_ = fmt::format("{}.{}.partial", destination_.string(), ::getpid());
 
-  // A nameless file leaves nothing behind even after SIGKILL, but not every file system has them.
-  file_ = Descriptor(::open(scratch_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
+  // A nameless file leaves nothing behind even after SIGKILL, but not every file system has them,
+  // and giving one its name takes /proc.
+  if (fs::exists("/proc/self/fd", error)) {
+    file_ =
+        Descriptor(::open(scratch_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
+  }
   if (file_.valid()) return;
   create_temporary([&] {
     file_ = Descriptor(::open(scratch_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666));
