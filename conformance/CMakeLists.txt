@@ -4,11 +4,18 @@ list(FILTER numeric EXCLUDE REGEX gemm.cpp)
 add_library(step5_numeric OBJECT ${numeric})
 target_link_libraries(step5_numeric PRIVATE step5_golden step5_fixtures)
 
+# The judge for gaps. Its arithmetic is in ref_cpu/fp32.
+file(GLOB noise CONFIGURE_DEPENDS noise/*.cpp)
+add_library(step5_noise OBJECT ${noise})
+target_link_libraries(step5_noise PRIVATE step5_golden step5_fixtures)
+target_compile_options(step5_noise PRIVATE -O2)
+
 # The rest builds twice as fast with little optimisation, and runs no slower.
 file(GLOB sources CONFIGURE_DEPENDS
   *.cpp profile/*.cpp replay/*.cpp report/*.cpp shards/*.cpp suites/*.cpp text/*.cpp weights/*.cpp)
 list(REMOVE_ITEM sources ${numeric})
-add_library(step5_conformance ${sources} $<TARGET_OBJECTS:step5_numeric>)
+add_library(step5_conformance ${sources} $<TARGET_OBJECTS:step5_numeric>
+  $<TARGET_OBJECTS:step5_noise>)
 target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda)
 target_compile_options(step5_conformance PRIVATE -O1)
 

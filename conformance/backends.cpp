@@ -50,4 +50,10 @@ Evaluator make_evaluator(Backend backend) {
   return backend == Backend::scalar ? scalar::evaluate : cpu::evaluator();
 }
 
+std::shared_ptr<fp32::Machine> make_machine(Backend backend, Index device_bytes) {
+  if (backend < Backend::cuda) return nullptr;
+  require_available(backend);
+  return cuda::fp32_machine(device_bytes);
+}
+
 }  // namespace step5

@@ -23,5 +23,8 @@ void require_available(Backend backend);
 
 std::unique_ptr<Engine> make_engine(Backend backend, const Model& model);
 Evaluator make_evaluator(Backend backend);
+/// For CheckOptions::machine; null on the CPU. `device_bytes` is for it and an evaluator together,
+/// and 0 stands for what is free.
+std::shared_ptr<fp32::Machine> make_machine(Backend backend, Index device_bytes = 0);
 
 }  // namespace step5

@@ -1,5 +1,7 @@
 #include "conformance/check.hpp"
 
+#include "conformance/noise/cost.hpp"
+#include "conformance/noise/sampling.hpp"
 #include "conformance/profile/draft.hpp"
 #include "conformance/replay/checker.hpp"
 #include "conformance/replay/drift.hpp"
@@ -19,6 +21,7 @@ Demand all_targets(const Evidence& evidence, const CheckOptions& options) {
     Positions rows = options.fills_gaps ? evidence.known(node) : evidence.rows_with_inputs(node);
     if (!rows.empty()) targets[node] = std::move(rows);
   }
+  if (options.sample) targets = noise::sampled(evidence, targets, *options.sample);
   if (!targets.empty()) return targets;
   throw InputError("{}: has nothing to check{}, expected at least one tap{}",
                    evidence.trace().path().string(),
@@ -45,7 +48,8 @@ Report blank_report(const Evidence& evidence, const CheckOptions& options) {
                 .model_layers = std::ssize(model.layers),
                 .warnings = evidence.trace().warnings(),
                 .profile = options.profile.name,
-                .declared = declarations(options.profile)};
+                .declared = declarations(options.profile),
+                .sample = options.sample};
   for (const auto& [fault, form] : options.profile.accepted) {
     if (fault->verdict != Verdict::wrong) continue;
     report.warnings.push_back(fmt::format(
@@ -63,7 +67,8 @@ Report blank_report(const Evidence& evidence, const CheckOptions& options) {
 /// Returns the coverage's trials, if it was asked for.
 std::vector<FaultTrial> judge_all(const Evidence& evidence, const Demand& targets,
                                   const CheckOptions& options, Report& report) {
-  Checker checker(evidence, {}, options.profile, report);
+  Checker checker(evidence, {}, options.profile, report, options.machine);
+  if (options.layers) checker.set_layers(*options.layers);
   if (options.resumes != nullptr) checker.resume(*options.resumes);
   const auto first = targets.lower_bound(options.resumes != nullptr ? options.resumes->next : 0);
   Index done = std::distance(targets.begin(), first);
@@ -126,6 +131,16 @@ Report check(const Model& model, const Trace& trace, const CheckOptions& options
     conclude(report, trials);
   }
   return report;
+}
+
+double estimated_seconds(const Model& model, const Trace& trace, const CheckOptions& options) {
+  const Graph graph = options.profile.graph(model, std::ssize(trace.tokens()));
+  const Evidence evidence(graph, trace);
+  Demand targets = targets_of(evidence, options);
+  if (options.resumes != nullptr) {
+    targets.erase(targets.begin(), targets.lower_bound(options.resumes->next));
+  }
+  return noise::seconds_for(evidence, targets, options.machine);
 }
 
 std::vector<NeededWeight> weights_needed(const Model& model, const Trace& trace,

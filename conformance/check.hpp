@@ -7,6 +7,10 @@
 #include "golden/trace.hpp"
 #include "ref_cpu/model/host_engine.hpp"
 
+namespace step5::fp32 {
+class Machine;
+}
+
 namespace step5 {
 
 struct CheckProgress;  // conformance/replay/checker.hpp
@@ -34,10 +38,18 @@ struct CheckOptions {
   std::function<void(const CheckProgress&)> on_progress;
   /// Goes on from what on_progress was given by the same check.
   const CheckProgress* resumes = nullptr;
+  /// Reruns the gaps. Null for the CPU, or cuda::fp32_machine(); both give the same report.
+  std::shared_ptr<fp32::Machine> machine;
+  /// Judge only this many rows of each layer.
+  std::optional<Index> sample;
 };
 
 /// For a port's own weights, pass a model from ref_cpu/checkpoint/overlay.hpp.
 Report check(const Model& model, const Trace& trace, const CheckOptions& options = {});
+
+/// Roughly how long the same check takes if it passes, from a trial of this machine's speed. Zero
+/// for one that is too small to be worth the trial.
+double estimated_seconds(const Model& model, const Trace& trace, const CheckOptions& options = {});
 
 /// The weights that the same check reads.
 std::vector<NeededWeight> weights_needed(const Model& model, const Trace& trace,

@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS
-  base/*.cpp formats/*.cpp checkpoint/*.cpp model/*.cpp scalar/*.cpp vector/*.cpp)
-list(FILTER sources EXCLUDE REGEX "vector/panel\\.cpp$")  # built below, for each instruction set
+  base/*.cpp formats/*.cpp checkpoint/*.cpp model/*.cpp scalar/*.cpp vector/*.cpp fp32/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(panel|strip)\\.cpp$")  # built below, for each instruction set
 add_library(step5_cpu ${sources})
 target_include_directories(step5_cpu PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(step5_cpu
@@ -13,7 +13,7 @@ set(exact_arithmetic -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_compile_options(step5_cpu PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${exact_arithmetic}>")
 
 function(step5_add_panel_kernel name)
-  add_library(step5_${name} OBJECT vector/panel.cpp)
+  add_library(step5_${name} OBJECT vector/panel.cpp fp32/strip.cpp)
   target_include_directories(step5_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(step5_${name} PRIVATE STEP5_KERNEL=${name})
   target_compile_options(step5_${name} PRIVATE ${exact_arithmetic} ${ARGN})

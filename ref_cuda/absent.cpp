@@ -27,6 +27,10 @@ std::optional<MemoryUse> memory_use(const Engine& /*engine*/) { return std::null
 
 Evaluator evaluator(Dot16 /*mode*/) { refuse(); }
 
+std::shared_ptr<fp32::Machine> fp32_machine(Index /*device_bytes*/) { refuse(); }
+
+Index peak_device_bytes(const fp32::Machine& /*machine*/) { return 0; }
+
 std::vector<float> dot16_steps(Dot16 /*mode*/, std::span<const float> /*acc*/,
                                std::span<const float> /*a*/, std::span<const float> /*b*/) {
   refuse();

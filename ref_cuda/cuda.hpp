@@ -4,6 +4,10 @@
 
 #include "ref_cpu/model/host_engine.hpp"
 
+namespace step5::fp32 {
+class Machine;
+}
+
 namespace step5::cuda {
 
 enum class Dot16 {
@@ -69,6 +73,12 @@ std::optional<MemoryUse> memory_use(const Engine& engine);
 
 /// Runs single ops on the device, from and to rows in host memory.
 Evaluator evaluator(Dot16 mode = Dot16::probed);
+
+/// For CheckOptions::machine. It keeps to `device_bytes`, or to what is free if that is 0, and
+/// leaves room in them for an evaluator.
+std::shared_ptr<fp32::Machine> fp32_machine(Index device_bytes = 0);
+/// The most that the driver has set aside for such a machine; 0 for the host's.
+Index peak_device_bytes(const fp32::Machine& machine);
 
 /// dot16 for each acc[i] with 16 values of `a` and of `b`.
 std::vector<float> dot16_steps(Dot16 mode, std::span<const float> acc, std::span<const float> a,

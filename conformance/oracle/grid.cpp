@@ -20,12 +20,24 @@ Grid part_of(const std::vector<std::span<const Uncertain>>& rows, double Uncerta
           [&](Index row, Index column) { return rows[row][column].*member; }};
 }
 
-/// That instruction truncates every term to 13 bits below the largest term or partial sum.
-double fp8_accumulation_variance(Index chain, double sum, double squares) {
-  return square(0x1p-13) * static_cast<double>(chain) / 3 * (square(sum) + squares);
+}  // namespace
+
+Index fp8_chain_of(const Coding& input, Index columns) {
+  if (input.codes != e4m3 && input.codes != e5m2) return 0;
+  return input.block == 0 || input.block == whole_row ? columns : input.block;
 }
 
-}  // namespace
+double Summation::variance(double sum, double squares) const {
+  // The FP8 instruction truncates every term to 13 bits below the largest term or partial sum.
+  const double of_fp8 =
+      square(0x1p-13) * static_cast<double>(fp8_chain) / 3 * (square(sum) + squares);
+  return accumulation_variance(count, sum, squares) + of_fp8 + reduce.variance(sum, squares);
+}
+
+Uncertain Summation::operator()(Uncertain sum, double squares) const {
+  sum = sum.with_noise(variance(sum.value, squares));
+  return {sum.value, sum.variance, sum.limit()};
+}
 
 Grid multiply(const Grid& a, const Grid& b) {
   Grid c(a.rows(), b.rows());
@@ -62,13 +74,8 @@ std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_
     const Grid variances = multiply(x.squares, w.variances);
     for (Index i = 0; i < count; ++i) result[i] = result[i].with_noise(variances[0][i]);
   }
-  for (Index i = 0; i < count; ++i) {
-    result[i] =
-        result[i].with_noise(accumulation_variance(x.values.columns(), sums[0][i], squares[0][i]) +
-                             fp8_accumulation_variance(fp8_chain, sums[0][i], squares[0][i]) +
-                             reduce.variance(sums[0][i], squares[0][i]));
-    result[i].reach = result[i].limit();
-  }
+  const Summation summation{x.values.columns(), fp8_chain, reduce};
+  for (Index i = 0; i < count; ++i) result[i] = summation(result[i], squares[0][i]);
   return result;
 }
 

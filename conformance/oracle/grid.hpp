@@ -64,8 +64,21 @@ struct Factor {
   Grid reaches{0, 0};
 };
 
-/// Every row of x with every row of w, as [x's rows, w's rows]. `fp8_chain` is the length of the
-/// sums that a port may take with Hopper's FP8 instruction, or zero.
+/// The length of the sums that a port may take with Hopper's FP8 instruction, or zero.
+Index fp8_chain_of(const Coding& input, Index columns);
+
+/// How a port may take a sum of `count` products.
+struct Summation {
+  Index count = 0;
+  Index fp8_chain = 0;
+  AllReduce reduce;
+
+  /// What that adds to a sum whose terms' squares add up to `squares`.
+  double variance(double sum, double squares) const;
+  Uncertain operator()(Uncertain sum, double squares) const;
+};
+
+/// Every row of x with every row of w, as [x's rows, w's rows].
 std::vector<Uncertain> dot_products(const Factor& x, const Factor& w, Index fp8_chain = 0,
                                     AllReduce reduce = {});
 

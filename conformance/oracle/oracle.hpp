@@ -15,9 +15,26 @@ enum class Tolerance {
   approximate,  ///< any rounding may be removed or added, and products' inputs may be 8-bit
 };
 
+/// The rows that meet one matrix of a stack, and where each one's results go.
+struct Projection {
+  Index matrix = 0;
+  ScaleGrid scales;
+  std::vector<std::vector<Uncertain>> inputs;
+  std::vector<std::span<Uncertain>> outputs;
+};
+
+struct Summation;  // grid.hpp
+
+/// Takes products in FP32. Its own error has at most 1.3% of the variance that a port's may have,
+/// if the sums have at least this many terms.
+using Projector =
+    std::function<void(const ExpertStack&, std::span<const Projection>, const Summation&)>;
+constexpr Index least_projector_depth = 1024;
+
 struct Arithmetic {
   const Recipe& recipe;
   Tolerance tolerance = Tolerance::conformant;
+  Projector projector;  ///< without one, all products are taken in FP64
 
   /// A rounding that the specification calls for.
   Uncertain round(Uncertain x, Format format) const;

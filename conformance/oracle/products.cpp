@@ -12,20 +12,8 @@ Index stripe_rows(Index input_rows, Index columns) {
   return std::clamp<Index>(std::max(32768 / columns, input_rows), 8, 128);
 }
 
-/// Inputs, and where each one's results go.
-struct Batch {
-  std::vector<std::vector<Uncertain>> inputs;
-  std::vector<std::span<Uncertain>> outputs;
-};
-
-/// The length of the sums that a port may take with Hopper's FP8 instruction.
-Index fp8_chain_of(const Coding& input, Index columns) {
-  if (input.codes != e4m3 && input.codes != e5m2) return 0;
-  return input.block == 0 || input.block == whole_row ? columns : input.block;
-}
-
-void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, const Coding& input,
-             AllReduce reduce) {
+void project_in_fp64(const Projection& batch, const Matrix& w, const Summation& summation) {
+  const ScaleGrid& scale_of = batch.scales;
   const Factor x({batch.inputs.begin(), batch.inputs.end()});
   const Index stripe = stripe_rows(std::ssize(batch.inputs), w.columns);
   parallel_for(ceil_div(w.rows, stripe), [&](Index task) {
@@ -44,10 +32,22 @@ void project(const Batch& batch, const Matrix& w, const ScaleGrid& scale_of, con
       weights = weights.map([&](double v) { return scale_of.scaled.round(v); });
     const Index count = weights.rows();
     const std::vector<Uncertain> sums =
-        dot_products(x, Factor(std::move(weights)), fp8_chain_of(input, w.columns), reduce);
+        dot_products(x, Factor(std::move(weights)), summation.fp8_chain, summation.reduce);
     for (Index row = 0; row < std::ssize(batch.outputs); ++row) {
       std::ranges::copy(part(std::span(sums), row, count), batch.outputs[row].begin() + first);
     }
+  });
+}
+
+/// A lone matrix is a stack of one.
+void project(const Arithmetic& a, const ExpertStack& stack, const std::vector<Projection>& batches,
+             const Coding& input, AllReduce reduce) {
+  const Index depth = stack.values.spec.columns();
+  const Summation summation{depth, fp8_chain_of(input, depth), reduce};
+  if (a.projector && depth >= least_projector_depth) return a.projector(stack, batches, summation);
+  const Index outputs = stack.values.spec.shape.end()[-2];
+  parallel_for(std::ssize(batches), [&](Index i) {
+    project_in_fp64(batches[i], stack.values.read(batches[i].matrix * outputs, outputs), summation);
   });
 }
 
@@ -68,15 +68,18 @@ Estimates apply(const Lookup& op, const Arithmetic& /*a*/, const Estimates& toke
 }
 
 Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
-  const Matrix w = op.weight.read();
-  Estimates y(x.positions(), w.rows);
-  Batch batch;
-  for (Index row = 0; row < x.size(); ++row) {
-    a.encode(op.input, batch.inputs.emplace_back(x[row].begin(), x[row].end()));
-    batch.outputs.push_back(y[row]);
-  }
-  project(batch, w, op.reading.scales_of(op.weight, 0, a.recipe.actual(op.weights)), op.input,
-          op.reduce);
+  Estimates y(x.positions(), op.weight.spec.rows());
+  std::vector<Projection> batches{
+      {0, op.reading.scales_of(op.weight, 0, a.recipe.actual(op.weights))}};
+  Projection& batch = batches.front();
+  batch.inputs.resize(x.size());
+  batch.outputs.resize(x.size());
+  parallel_for(x.size(), [&](Index row) {
+    batch.inputs[row].assign(x[row].begin(), x[row].end());
+    a.encode(op.input, batch.inputs[row]);
+    batch.outputs[row] = y[row];
+  });
+  project(a, {op.weight, {}}, batches, op.input, op.reduce);
   if (op.scale) {
     for (Uncertain& value : y.values()) value = a.round(value, bf16) * *op.scale;
   }
@@ -86,26 +89,26 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
 Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids) {
   const ExpertStack& stack = op.stack;
   const Coding coding = op.input_coding(a.recipe);
-  const std::vector<ExpertBatch> batches = batches_by_expert(ids);
+  const std::vector<ExpertBatch> by_expert = batches_by_expert(ids);
   Estimates y(x.positions(), ids.width() * stack.outputs());
-
-  parallel_for(std::ssize(batches), [&](Index task) {
-    const auto& [expert, uses] = batches[task];
-    Batch batch;
+  std::vector<Projection> batches(by_expert.size());
+  parallel_for(std::ssize(batches), [&](Index i) {
+    const auto& [expert, uses] = by_expert[i];
+    Projection& batch = batches[i] = {expert, op.scales_of(expert)};
     for (const Assignment use : uses) {
       const auto input = input_of(x, use, stack.inputs());
       a.encode(coding, batch.inputs.emplace_back(input.begin(), input.end()));
       batch.outputs.push_back(part(y[use.row], use.slot, stack.outputs()));
     }
-    project(batch, stack.values_of(expert), op.scales_of(expert), coding, op.reduce);
-
-    // Only the last projection carries the doubt, so that it is counted once.
-    if (x.width() == stack.inputs() && ids.width() > 1) return;
-    for (Index i = 0; i < std::ssize(uses); ++i) {
-      const double doubt = ids[uses[i].row][uses[i].slot].variance;
-      if (doubt > 0) add_doubt(doubt, batch.outputs[i]);
-    }
   });
+  project(a, stack, batches, coding, op.reduce);
+
+  // Only the last projection carries the doubt, so that it is counted once.
+  if (x.width() == stack.inputs() && ids.width() > 1) return y;
+  for (Index i = 0; i < std::ssize(ids.values()); ++i) {
+    const double doubt = ids.values()[i].variance;
+    if (doubt > 0) add_doubt(doubt, part(y.values(), i, stack.outputs()));
+  }
   return y;
 }
 

@@ -5,6 +5,14 @@
 #include "conformance/replay/causes.hpp"
 #include "conformance/replay/coverage.hpp"
 
+namespace step5::fp32 {
+class Machine;
+}
+namespace step5::noise {
+class GapJudge;
+class Workbench;
+}  // namespace step5::noise
+
 namespace step5 {
 
 /// All that a check knows between two layers.
@@ -19,11 +27,16 @@ struct CheckProgress {
 /// Taps must be given in the model's order.
 class Checker {
  public:
-  /// `targets` are those that will be judged, and not accepted as exact.
-  Checker(const Evidence& evidence, const Demand& targets, const Profile& profile, Report& report);
+  /// `targets` are those that will be judged, and not accepted as exact. Gaps are rerun, and
+  /// long products taken, on `machine`, or on the CPU if it is null.
+  Checker(const Evidence& evidence, const Demand& targets, const Profile& profile, Report& report,
+          std::shared_ptr<fp32::Machine> machine = nullptr);
+  ~Checker();
 
   /// Adds such targets, in later layers.
-  void expect(const Demand& targets) { replay_.expect(targets); }
+  void expect(const Demand& targets);
+  /// The layers of the whole check, of which this may be a shard. The default is all.
+  void set_layers(Positions layers) { layers_ = std::move(layers); }
 
   void accept_exact(NodeId node, const Positions& rows, bool with_coverage);
   void judge_tap(NodeId node, const Positions& rows, bool with_coverage);
@@ -35,6 +48,21 @@ class Checker {
   void resume(const CheckProgress& progress);
 
  private:
+  /// What one of the two judges made of its share of a tap's rows.
+  struct Outcome {
+    Tally tally;
+    std::vector<Finding> findings;
+    bool inherits_non_finite = false;
+    std::optional<NoiseLevels> levels;
+  };
+
+  void enter_layer_of(NodeId node);
+  Positions far_rows(NodeId node, const Positions& rows) const;
+  bool is_first_of_its_kind(NodeId node) const;
+  void judge_by_bounds(NodeId node, const Positions& rows, bool with_coverage, Outcome& outcome);
+  void judge_by_noise(NodeId node, const Positions& rows, bool with_coverage, Outcome& outcome);
+  void note_leeway(Leeway* taken);
+  void warn_if_first(const Finding& finding, bool across_gap);
   TapResult result_for(NodeId node, const Positions& rows) const;
   bool try_leeway(NodeId node, const Positions& rows, Judgement& judgement);
   bool drop_inherited_non_finite(Judgement& judgement);
@@ -44,9 +72,13 @@ class Checker {
 
   const Evidence& evidence_;
   std::vector<Leeway> leeway_;
+  std::unique_ptr<noise::Workbench> bench_;
+  Index layer_ = -1;
   Replay replay_;
   CauseFinder causes_;
   Coverage coverage_;
+  std::unique_ptr<noise::GapJudge> gaps_;
+  std::optional<Positions> layers_;
   Report& report_;
   bool saw_non_finite_ = false;
 };

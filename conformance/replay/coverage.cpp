@@ -49,6 +49,14 @@ std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
   return taps;
 }
 
+bool is_behind(const Graph& graph, NodeId node, const Demand& gaps, const Fault& fault) {
+  const auto is_edited = [&](NodeId each) {
+    return fault.variants.front().recipe_for(graph, each).has_value();
+  };
+  return !gaps.empty() &&
+         (is_edited(node) || std::ranges::any_of(gaps, is_edited, &Demand::value_type::first));
+}
+
 }  // namespace
 
 Coverage::Coverage(Replay& replay) : replay_(replay) {
@@ -69,14 +77,8 @@ void Coverage::add(NodeId node, const Positions& judged) {
 
   for (FaultTrial& trial : trials_) {
     const Variant& variant = trial.fault->variants.front();
-    if (trial.ruled_out) continue;
-    const auto is_edited = [&](NodeId each) {
-      return variant.recipe_for(evidence.graph(), each).has_value();
-    };
-    if (!gaps.empty() && !trial.behind_gap) {
-      trial.behind_gap =
-          is_edited(node) || std::ranges::any_of(gaps, is_edited, &Demand::value_type::first);
-    }
+    if (trial.ruled_out || trial.ruled_out_across_gap) continue;
+    trial.behind_gap = trial.behind_gap || is_behind(evidence.graph(), node, gaps, *trial.fault);
     if (rows.empty() || !replay_.is_touched(node, {}, variant) || trial.tries++ >= max_tries)
       continue;
     const auto shows_in = [&](Index count) {
@@ -99,6 +101,24 @@ void Coverage::add(NodeId node, const Positions& judged) {
   }
 }
 
+void Coverage::add_across_gap(NodeId node, const Positions& rows,
+                              const std::vector<const Fault*>& ruled_out) {
+  const Demand gaps = replay_.evidence().gaps_before(node, rows);
+  for (FaultTrial& trial : trials_) {
+    trial.ruled_out_across_gap |= std::ranges::count(ruled_out, trial.fault) > 0;
+    trial.behind_gap =
+        trial.behind_gap || is_behind(replay_.evidence().graph(), node, gaps, *trial.fault);
+  }
+}
+
+std::vector<const Fault*> Coverage::open_faults() const {
+  std::vector<const Fault*> faults;
+  for (const FaultTrial& trial : trials_) {
+    if (!trial.ruled_out_across_gap) faults.push_back(trial.fault);
+  }
+  return faults;
+}
+
 void Coverage::resume(const std::vector<FaultTrial>& earlier) {
   for (FaultTrial& trial : trials_) {
     const auto found = std::ranges::find(earlier, trial.fault, &FaultTrial::fault);
@@ -111,7 +131,7 @@ std::vector<BlindSpot> Coverage::blind_spots() const { return blind_spots_of(tri
 std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
   std::vector<BlindSpot> spots;
   for (const FaultTrial& trial : trials) {
-    if (trial.ruled_out) continue;
+    if (trial.ruled_out || trial.ruled_out_across_gap) continue;
     if (trial.lacks_weight) {
       spots.push_back({trial.fault, "it reads a weight that was not given", {}});
     } else if (trial.too_costly) {
@@ -121,8 +141,9 @@ std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
           {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}});
     } else {
       spots.push_back({trial.fault,
-                       trial.behind_gap ? "it lies behind a gap, where small errors pass"
-                                        : "no tap that was checked depends on it",
+                       trial.behind_gap
+                           ? "it lies behind a gap, and changes less there than noise does"
+                           : "no tap that was checked depends on it",
                        trial.add});
     }
   }
@@ -134,7 +155,10 @@ void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTri
     const auto trial = std::ranges::find(trials, next.fault, &FaultTrial::fault);
     if (trial == trials.end()) {
       trials.push_back(next);
-    } else if (!trial->ruled_out) {
+      continue;
+    }
+    trial->ruled_out_across_gap |= next.ruled_out_across_gap;
+    if (!trial->ruled_out) {
       trial->lacks_weight |= next.lacks_weight && trial->tries < max_tries;
       trial->too_costly |= next.too_costly && trial->tries < max_tries;
       trial->tries += next.tries;

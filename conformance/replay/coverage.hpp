@@ -6,8 +6,8 @@
 
 namespace step5 {
 
-/// A fault is ruled out only when replaying it against the trace has failed. That is tried wherever
-/// an op's inputs and output are both in the trace.
+/// A fault is ruled out only when replaying it against the trace has failed, or when its effect
+/// across a gap was measured and stands out from the noise.
 class Coverage {
  public:
   explicit Coverage(Replay& replay);
@@ -16,6 +16,11 @@ class Coverage {
   void add(NodeId node);
   /// The same, where only these rows were judged.
   void add(NodeId node, const Positions& judged);
+  /// For rows that passed against measured noise, and the faults that they would have shown.
+  void add_across_gap(NodeId node, const Positions& rows,
+                      const std::vector<const Fault*>& ruled_out);
+  /// Those that no gap has ruled out so far.
+  std::vector<const Fault*> open_faults() const;
   /// Takes over the trials of a check that was stopped.
   void resume(const std::vector<FaultTrial>& earlier);
 

@@ -13,9 +13,9 @@ Positions sorted(const std::set<Index>& set) { return {set.begin(), set.end()}; 
 
 class Describer {
  public:
-  Describer(Replay& replay, NodeId node, const Judgement& failure)
+  Describer(const Evidence& evidence, Replay* replay, NodeId node, const Judgement& failure)
       : replay_(replay),
-        evidence_(replay.evidence()),
+        evidence_(evidence),
         config_(evidence_.graph().model().config),
         id_(node),
         node_(evidence_.graph()[node]),
@@ -67,6 +67,11 @@ class Describer {
     const Index column = row.worst.column;
     finding_.element =
         shape_.size() == 2 ? Shape{column / shape_[1], column % shape_[1]} : Shape{column};
+    if (std::isnan(row.worst.expected) && replay_ == nullptr) {
+      finding_.detail = fmt::format("element [{}]: expected a finite number, found {}",
+                                    fmt::join(finding_.element, ", "), row.worst.found);
+      return;
+    }
     finding_.detail =
         fmt::format("element [{}]: expected {:.7g}{}, found {:.7g}",
                     fmt::join(finding_.element, ", "), row.worst.expected,
@@ -179,7 +184,7 @@ class Describer {
       note("the tap is stored transposed: its first axis must be the position");
     } else if (is_unrelated(tally)) {
       note("the values are unrelated to the expected ones: other weights, or another layout");
-    } else if (tally.flips > 0 && first.outside.empty()) {
+    } else if (replay_ != nullptr && tally.flips > 0 && first.outside.empty()) {
       note("each row fits a close choice that went the other way, but there are too many of them");
     } else if (tally.misses > 2 * tally.expected_misses) {
       note("{:.2g}% of the elements miss the correctly rounded value, where {:.2g}% might",
@@ -190,10 +195,10 @@ class Describer {
   /// The shape alone cannot show this when its axes divide one another.
   bool fits_transposed() {
     const Positions& all = evidence_.known(id_);
-    if (all.size() < 2 || all != evidence_.checkable(id_) ||
-        std::ssize(all) > replay_.block_rows(id_))
+    if (replay_ == nullptr || all.size() < 2 || all != evidence_.checkable(id_) ||
+        std::ssize(all) > replay_->block_rows(id_))
       return false;
-    const oracle::Estimates expected = replay_.predict(id_, all, {});
+    const oracle::Estimates expected = replay_->predict(id_, all, {});
     const Rows found = evidence_.tap(id_)->read(all);
     double error = 0;
     double size = 0;
@@ -207,7 +212,7 @@ class Describer {
     return 4 * error < size;
   }
 
-  Replay& replay_;
+  Replay* replay_;
   const Evidence& evidence_;
   const Config& config_;
   NodeId id_;
@@ -227,7 +232,11 @@ bool is_unrelated(const Tally& tally) {
 }
 
 Finding describe(Replay& replay, NodeId node, const Judgement& failure) {
-  return Describer(replay, node, failure).describe();
+  return Describer(replay.evidence(), &replay, node, failure).describe();
+}
+
+Finding describe(const Evidence& evidence, NodeId node, const Judgement& failure) {
+  return Describer(evidence, nullptr, node, failure).describe();
 }
 
 }  // namespace step5

@@ -59,7 +59,7 @@ class Replay::Pass {
       inputs[i] = rows(graph_[node].inputs[i], wanted);
       operands[i] = &inputs[i];
     }
-    return oracle::evaluate({recipe, scenario_.tolerance}, operands);
+    return oracle::evaluate({recipe, scenario_.tolerance, replay_.projector_}, operands);
   }
 
   std::vector<std::vector<Contest>> contests(NodeId node, const Positions& positions) {
@@ -122,8 +122,10 @@ class Replay::Pass {
   std::set<NodeId> affected_;
 };
 
-Replay::Replay(const Evidence& evidence, const Demand& targets)
-    : evidence_(evidence), baseline_(std::make_unique<Pass>(*this)) {
+Replay::Replay(const Evidence& evidence, const Demand& targets, oracle::Projector projector)
+    : evidence_(evidence),
+      projector_(std::move(projector)),
+      baseline_(std::make_unique<Pass>(*this)) {
   expect(targets);
 }
 

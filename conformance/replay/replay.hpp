@@ -34,7 +34,7 @@ struct Scenario {
 /// to those in the current layer and the one before; what is older has been let go.
 class Replay {
  public:
-  Replay(const Evidence& evidence, const Demand& targets);
+  Replay(const Evidence& evidence, const Demand& targets, oracle::Projector projector = {});
   ~Replay();
 
   const Evidence& evidence() const { return evidence_; }
@@ -65,6 +65,7 @@ class Replay {
   void trim_baseline();
 
   const Evidence& evidence_;
+  oracle::Projector projector_;
   Demand plan_;  // rows that later layers or positions will need
   NodeId first_open_ = 0;
   std::unique_ptr<Pass> baseline_;

@@ -118,7 +118,10 @@ void rerun(const Evidence& evidence, const Demand& targets,
   }
 }
 
-NodeId first_inexact(const Evidence& evidence, const Demand& targets, const Evaluator& evaluator) {
+namespace {
+
+NodeId first_differing(const Evidence& evidence, const Demand& targets,
+                       const Evaluator& evaluator) {
   auto next = targets.begin();
   const auto go_on_if_equal = [&](NodeId node, const Rows& ours) {
     const bool equal = equals_port(*evidence.tap(node), ours);
@@ -132,6 +135,24 @@ NodeId first_inexact(const Evidence& evidence, const Demand& targets, const Eval
     // A score that is not finite, or an invalid choice, stopped the reference. The oracle goes on.
   }
   return next == targets.end() ? evidence.graph().size() : next->first;
+}
+
+}  // namespace
+
+NodeId first_inexact(const Evidence& evidence, const Demand& targets, const Evaluator& evaluator) {
+  // Another engine's bits nearly always differ in the first rows, which saves computing the rest.
+  NodeId first = evidence.graph().size();
+  for (const Index most : {Index{2}, Index{64}, INT64_MAX}) {
+    Demand early(targets.begin(), targets.lower_bound(first));
+    bool is_whole = true;
+    for (auto& [node, rows] : early) {
+      is_whole &= std::ssize(rows) <= most;
+      rows.resize(std::min(most, std::ssize(rows)));
+    }
+    first = std::min(first, first_differing(evidence, early, evaluator));
+    if (is_whole) break;
+  }
+  return first;
 }
 
 }  // namespace step5

@@ -34,6 +34,10 @@ p { overflow-wrap: anywhere; }
 .list { border-collapse: collapse; width: 100%; }
 .list th, .list td { text-align: left; padding: .15rem .6rem; border-bottom: 1px solid var(--line); }
 .list .bars { width: 60%; } .bar { height: 7px; margin: 2px 0; min-width: 1px; }
+.picture { width: 100%; font-size: 12px; fill: currentColor; shape-rendering: crispEdges; }
+.picture text { dominant-baseline: central; } .picture a { color: inherit; }
+.picture .wrong, .picture .approximate { fill: var(--colour); font-weight: bold; }
+.picture a:hover g { opacity: .6; }
 .own { background: #3572c6; } .inherited { background: #999; }
 .key { display: inline-block; width: 1.5rem; margin: 0 .3rem 0 .6rem; }
 )";
@@ -88,6 +92,11 @@ std::string details_of(const Report& report) {
     text += fmt::format("  {} rows{}; relative error {:.1e}; {:.2f}% of elements differ; {} flips",
                         tap.rows, tap.across_gap ? ", across a gap" : "", tap.relative_error,
                         100 * tap.share_differing, tap.flips);
+    if (tap.levels) {
+      text +=
+          fmt::format("; noise is {:.2g}% of the update, and the median error {:.2g} times that",
+                      100 * tap.levels->noise, tap.levels->error);
+    }
     if (tap.weight_error)
       text += fmt::format("; its weights change it by {:.1e}", *tap.weight_error);
     html += fmt::format(
@@ -118,9 +127,9 @@ std::string drift_of(const Report& report) {
 
 std::string coverage_of(const Report& report) {
   if (!report.blind_spots) return "";
-  if (report.blind_spots->empty())
-    return "<h2>Coverage</h2><p>Any catalogued fault would have shown.</p>";
-  std::string html =
+  std::string html = fmt::format("<h2>Coverage</h2><p>{}</p>", escaped(sensitivity_text(report)));
+  if (report.blind_spots->empty()) return html + "<p>Any catalogued fault would have shown.</p>";
+  html +=
       "<h2>Faults that might not have shown</h2><table class=list><tr><th>Fault<th>Why<th>Taps to "
       "add</tr>\n";
   for (const BlindSpot& spot : *report.blind_spots) {
@@ -150,14 +159,14 @@ std::string html_report(const Report& report, Verdict required) {
 <title>step5 check: {0}</title><style>{1}</style>
 <h1>{2}: {0}</h1>
 <p>{3} against {4}: {5} taps over {6} tokens; {7} required.</p>
-{8}{9}{10}{11}{12}
+{8}{9}{10}{11}{12}{13}
 </html>
 )",
                      name_of(report.verdict), style_sheet,
                      report.verdict <= required ? "Passed" : "Failed", escaped(report.trace),
                      escaped(report.model), report.taps.size(), report.tokens, name_of(required),
-                     summary, map_of(report), drift_of(report), coverage_of(report),
-                     details_of(report));
+                     summary, noise_picture(report), map_of(report), drift_of(report),
+                     coverage_of(report), details_of(report));
 }
 
 }  // namespace step5

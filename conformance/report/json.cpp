@@ -18,6 +18,28 @@ OrderedJson layer_of(TapId id, const Report& report) {
   return id.layer >= 0 && id.layer < report.model_layers ? OrderedJson(id.layer) : nullptr;
 }
 
+template <class Value>
+OrderedJson or_null(const std::optional<Value>& value) {
+  return value ? OrderedJson(*value) : nullptr;
+}
+
+OrderedJson measurement_json(const Measurement& measured) {
+  return {{"name", measured.name},
+          {"index", or_null(measured.index)},
+          {"expected", measured.expected},
+          {"found", measured.found},
+          {"uncertainty", measured.uncertainty}};
+}
+
+OrderedJson levels_json(const std::optional<NoiseLevels>& levels) {
+  if (!levels) return nullptr;
+  const auto bin = [](double error) { return error < 0 ? nullptr : OrderedJson(error); };
+  return {{"share", levels->noise},
+          {"error", levels->error},
+          {"error_by_position", list_of(levels->by_position, bin)},
+          {"smallest_seen", levels->smallest_seen}};
+}
+
 OrderedJson finding_json(const Finding& finding, const Report& report) {
   const Fault* cause = finding.causes.empty() ? nullptr : finding.causes.front();
   return {{"tap", finding.tap},
@@ -36,6 +58,7 @@ OrderedJson finding_json(const Finding& finding, const Report& report) {
           {"bound", finding.bound},
           {"detail", finding.detail},
           {"relative_error", finding.relative_error},
+          {"measured", list_of(finding.measured, measurement_json)},
           {"pattern", finding.pattern},
           {"replayed_from", finding.replayed_from},
           {"positions", finding.positions}};
@@ -43,10 +66,11 @@ OrderedJson finding_json(const Finding& finding, const Report& report) {
 
 OrderedJson part_json(const ReportPart& part) {
   const auto trial = [](const FaultTrial& each) {
-    return OrderedJson{{"fault", each.fault->id},       {"add", list_of(each.add, by_name)},
-                       {"tries", each.tries},           {"ruled_out", each.ruled_out},
-                       {"behind_gap", each.behind_gap}, {"lacks_weight", each.lacks_weight},
-                       {"too_costly", each.too_costly}};
+    return OrderedJson{
+        {"fault", each.fault->id},       {"add", list_of(each.add, by_name)},
+        {"tries", each.tries},           {"ruled_out", each.ruled_out},
+        {"behind_gap", each.behind_gap}, {"lacks_weight", each.lacks_weight},
+        {"too_costly", each.too_costly}, {"ruled_out_across_gap", each.ruled_out_across_gap}};
   };
   return {{"index", part.shard.index},
           {"count", part.shard.count},
@@ -70,16 +94,16 @@ std::vector<Verdict> possible_verdicts(const Report& report) {
 std::string json_report(const Report& report, Verdict required) {
   const auto finding = [&](const Finding& each) { return finding_json(each, report); };
   const auto tap = [&](const TapResult& each) {
-    return OrderedJson{
-        {"tap", each.tap},
-        {"layer", layer_of(each.id, report)},
-        {"verdict", name_of(each.verdict)},
-        {"rows", each.rows},
-        {"across_gap", each.across_gap},
-        {"relative_error", each.relative_error},
-        {"share_differing", each.share_differing},
-        {"flips", each.flips},
-        {"weight_error", each.weight_error ? OrderedJson(*each.weight_error) : nullptr}};
+    return OrderedJson{{"tap", each.tap},
+                       {"layer", layer_of(each.id, report)},
+                       {"verdict", name_of(each.verdict)},
+                       {"rows", each.rows},
+                       {"across_gap", each.across_gap},
+                       {"relative_error", each.relative_error},
+                       {"share_differing", each.share_differing},
+                       {"flips", each.flips},
+                       {"weight_error", or_null(each.weight_error)},
+                       {"noise", levels_json(each.levels)}};
   };
   const auto skipped = [&](const SkippedTap& each) {
     return OrderedJson{{"tap", each.tap},
@@ -119,6 +143,7 @@ std::string json_report(const Report& report, Verdict required) {
        {"trace", report.trace},
        {"tokens", report.tokens},
        {"model_layers", report.model_layers},
+       {"sample", or_null(report.sample)},
        {"shard", report.part ? part_json(*report.part) : nullptr},
        {"profile", report.profile.empty() && report.declared.empty() ? nullptr : profile},
        {"weights", report.weights.empty() ? nullptr : weights},
@@ -126,7 +151,8 @@ std::string json_report(const Report& report, Verdict required) {
        {"warnings", report.warnings},
        {"findings", list_of(report.findings, finding)},
        {"coverage", report.blind_spots
-                        ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)}}
+                        ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)},
+                                      {"smallest_seen", smallest_seen(report)}}
                         : nullptr},
        {"drift", list_of(report.drift, drift)},
        {"taps", list_of(report.taps, tap)}});

@@ -51,6 +51,26 @@ TapId tap_in(const JsonField& field, Index layers) {
   return *id;
 }
 
+Measurement measurement_in(const JsonField& json) {
+  return {json["name"].string(),
+          json.has("index") ? std::optional(count_in(json["index"])) : std::nullopt,
+          number_in(json, "expected"), number_in(json, "found"), number_in(json, "uncertainty")};
+}
+
+NoiseLevels levels_in(const JsonField& json) {
+  const auto bin = [](const JsonField& each) {
+    return each.value().is_null() ? -1 : each.number();
+  };
+  NoiseLevels levels{number_in(json, "share"), number_in(json, "error"),
+                     each_of(json["error_by_position"], bin)};
+  const JsonField smallest = json["smallest_seen"];
+  if (!smallest.value().is_object()) smallest.fail("an object");
+  for (const auto& entry : smallest.value().items()) {
+    levels.smallest_seen[entry.key()] = number_in(smallest, entry.key());
+  }
+  return levels;
+}
+
 Finding finding_in(const JsonField& json, Index layers) {
   if (json["positions"].list_size() == 0) json["positions"].fail("at least one position");
   return {.id = tap_in(json["tap"], layers),
@@ -68,7 +88,9 @@ Finding finding_in(const JsonField& json, Index layers) {
           .detail = json["detail"].string(),
           .relative_error = number_in(json, "relative_error"),
           .pattern = each_of(json["pattern"], text_in),
-          .replayed_from = each_of(json["replayed_from"], text_in)};
+          .replayed_from = each_of(json["replayed_from"], text_in),
+          .measured = json.has("measured") ? each_of(json["measured"], measurement_in)
+                                           : std::vector<Measurement>()};
 }
 
 TapResult result_in(const JsonField& json, Index layers) {
@@ -81,7 +103,8 @@ TapResult result_in(const JsonField& json, Index layers) {
           .share_differing = number_in(json, "share_differing"),
           .flips = count_in(json["flips"]),
           .weight_error = json.has("weight_error") ? std::optional(json["weight_error"].number())
-                                                   : std::nullopt};
+                                                   : std::nullopt,
+          .levels = json.has("noise") ? std::optional(levels_in(json["noise"])) : std::nullopt};
 }
 
 FaultTrial trial_in(const JsonField& json) {
@@ -91,7 +114,8 @@ FaultTrial trial_in(const JsonField& json) {
           json["ruled_out"].boolean(),
           json["behind_gap"].boolean(),
           json["lacks_weight"].boolean(),
-          json.has("too_costly") && json["too_costly"].boolean()};
+          json.has("too_costly") && json["too_costly"].boolean(),
+          json.has("ruled_out_across_gap") && json["ruled_out_across_gap"].boolean()};
 }
 
 WeightError weight_error_in(const JsonField& json) {
@@ -125,6 +149,7 @@ Report parse_json_report(std::string_view text, const std::string& origin) {
     return SkippedTap{tap_in(each["tap"], layers), each["tap"].string(), count_in(each["rows"]),
                       each["lacks"].string()};
   });
+  if (json.has("sample")) report.sample = count_in(json["sample"]);
   if (json.has("profile")) {
     report.profile = json["profile"]["name"].string();
     report.declared = each_of(json["profile"]["declares"], text_in);

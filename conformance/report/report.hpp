@@ -10,6 +10,15 @@ namespace step5 {
 
 constexpr int report_version = 1;
 
+/// A quantity of the port's that was estimated from its rows, such as the factor on one head.
+struct Measurement {
+  std::string name;
+  std::optional<Index> index;  ///< of the head or the expert
+  double expected = 1;
+  double found = 0;
+  double uncertainty = 0;  ///< a standard error
+};
+
 /// A tap that is not conformant.
 struct Finding {
   TapId id;
@@ -32,6 +41,20 @@ struct Finding {
   double relative_error = 0;  ///< over the failing rows
   std::vector<std::string> pattern;
   std::vector<std::string> replayed_from;
+  std::vector<Measurement> measured;
+};
+
+/// A tap's error beside the noise of a correct port. Shares are of what the gap adds to the tap.
+struct NoiseLevels {
+  static constexpr Index most_bins = 256;
+  static constexpr double most_shown = 1e6;
+
+  double noise = 0;  ///< the median row's, as a share
+  double error = 0;  ///< the median row's, in units of its noise
+  /// The worst row's error in those units, in equal ranges of positions; −1 where none was judged.
+  std::vector<double> by_position;
+  /// The least error that would have failed, as a share of each kind of part, and of one row.
+  std::map<std::string, double> smallest_seen;
 };
 
 /// Any tap that was judged.
@@ -47,6 +70,7 @@ struct TapResult {
   Index region_flips = 0;      ///< those among them that are of regions, not of experts
   /// What the port's own weights change in this tap, from the same inputs; relative to its size.
   std::optional<double> weight_error;
+  std::optional<NoiseLevels> levels;  ///< if rows were judged against measured noise
 };
 
 /// Rows that were not judged, for lack of a weight.
@@ -89,6 +113,8 @@ struct FaultTrial {
   bool behind_gap = false;
   bool lacks_weight = false;
   bool too_costly = false;  ///< late rows were left out
+  /// Against measured noise, which has no limit on its tries.
+  bool ruled_out_across_gap = false;
 };
 
 /// What merging needs to know of a shard's report.
@@ -117,6 +143,7 @@ struct Report {
   std::vector<SkippedTap> skipped;
   std::vector<std::string> missing_weights;
   std::optional<ReportPart> part;
+  std::optional<Index> sample;  ///< the most rows of a layer that were judged, if not all
 
   /// The earliest finding of the verdict's class; null for `exact` and `conformant`.
   const Finding* first() const {
@@ -137,6 +164,9 @@ std::string json_report(const Report& report, Verdict required);
 std::string junit_report(const Report& report, Verdict required);
 std::string html_report(const Report& report, Verdict required);
 
+/// A section of that page; empty if no tap was judged against noise.
+std::string noise_picture(const Report& report);
+
 /// Such as "0-3, 7, 9-12", cut short after a few ranges.
 std::string ranges_text(const Positions& positions);
 
@@ -145,6 +175,11 @@ std::vector<std::string_view> names_of(const std::vector<Tap>& taps);
 /// The shard, the profile, the port's weights and what was skipped, in labelled lines. Empty if
 /// there is none.
 std::string terms_text(const Report& report, bool verbose);
+
+/// For each kind of part, the least error that would have failed in every layer.
+std::map<std::string, double> smallest_seen(const Report& report);
+/// The same in a sentence; empty if no tap was judged against noise.
+std::string sensitivity_text(const Report& report);
 
 /// A finding in a few labelled lines: where, what, cause, fix.
 std::string finding_text(const Finding& finding);

@@ -21,6 +21,18 @@ std::string causes_of(const Finding& finding) {
   return fmt::format("{}", fmt::join(ids, " or "));
 }
 
+/// Such as "head 37 contributes 0.00 ± 0.01 of what it should", to the digits that are known.
+std::string measurement_text(const Measurement& measured) {
+  const double leading = std::floor(std::log10(measured.uncertainty));
+  const int digits = std::isfinite(leading) ? static_cast<int>(std::clamp(-leading, 2.0, 6.0)) : 2;
+  const double unit = std::pow(10.0, -digits);
+  return fmt::format("{} contributes {:.{}f} ± {:.{}f} of what it should",
+                     measured.index ? fmt::format("{} {}", measured.name, *measured.index)
+                                    : "the " + measured.name,
+                     std::round(measured.found / unit) * unit + 0.0, digits,
+                     std::max(measured.uncertainty, unit), digits);
+}
+
 /// A fault recurs in every layer, so findings are grouped by cause, or else by tap.
 std::string findings_text(const Report& report, bool verbose) {
   std::vector<std::vector<const Finding*>> groups;
@@ -83,7 +95,10 @@ std::string tables_text(const Report& report) {
         fmt::format("{:<28}{:<13}{:>6}{:>11.1e}{:>10.2f}%{:>7}{}{}\n", tap.tap,
                     name_of(tap.verdict), tap.rows, tap.relative_error, 100 * tap.share_differing,
                     tap.flips, tap.weight_error ? fmt::format("{:>11.1e}", *tap.weight_error) : "",
-                    tap.across_gap ? "  across a gap" : "");
+                    tap.levels ? fmt::format("  across a gap: {:.2g} times its noise of {:.2g}%",
+                                             tap.levels->error, 100 * tap.levels->noise)
+                    : tap.across_gap ? "  across a gap"
+                                     : "");
   }
   if (!report.drift.empty()) text += "\nlayer        own  inherited      total\n";
   for (const auto& [layer, own, inherited, total] : report.drift) {
@@ -132,6 +147,11 @@ std::string terms_text(const Report& report, bool verbose) {
     text += line("shard", fmt::format("{} of 0-{}: only the merged report is the trace's verdict",
                                       report.part->shard.index, report.part->shard.count - 1));
   }
+  if (report.sample) {
+    text += line("sample", fmt::format("at most {} rows of each layer were judged, of {}: a fault "
+                                       "in the others alone would not show",
+                                       *report.sample, report.tokens));
+  }
   if (!report.profile.empty() || !report.declared.empty()) text += line("profile", report.profile);
   for (const std::string& declaration : report.declared) text += line("", declaration);
   if (!report.weights.empty()) text += weights_text(report);
@@ -149,6 +169,27 @@ std::vector<std::string_view> names_of(const std::vector<Tap>& taps) {
   return names;
 }
 
+std::map<std::string, double> smallest_seen(const Report& report) {
+  std::map<std::string, double> smallest;
+  for (const TapResult& tap : report.taps) {
+    if (!tap.levels) continue;
+    for (const auto& [name, share] : tap.levels->smallest_seen) {
+      smallest[name] = std::max(smallest[name], share);
+    }
+  }
+  return smallest;
+}
+
+std::string sensitivity_text(const Report& report) {
+  std::vector<std::string> parts;
+  for (const auto& [name, share] : smallest_seen(report)) {
+    parts.push_back(fmt::format("{} {:.3g}%", name, 100 * share));
+  }
+  if (parts.empty()) return "";
+  return fmt::format("The smallest error that would have shown in every layer: {}.",
+                     fmt::join(parts, ", "));
+}
+
 std::string finding_text(const Finding& finding) {
   std::string text = fmt::format(
       "{} at {}, {} {}{}\n", name_of(finding.verdict), finding.tap,
@@ -158,6 +199,10 @@ std::string finding_text(const Finding& finding) {
   text += line("from", fmt::format("{}", fmt::join(finding.replayed_from, ", ")));
   for (const std::string& note : finding.pattern) {
     text += line(&note == &finding.pattern.front() ? "pattern" : "", note);
+  }
+  for (const Measurement& measured : finding.measured) {
+    text +=
+        line(&measured == &finding.measured.front() ? "measured" : "", measurement_text(measured));
   }
   if (finding.causes.empty())
     return text + line("cause", "unknown: no catalogued fault gives these values");
@@ -183,8 +228,10 @@ std::string terminal_report(const Report& report, Verdict required, bool verbose
                     std::ranges::find(report.taps, Verdict::conformant, &TapResult::verdict)->tap);
   }
   text += findings_text(report, verbose);
-  if (report.blind_spots && report.verdict <= required)
+  if (report.blind_spots && report.verdict <= required) {
     text += coverage_text(*report.blind_spots, verbose);
+    if (const std::string seen = sensitivity_text(report); !seen.empty()) text += seen + "\n";
+  }
   return verbose ? text + tables_text(report) : text;
 }
 

@@ -21,7 +21,8 @@ std::vector<ShardReport> read_in_order(const std::vector<Path>& files) {
     if (!report.part)
       throw InputError("{}: is no shard's report, expected one from check --shard", file.string());
     if (report.part->shard.count != first.part->shard.count ||
-        report.part->fingerprint != first.part->fingerprint || report.declared != first.declared) {
+        report.part->fingerprint != first.part->fingerprint || report.declared != first.declared ||
+        report.sample != first.sample) {
       throw InputError(
           "{}: is from another check than {}, expected the same trace, layers, profile and number "
           "of shards",
@@ -57,16 +58,20 @@ void append_new(std::vector<std::string>& items, const std::vector<std::string>&
 /// A single run reports a NaN once, and looks no further than the causes that it has named already.
 void add_finding(Finding finding, std::vector<Finding>& earlier) {
   if (finding.is_non_finite && std::ranges::any_of(earlier, &Finding::is_non_finite)) return;
+  drop_new_causes_if_named(finding, earlier);
+  earlier.push_back(std::move(finding));
+}
+
+}  // namespace
+
+void drop_new_causes_if_named(Finding& finding, const std::vector<Finding>& earlier) {
   const auto is_new = [&](const Fault* fault) {
     return std::ranges::none_of(
         earlier, [&](const Finding& each) { return std::ranges::count(each.causes, fault) > 0; });
   };
   if (!finding.causes.empty() && !is_new(finding.causes.front()))
     std::erase_if(finding.causes, is_new);
-  earlier.push_back(std::move(finding));
 }
-
-}  // namespace
 
 void append_findings(Report& whole, const Report& later) {
   whole.verdict = std::max(whole.verdict, later.verdict);

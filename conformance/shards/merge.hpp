@@ -11,4 +11,7 @@ Report merge_reports(const std::vector<Path>& files);
 /// Adds what a check of later layers found. The coverage is left to the caller.
 void append_findings(Report& whole, const Report& later);
 
+/// If the finding's best cause was named before, leaves out its other causes that were not.
+void drop_new_causes_if_named(Finding& finding, const std::vector<Finding>& earlier);
+
 }  // namespace step5

@@ -41,6 +41,10 @@ std::vector<Measurement> conversion();
 /// runs.
 std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std::string& python);
 
+/// A check of layer outputs that passes and one that fails, beside recording the same tokens.
+std::vector<Measurement> checking_on_cpu();
+std::vector<Measurement> checking_on_gpu();
+
 /// Decode steps of the whole geometry in NVFP4 within 23 GiB, beside the link to the host. It
 /// writes 11 GB to the temporary folder.
 std::vector<Measurement> expert_streaming();

@@ -6,7 +6,6 @@
 #include "tools/cli/output.hpp"
 
 namespace step5 {
-namespace {
 
 Index parse_device_bytes(const std::string& text) {
   constexpr std::pair<std::string_view, double> units[] = {
@@ -19,6 +18,8 @@ Index parse_device_bytes(const std::string& text) {
   }
   throw InputError("--vram is \"{}\", expected a size such as 23GiB or 512MiB", printable(text));
 }
+
+namespace {
 
 cuda::Transfer parse_transfer(const std::string& name) {
   if (name.empty()) return cuda::Transfer::automatic;

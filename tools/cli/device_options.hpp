@@ -6,6 +6,9 @@
 
 namespace step5 {
 
+/// The value of --vram.
+Index parse_device_bytes(const std::string& text);
+
 class DeviceOptions {
  public:
   /// This object must outlive parsing.

@@ -23,7 +23,7 @@ struct BenchArguments {
   std::string json;
 };
 
-/// Has one of the two functions.
+/// Has one of the two functions, or both.
 struct BenchSection {
   std::string name;
   std::function<std::vector<bench::Measurement>()> on_host;
@@ -36,6 +36,9 @@ std::vector<BenchSection> bench_sections(const BenchArguments& arguments) {
       {.name = "conversion", .on_host = bench::conversion},
       {.name = "text",
        .on_host = [&] { return bench::text_layer(arguments.tokenizer, arguments.python); }},
+      {.name = "check",
+       .on_host = bench::checking_on_cpu,
+       .on_gpu = [](bench::Gpu& /*gpu*/) { return bench::checking_on_gpu(); }},
       {.name = "many-rows", .on_gpu = bench::many_row_products},
       {.name = "few-rows", .on_gpu = bench::few_row_products},
       {.name = "attention", .on_gpu = bench::attention_kernels},
@@ -78,13 +81,12 @@ ExitStatus run_bench(const BenchArguments& arguments) {
   const StatusLine status;
   for (const BenchSection& section : sections) {
     status(section.name, std::ssize(results), std::ssize(sections));
-    if (section.on_host) {
-      results.push_back({.name = section.name, .lines = section.on_host()});
-    } else if (obstacle = cuda::unavailable_reason(); !obstacle.empty()) {
-      results.push_back({.name = section.name, .skipped = obstacle});
-    } else {
+    bench::SectionResult& result = results.emplace_back(bench::SectionResult{section.name});
+    if (section.on_host) result.lines = section.on_host();
+    if (section.on_gpu) result.skipped = obstacle = cuda::unavailable_reason();
+    if (section.on_gpu && obstacle.empty()) {
       if (!gpu) gpu.emplace(arguments.python);
-      results.push_back({.name = section.name, .lines = section.on_gpu(*gpu)});
+      std::ranges::copy(section.on_gpu(*gpu), std::back_inserter(result.lines));
     }
     show(bench::table_rows(results.back().lines));
   }

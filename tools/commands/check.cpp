@@ -5,6 +5,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
+#include "tools/cli/device_options.hpp"
 #include "tools/cli/lists.hpp"
 #include "tools/cli/reports.hpp"
 #include "tools/cli/status_line.hpp"
@@ -24,6 +25,9 @@ struct CheckArguments {
   std::string draft;
   std::string resume;
   std::string backend = "cpu";
+  std::string vram;
+  std::optional<Index> sample;
+  bool memory_report = false;
   bool list_weights = false;
   bool no_gaps = false;
   bool fail_fast = false;
@@ -77,6 +81,35 @@ Evaluator evaluator_named(const std::string& name) {
                              error.what());
     }
   };
+}
+
+std::shared_ptr<fp32::Machine> machine_for(const CheckArguments& options) {
+  if (backend_named(options.backend) < Backend::cuda) {
+    if (options.vram.empty() && !options.memory_report) return nullptr;
+    throw InputError("--vram and --memory-report need --backend cuda");
+  }
+  return make_machine(backend_named(options.backend),
+                      options.vram.empty() ? 0 : parse_device_bytes(options.vram));
+}
+
+/// The drift takes two more runs of the whole model, which can be far more than the check.
+bool is_drift_cheap(const Model& model, const Trace& trace) {
+  constexpr Index most_residual_values = Index{1} << 24;
+  return std::ssize(model.layers) * std::ssize(trace.tokens()) * model.config.hidden <=
+         most_residual_values;
+}
+
+void announce_if_long(double seconds, const CheckArguments& options) {
+  constexpr double long_seconds = 20;
+  if (seconds < long_seconds) return;
+  const bool is_in_minutes = seconds >= 120;
+  const bool could_be_quicker =
+      is_in_minutes && !options.sample && backend_named(options.backend) < Backend::cuda;
+  write_error(
+      fmt::format("This check will take about {:.0f} {}.{}\n",
+                  is_in_minutes ? seconds / 60 : 10 * std::round(seconds / 10),
+                  is_in_minutes ? "minutes" : "seconds",
+                  could_be_quicker ? " --backend cuda or --sample N would be quicker." : ""));
 }
 
 /// A trace of sampled rows has every key, and few of the values that the keys were made from.
@@ -138,11 +171,13 @@ Shard take_shard(CheckArguments& options) {
 }
 
 ExitStatus run(CheckArguments options) {
-  CheckOptions settings{.fills_gaps = !options.no_gaps, .fail_fast = options.fail_fast};
+  CheckOptions settings{
+      .fills_gaps = !options.no_gaps, .fail_fast = options.fail_fast, .sample = options.sample};
   if (!options.shard.empty()) settings.shard = take_shard(options);
-  settings.drift = options.drift || (!options.report.html.empty() && !settings.shard);
   const Model model = model_to_check(options);
   const Trace trace(options.trace, model.config);
+  settings.drift = options.drift || (!options.report.html.empty() && !settings.shard &&
+                                     !settings.sample && is_drift_cheap(model, trace));
   if (!options.layers.empty()) {
     settings.layers = parse_list(options.layers, std::ssize(model.layers), "--layers");
   }
@@ -158,12 +193,18 @@ ExitStatus run(CheckArguments options) {
   }
 
   settings.evaluator = evaluator_named(options.backend);
+  settings.machine = machine_for(options);
   const resume::Checking checking(options.resume, model, trace, settings);
   write_error(checking.notice());
   if (settings.fills_gaps) warn_of_long_gaps(trace, settings.layers);
+  announce_if_long(estimated_seconds(model, trace, checking.options()), options);
 
   const ExitStatus status = outputs.deliver(check_with_progress(model, trace, checking.options()));
   if (draft) write_draft(model, trace, settings, *draft, options.draft);
+  if (options.memory_report) {
+    write_error(fmt::format("device: {} MiB at most for the reruns\n",
+                            cuda::peak_device_bytes(*settings.machine) >> 20));
+  }
   checking.remove_progress();
   // A launcher stops every rank when one of them fails, so the verdict is left to `merge`.
   return options.shard == "auto" ? exit_passed : status;
@@ -194,8 +235,13 @@ Action check(Command& command) {
       .value("SHARE");
   command.add("--resume", o->resume, "Keep finished layers here, and go on from those that are")
       .value("DIR");
-  command.add("--backend", o->backend, "Where to try for exact: scalar, cpu (default) or cuda")
+  command.add("--backend", o->backend, "Where to compute: scalar, cpu (default) or cuda")
       .value("NAME");
+  command
+      .add("--vram", o->vram, "With cuda: the device memory to use, such as 23GiB (default: all)")
+      .value("SIZE");
+  command.flag("--memory-report", o->memory_report, "With cuda: print the memory used");
+  command.add("--sample", o->sample, 1, INT32_MAX, "Judge only this many rows of each layer");
   command.flag("--no-gaps", o->no_gaps, "Judge only rows whose inputs are in the trace");
   command.flag("--fail-fast", o->fail_fast, "Stop at the first tap that is wrong");
   command.flag("--drift", o->drift,

@@ -37,7 +37,7 @@ step5_export(step5_conformance step5-libraries)
 step5_export(step5_vectors step5-libraries)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   ../../ref_cpu/*.hpp ../../fixtures/*.hpp ../../golden/*.hpp ../../conformance/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(tests|certify)/")
+list(FILTER headers EXCLUDE REGEX "/(tests|certify|fp32|noise)/")
 foreach(header ${headers} ref_cuda/cuda.hpp)
   get_filename_component(folder ${header} DIRECTORY)
   install(FILES ${PROJECT_SOURCE_DIR}/${header}

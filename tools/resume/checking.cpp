@@ -94,8 +94,9 @@ Terms terms_of(const Model& model, const Trace& trace, const CheckOptions& optio
       {"trace", files_term(trace.path())},
       {"profile", text_term(profile_text(options.profile))},
       {"selection", text_term(fmt::format(
-                        "{}; {}/{}; {}; {}", fmt::join(options.layers.value_or(Positions()), ","),
-                        shard.index, shard.count, options.fills_gaps, options.fail_fast))}};
+                        "{}; {}/{}; {}; {}{}", fmt::join(options.layers.value_or(Positions()), ","),
+                        shard.index, shard.count, options.fills_gaps, options.fail_fast,
+                        options.sample ? fmt::format("; {}", *options.sample) : ""))}};
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ FOLDERS = [
     "ref_cpu/model",
     "ref_cpu/scalar",
     "ref_cpu/vector",
+    "ref_cpu/fp32",
     "ref_cpu/text",
     "fixtures",
     "ref_cuda",

@@ -1,0 +1,69 @@
+#include "conformance/noise/gap_judge.hpp"
+
+#include "conformance/noise/description.hpp"
+#include "conformance/replay/pattern.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
+
+namespace step5::noise {
+
+Gap GapJudge::open(NodeId target, const Positions& rows) {
+  Gap gap(rerunner_, ancestry_, target, rows);
+  ancestry_.advance_to(gap.first);
+  rerunner_.port().drop_before(gap.first - 1);
+  return gap;
+}
+
+GapJudgement GapJudge::judge(NodeId target, const Positions& rows, std::vector<Leeway>& leeway,
+                             const std::vector<const Fault*>& imprecisions) {
+  GapJudgement judgement;
+  const Positions usable = shared(rows, rerunner_.port().usable(target));
+  if (usable != rows) {
+    judgement.unusable =
+        describe_unusable(rerunner_.evidence(), target, rows, without(rows, usable));
+  }
+  if (usable.empty() ||
+      row_width(rerunner_.graph().model().config, rerunner_.graph()[target].id.tap,
+                rerunner_.graph().tokens()) == 0) {
+    return judgement;
+  }
+
+  const Gap gap = open(target, usable);
+  Edits given;
+  Assessment found = assess(gap, {}, usable, {.imprecisions = imprecisions});
+  for (Leeway& way : leeway) {
+    const Edits edits{{&way.variant}};
+    if (found.failing().empty() || !gap.is_touched_by(edits)) continue;
+    try {
+      Assessment other = assess(gap, {edits}, usable);
+      // A local fault must not look as if it were everywhere, so only a much better fit stands.
+      if (2 * other.failing().size() > found.failing().size()) continue;
+      found = std::move(other);
+      given = edits;
+      judgement.leeway = &way;
+    } catch (const MissingWeight&) {
+      continue;  // that way leads to an expert which the port did not give
+    }
+  }
+
+  judgement.tally = found.total(usable);
+  judgement.levels = levels_of(gap, found);
+  if (found.failing().empty()) {
+    judgement.ruled_out = found.directions.ruled_out;
+    return judgement;
+  }
+  const Diagnosis diagnosis = diagnose(gap, given, usable, found);
+  judgement.finding = describe(gap, given, found, diagnosis);
+  judgement.is_unrelated = is_unrelated(judgement.tally);
+  return judgement;
+}
+
+std::vector<const Fault*> GapJudge::ruled_out_by_bits(NodeId target, const Positions& rows,
+                                                      const std::vector<const Fault*>& faults) {
+  const Positions witnesses = witness_rows(rows);
+  const Gap gap = open(target, witnesses);
+  Study study(gap, {}, 0);
+  study.measure(witnesses);
+  return changing_any_bit(study, faults);
+}
+
+}  // namespace step5::noise

@@ -1,0 +1,85 @@
+// Every threshold by which a gap is judged. docs/bounds.md explains the tests, and docs/faults.md
+// has the false alarms that were measured.
+//
+// The rates below are for a correct port, over a whole trace of 92 layers and 4,400 tokens. They
+// suppose Gaussian noise no larger than the reruns', which take every freedom at its full size.
+// Together they stay under 1 in 10,000.
+#pragma once
+
+#include <cmath>
+
+#include "ref_cpu/base/index.hpp"
+
+namespace step5::noise::limits {
+
+// Size
+
+/// The median of error / noise that `rows` consecutive rows may reach. Two correct runs differ by
+/// up to 1.3 times what two others do. A row's ratio scatters by about 1 / √(2 · its independent
+/// errors), so the second term is 7 deviations even for a row that has only 4 of them: under 1e-5
+/// for the 600,000 runs of a trace. Rows with fewer are left to the second look.
+inline double size(Index rows) { return 1.3 + 2.5 / std::sqrt(static_cast<double>(rows)); }
+
+/// The noise is at least this share of a step of the working type, relative to the row. Reruns can
+/// agree to the bit by chance, in a short gap or a narrow model.
+constexpr float least_noise = 0.25F;
+
+/// A row may be as far off as `size(1)` times this share of what all close choices could change,
+/// where they cannot be followed.
+constexpr float doubt_share = 0.5F;
+
+/// Elements count less from this multiple of the geometric mean on, which is 4.2 deviations.
+constexpr float element_cap = 8;
+
+/// Rows that fail by size are measured again with this many reruns, whose FP32 errors are boosted,
+/// and the worst of those is their noise. One rare rounding is then no reason to fail.
+constexpr Index second_look_reruns = 12;
+constexpr float second_look_boost = 4;
+/// It is left out when this many rows are beyond `size(1)`, and are most of those that fail.
+constexpr Index overwhelming_rows = 8;
+
+// Direction
+
+/// Standard errors. A trace has 45,000 parts and faults, and each passes this 8 times in 10^11.
+constexpr double deviations = 6.5;
+
+/// No factor counts that rounding one shared constant to BF16 could cause.
+constexpr double precision_factor = 0x1p-8;
+
+/// The port has a fault if this much of its effect is there. Quantised inputs can hide the rest.
+constexpr double least_fault_share = 0.25;
+
+/// A fault is ruled out when half its effect would have been `deviations` from none.
+constexpr double ruled_out_error = 0.5 / deviations;
+
+// Choices
+
+/// Each of two scores may be off by this many deviations: 6.4 deviations of their difference.
+constexpr float score_deviations = 4.5F;
+
+/// A score's noise is at least this share of the scores' spread: BF16's rounding of the inputs.
+constexpr float least_score_noise = 0x1p-9F;
+
+/// The close choices that may go the other way, if the reruns' do so `expected` times. Their count
+/// is Poisson, and so is the estimate.
+inline double flips(double expected) { return 2 * expected + 6 * std::sqrt(expected + 1); }
+
+/// Where a fault would choose otherwise, a correct port sides with it less than half the time. Its
+/// votes then lead by this many deviations less than 3 times in 10^7; a trace has 200 such counts.
+constexpr double vote_deviations = 5;
+
+// Precisions that were not declared
+
+/// The roughness of a port that rounds everything to BF16 somewhere else, and of one that
+/// quantises every product's inputs and its cache to 8 bits. No larger error is `approximate`.
+constexpr float least_roughness = 0x1p-8F;
+constexpr float most_roughness = 0x1p-5F;
+
+// Causes
+
+/// A cause must leave no more than noise, and at most this share of the error.
+constexpr double error_left = 0.85;
+/// The same in a port that has undeclared noise too, where more would pass.
+constexpr double error_left_if_rough = 0.2;
+
+}  // namespace step5::noise::limits

@@ -1,0 +1,204 @@
+#include "conformance/noise/steps.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
+
+namespace step5::noise {
+namespace {
+
+using namespace oracle;
+
+int narrow(Index count) { return static_cast<int>(count); }
+
+/// The ops that need no matrix.
+class RowStep {
+ public:
+  RowStep(Workbench& bench, Step& step) : bench_(bench), step_(step), in_(step.inputs) {}
+
+  void operator()(const Lookup& op) {
+    const Rows tokens = bench_.download(in_[0]);
+    const Index width = op.table.spec.columns();
+    step_.result = bench_.upload(step_.positions, width, [&](const Positions& some, auto rows) {
+      for (Index row = 0; row < std::ssize(some); ++row) {
+        const auto token = static_cast<Index>(tokens.at(some[row])[0]);
+        std::ranges::copy(op.table.read(token, 1).floats(), part(rows, row, width).begin());
+      }
+    });
+    settle(bench_, step_, {}, width);
+  }
+
+  void operator()(const Norm& op) {
+    const Index width = op.weight.spec.columns();
+    const auto as_used = [&](const Weight& stored) {
+      std::vector<float> values = stored ? stored.floats() : std::vector<float>(width);
+      std::ranges::transform(values, values.begin(), step_.rounding(op.weights));
+      return values;
+    };
+    std::vector<float> scales = as_used(op.weight);
+    const fp32::Rounding of_scale = step_.rounding(pinned(op.scale));
+    for (float& scale : scales) scale = of_scale(scale + static_cast<float>(op.weight_offset));
+
+    const Index pairs = std::ssize(op.frequencies);
+    const Value turns = bench_.blank(step_.positions, 2 * pairs);
+    if (pairs > 0) {
+      bench_.run(
+          fp32::Turns{bench_.lend(step_.positions), bench_.lend(step_.frequencies(op.frequencies)),
+                      narrow(pairs), step_.rounding(op.table), turns.data()},
+          rows());
+    }
+    // The sum of squares has the same error for the whole row; here each element has its own.
+    const fp32::Shake shake{step_.key, step_.summation(std::min<Index>(width, 256)).relative};
+    bench_.run(
+        fp32::Normalize{bench_.parts(in_[0], width), begin(in_[0].width),
+                        op.enabled ? bench_.lend(scales) : nullptr, bench_.lend(as_used(op.bias)),
+                        static_cast<float>(op.eps), op.subtracts_mean, op.divides_by_deviation,
+                        step_.rounding(op.input), turns.data(), narrow(pairs), op.adjacent_pairs,
+                        shake, step_.rounding(op.before_rope), step_.rounding(op.rope_products)},
+        rows() * (in_[0].width / width));
+    settle(bench_, step_, pairs > 0 ? exact() : shake, width);
+  }
+
+  void operator()(const Summary& op) {
+    bench_.run(
+        fp32::SummarizeRegions{bench_.source(in_[0]), bench_.source(in_[1]), begin(in_[0].width),
+                               narrow(in_[0].width), narrow(op.region), op.plain_mean,
+                               step_.summation(op.region), step_.rounding(op.before_e4m3)},
+        rows());
+    finish(exact());
+  }
+
+  void operator()(const Gate& op) {
+    const Index width = in_[0].width / in_[1].width;
+    if (op.enabled) {
+      bench_.run(fp32::GateHeads{bench_.parts(in_[0], width), bench_.source(in_[1]),
+                                 begin(in_[0].width), step_.last_bits(), step_.rounding(bf16)},
+                 rows() * in_[1].width);
+    } else {
+      bench_.run(fp32::Settle{bench_.parts(in_[0], in_[0].width), begin(in_[0].width)}, rows());
+    }
+    settle(bench_, step_, exact(), width);
+  }
+
+  void operator()(const Addition& op) {
+    bench_.run(fp32::AddRows{bench_.source(in_[0]), bench_.source(in_[1]), begin(in_[0].width),
+                             narrow(in_[0].width), static_cast<float>(op.second_scale)},
+               rows());
+    const bool is_fp32 = step_.recipe->actual_output() == f32;
+    finish(op.reduce.format != f32 ? step_.summation(2, {}, op.reduce)
+           : is_fp32               ? step_.last_bits()
+                                   : exact());
+  }
+
+  void operator()(const Glu& op) {
+    bench_.run(fp32::Activate{bench_.source(in_[op.swapped ? 1 : 0]),
+                              bench_.source(in_[op.swapped ? 0 : 1]), begin(in_[0].width),
+                              narrow(in_[0].width), static_cast<float>(op.limit),
+                              op.clamps_before_silu, step_.rounding(op.silu)},
+               rows());
+    finish(step_.last_bits());
+  }
+
+  void operator()(const Shares& op) {
+    const Rows logits = bench_.download(in_[0]);
+    Rows shares = bench_.download(in_[1]);
+    const std::vector<float> bias = op.scoring.bias.floats();
+    const fp32::Rounding of_bias = step_.rounding(pinned(op.scoring.bias_format));
+    for (Index row = 0; row < rows(); ++row) {
+      const std::vector<float> affinities = affinities_of(op.scoring, logits[row]);
+      float total = 1e-20F;
+      for (float& share : shares[row]) {
+        const auto expert = static_cast<Index>(share);
+        const float shift = of_bias(bias[expert]);
+        // The model adds the bias and takes it off again, which costs a small affinity its digits.
+        share = step_.last_bits()(0, affinities[expert] + shift) - (op.keeps_bias ? 0 : shift);
+        total += share;
+      }
+      for (float& share : shares[row]) {
+        share = share / (op.normalizes ? total : 1) * static_cast<float>(op.scale);
+      }
+    }
+    step_.result = bench_.upload(shares);
+    finish(step_.last_bits());
+  }
+
+  void operator()(const Mix& op) {
+    const Index width = in_[0].width / in_[1].width;
+    bench_.run(fp32::MixParts{bench_.parts(in_[0], width), bench_.source(in_[1]), begin(width),
+                              static_cast<float>(op.late_scale.value_or(1)),
+                              step_.rounding(op.late_scale ? bf16 : f32)},
+               rows());
+    finish(step_.summation(in_[1].width, {}, op.reduce));
+  }
+
+  void operator()(const Attention& op) { attend(bench_, step_, op); }
+  void operator()(const Scores& op) { score_regions(bench_, step_, op); }
+  void operator()(const auto& /*op*/) { throw std::logic_error("not an op on single rows"); }
+
+ private:
+  Index rows() const { return std::ssize(step_.positions); }
+  /// For a result that FP32 holds exactly: even a tie then has one answer.
+  fp32::Shake exact() const { return {step_.key}; }
+
+  float* begin(Index width) {
+    step_.result = bench_.blank(step_.positions, width);
+    return step_.result.data();
+  }
+
+  void finish(fp32::Shake shake) { settle(bench_, step_, shake, step_.result.width); }
+
+  Workbench& bench_;
+  Step& step_;
+  const std::vector<Value>& in_;
+};
+
+}  // namespace
+
+std::vector<float> affinities_of(const RouterScoring& scoring, std::span<const float> logits) {
+  std::vector<float> affinities(logits.size());
+  if (!scoring.softmax) {
+    std::ranges::transform(logits, affinities.begin(), [](float x) { return step5::sigmoid(x); });
+    return affinities;
+  }
+  const float top = std::ranges::max(logits);
+  std::ranges::transform(logits, affinities.begin(), [&](float x) { return exponential(x - top); });
+  const float total = std::accumulate(affinities.begin(), affinities.end(), 0.0F);
+  for (float& affinity : affinities) affinity /= total;
+  return affinities;
+}
+
+void settle(Workbench& bench, Step& step, fp32::Shake shake, Index part_width) {
+  const fp32::Rounding output = step.rounding(step.recipe->output);
+  if (shake.key == 0 && output.is_none()) return;
+  bench.run(fp32::Settle{bench.parts(step.result, part_width), step.result.data(),
+                         step.roughened(shake), output},
+            step.result.size() * (step.result.width / part_width));
+}
+
+Value coded(Workbench& bench, const Step& step, const Coding& coding, const Value& x,
+            Index part_width) {
+  if (coding.is_none() || step.manner.is_smooth || x.size() == 0) return x;
+  Value y = bench.blank(x.positions, x.width);
+  // Only a scale can be reached by several routes, and so send a tie either way.
+  const bool is_scaled = coding.block != 0 || coding.global_scale != 1.0F;
+  bench.run(fp32::Quantize{bench.parts(x, part_width), y.data(), rounding_of(coding.codes),
+                           narrow(std::min(coding.block, part_width)), rounding_of(coding.scale),
+                           coding.codes_follow_rounding, coding.global_scale.value_or(0),
+                           is_scaled ? step.last_bits() : fp32::Shake{}},
+            x.size() * (x.width / part_width));
+  return y;
+}
+
+void take_steps(Workbench& bench, std::span<Step> steps) {
+  if (steps.empty()) return;
+  const AnyOp& op = steps.front().recipe->op;
+  if (std::holds_alternative<Product>(op) || std::holds_alternative<Experts>(op)) {
+    return multiply_steps(bench, steps);
+  }
+  for (Step& step : steps) {
+    try {
+      std::visit(RowStep(bench, step), step.recipe->op);
+    } catch (const MissingWeight&) {
+      step.lacks_weight = true;
+    }
+  }
+}
+
+}  // namespace step5::noise
