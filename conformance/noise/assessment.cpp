@@ -48,7 +48,7 @@ bool is_overwhelming(std::vector<RowMeasure>& rows, const Positions& failing) {
 }
 
 /// Measures failing rows again, until some of them fail for certain or none is left.
-Positions oversized_on_second_look(const Gap& gap, const Supposition& supposed,
+Positions oversized_on_second_look(Study& witnesses, const Supposition& supposed,
                                    std::vector<RowMeasure>& rows) {
   Positions seen;
   while (true) {
@@ -58,7 +58,7 @@ Positions oversized_on_second_look(const Gap& gap, const Supposition& supposed,
     if (seen.empty() && is_overwhelming(rows, failing)) return failing;
 
     const Positions few = sample(unseen, second_look_rows);
-    Study study(gap, supposed, limits::second_look_reruns, true);
+    Study study(witnesses.gap(), supposed, limits::second_look_reruns, true);
     std::vector<double> growths;
     for (RowMeasure again : study.measure(few)) {
       RowMeasure& row = row_at(rows, again.position);
@@ -68,6 +68,7 @@ Positions oversized_on_second_look(const Gap& gap, const Supposition& supposed,
       if (again.error > row.error) row.noise = again.noise;
       if (again.error <= row.error) row = again;
     }
+    witnesses.adopt(study);
     // What lifts a whole run is an error in something that its rows share.
     const double growth = has_run && seen.empty() ? std::max(quantile(growths, 0.5), 1.0) : 1;
     for (const Index position : without(unseen, few)) row_at(rows, position).noise *= growth;
@@ -157,7 +158,7 @@ Assessment assess(const Gap& gap, const Supposition& supposed, const Positions& 
   judge_parts(fits, supposed.is_loose, found);
 
   const bool is_in_doubt = scope.takes_second_look && found.scaled_parts.empty();
-  found.oversized = is_in_doubt ? oversized_on_second_look(gap, supposed, found.rows)
+  found.oversized = is_in_doubt ? oversized_on_second_look(study, supposed, found.rows)
                                 : find_oversized(found.rows).rows;
   found.oversized = united(found.oversized, positions_where(found.rows, [](const RowMeasure& row) {
                              return row.flaw != Flaw::none;

@@ -146,10 +146,9 @@ void score_regions(Workbench& bench, Step& step, const oracle::Scores& op) {
     const Value q = bench.blank(block, heads * dim);
     const Value matches = bench.blank(block, heads * pitch);
     const Index queries = q.size() * heads;
-    bench.run(
-        fp32::Settle{
-            bench.parts(step.inputs[0].select(block), dim), q.data(), {}, step.rounding(op.query)},
-        queries);
+    bench.run(fp32::Settle{bench.parts(step.inputs[0].select(block), dim), q.data(),
+                           step.before_e4m3(), step.rounding(op.query)},
+              queries);
     if (summaries.size() > 0) {
       fp32::Batch batch;
       for (Index i = 0; i < queries; ++i) {
@@ -164,7 +163,8 @@ void score_regions(Workbench& bench, Step& step, const oracle::Scores& op) {
                                bench.source(step.inputs[1].select(block)), bench.lend(block),
                                step.result.select(block).data(), static_cast<int>(heads),
                                static_cast<int>(groups), static_cast<int>(op.regions),
-                               static_cast<int>(op.indexer.region), op.relu, op.sums_all_heads},
+                               static_cast<int>(op.indexer.region), op.relu, op.sums_all_heads,
+                               step.feeds_choice},
               q.size() * groups);
   }
   if (step.result.width > 0) settle(bench, step, step.last_bits(), step.result.width);

@@ -26,6 +26,23 @@ Index count_left_out(std::span<const std::uint8_t> members, std::span<const std:
                                std::greater());
 }
 
+/// Of the choice that the port seems to have made, if its scores were these plus noise. The
+/// logistic curve is close to the normal one, and has longer tails.
+double log_chance(const Election& election, Index contest, const std::vector<float>& scores) {
+  Index weakest = -1;
+  Index strongest = -1;
+  for (Index i = contest * election.candidates; i < (contest + 1) * election.candidates; ++i) {
+    if (election.chosen[i] != 0 && (weakest < 0 || scores[i] < scores[weakest])) weakest = i;
+    if (election.chosen[i] == 0 && (strongest < 0 || scores[i] > scores[strongest])) strongest = i;
+  }
+  if (weakest < 0 || strongest < 0) return 0;
+  const double deviation =
+      std::hypot(election.allowances[weakest], election.allowances[strongest]) /
+      limits::score_deviations;
+  const double lead = limits::logistic_slope * (scores[weakest] - scores[strongest]) / deviation;
+  return std::isnan(lead) ? 0 : -std::log1p(std::exp(std::min(-lead, 100.0)));
+}
+
 double mean_square_distance(const std::vector<float>& a, const std::vector<float>& b) {
   double total = 0;
   for (std::size_t i = 0; i < a.size(); ++i) total += oracle::square(a[i] - b[i]);
@@ -59,8 +76,8 @@ class Choices::Counter {
     Positions kept;
     for (std::size_t row = 0; row < positions.size(); ++row) {
       Rerun& rerun = *ballot.rerun;
-      rerun.votes_for += votes[row].in_favour;
-      rerun.votes_against += votes[row].against;
+      rerun.evidence += votes[row].evidence;
+      rerun.other_choices += votes[row].differs ? 1 : 0;
       if (owner_.expected_at_ == node_)
         rerun.disagreements[positions[row]] = votes[row].disagreement;
       const bool is_parents =
@@ -77,9 +94,9 @@ class Choices::Counter {
  private:
   struct Vote {
     Members members;
-    Index in_favour = 0;
-    Index against = 0;
     float disagreement = 0;
+    double evidence = 0;
+    bool differs = false;
   };
 
   Vote vote(const Rerun& rerun, const Rules& rules, Index position, std::span<const float> row,
@@ -90,8 +107,8 @@ class Choices::Counter {
     const bool is_followed = owner_.followed_.contains(node_);
     switch (rerun.role) {
       case Role::base:
-        hold(*election, rules, position, inputs);
-        return {election->chosen, 0, 0, disagreement(election->winners, position)};
+        hold(*election, rules, position, row);
+        return {election->chosen, disagreement(election->winners, position)};
       case Role::noise: {
         const bool is_few = rules.is_routing() || rules.places() <= most_places_followed;
         return {is_followed && is_few ? election->chosen : rules.winners(scores)};
@@ -108,26 +125,32 @@ class Choices::Counter {
   }
 
   void hold(Election& election, const Rules& rules, Index position,
-            const std::vector<float>& inputs) const {
+            std::span<const float> row) const {
+    const std::vector<float> inputs = rules.inputs(row, position);
     election.contests = rules.contests();
     election.candidates = rules.candidates(position);
     election.scores = rules.scores(inputs);
     election.winners = rules.winners(election.scores);
     if (ballots_.size() > 1 || election.allowances.empty()) {
-      measure_noise(election, rules, position, inputs);
+      measure_noise(election, rules, position, inputs, rules.margins(row, position));
     }
+    election.chosen = as_base_would(rules, position, election.scores, election);
+  }
+
+  Members as_base_would(const Rules& rules, Index position, const std::vector<float>& scores,
+                        const Election& election) const {
     const auto preferred = owner_.preferred_.find({node_, position});
-    election.chosen = preferred == owner_.preferred_.end()
-                          ? election.winners
-                          : rules.winners(leaning(election.scores, election, preferred->second));
+    if (preferred == owner_.preferred_.end()) return rules.winners(scores);
+    return rules.winners(leaning(scores, election, preferred->second));
   }
 
   void measure_noise(Election& election, const Rules& rules, Index position,
-                     const std::vector<float>& inputs) const {
+                     const std::vector<float>& inputs, const std::vector<float>& margins) const {
     double variance = 0;
     double doubt = 0;
     Index flips = 0;
     Index reruns = 0;
+    std::vector<float> furthest(inputs.size());
     for (const Ballot& other : ballots_) {
       const Role role = other.rerun->role;
       if ((role != Role::noise && role != Role::doubt) || !other.scores.contains(position))
@@ -137,6 +160,9 @@ class Choices::Counter {
       if (role == Role::doubt) continue;
       flips += count_left_out(election.winners, rules.winners(rules.scores(theirs)));
       ++reruns;
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        furthest[i] = std::max(furthest[i], std::abs(theirs[i] - inputs[i]));
+      }
     }
     const auto count = static_cast<float>(std::max<Index>(reruns, 1));
     election.expected_flips = static_cast<float>(flips) / count;
@@ -154,8 +180,11 @@ class Choices::Counter {
     election.allowances.resize(inputs.size());
     for (Index i = 0; i < std::ssize(inputs); ++i) {
       const float score = election.scores[i];
+      if (margins[i] > limits::firm_zero_deviations * deviation && furthest[i] == 0) continue;
+      const float reach =
+          std::max(limits::score_deviations * deviation, limits::beyond_furthest * furthest[i]);
       election.allowances[i] =
-          limits::score_deviations * deviation * rules.slope(i, score) + type.step(score);
+          std::max(election.allowances[i], reach * rules.slope(i, score) + type.step(score));
     }
   }
 
@@ -164,25 +193,23 @@ class Choices::Counter {
     if (const auto forced = rerun.forced.find(node_); forced != rerun.forced.end()) {
       if (forced->second.contains(position)) return {forced->second.at(position)};
     }
+    if (!rerun.forced.empty()) return {as_base_would(rules, position, scores, election)};
     // Only the edit's effect counts, and not that of leaving the roundings out.
     for (std::size_t i = 0; rerun.manner.is_smooth && i < election.smooth_scores.size(); ++i) {
       scores[i] = election.scores[i] + (scores[i] - election.smooth_scores[i]);
     }
     const Members own = rules.winners(scores);
-    Vote vote{rules.winners(leaning(scores, election, election.chosen)), 0, 0,
+    Vote vote{rules.winners(leaning(scores, election, election.chosen)),
               disagreement(own, position)};
     const bool is_seen = owner_.followed_.contains(node_) &&
                          (rules.is_routing() || rules.places() <= most_places_followed);
     for (Index contest = 0;
          (is_seen || owner_.expected_at_ == node_) && contest < election.contests; ++contest) {
-      const auto of = [&](const Members& all) {
-        return part(std::span(all), contest, election.candidates);
-      };
-      const Index lead = count_left_out(of(election.chosen), of(election.winners)) -
-                         count_left_out(of(election.chosen), of(own));
-      vote.in_favour += lead > 0 ? 1 : 0;
-      vote.against += lead < 0 ? 1 : 0;
+      const double ratio =
+          log_chance(election, contest, scores) - log_chance(election, contest, election.scores);
+      vote.evidence += std::clamp(ratio, -limits::most_of_one_contest, limits::most_of_one_contest);
     }
+    vote.differs = own != election.winners;
     return vote;
   }
 
@@ -233,7 +260,7 @@ std::vector<Swap> Choices::swaps(Index position) const {
         for (const Index j : others) {
           const float margin = (s[i] - s[j]) / (a[i] + a[j]);
           if (margin < 1 && (!is_crowded || i == weakest || j == strongest)) {
-            found.push_back({node, i, j, margin});
+            found.push_back({node, i, j, margin, is_crowded});
           }
         }
       }
@@ -243,13 +270,27 @@ std::vector<Swap> Choices::swaps(Index position) const {
   return found;
 }
 
-void Choices::prefer(NodeId node, Index position, Members members) {
-  preferred_[{node, position}] = std::move(members);
+void Choices::prefer(Index position, const std::map<NodeId, Members>& by_node) {
+  for (const NodeId node : followed_) preferred_.erase({node, position});
+  for (const auto& [node, members] : by_node) preferred_[{node, position}] = members;
+}
+
+bool Choices::adopt(const Choices& closer, Index position) {
+  bool differs = false;
+  for (const NodeId node : followed_) {
+    const Election* theirs = closer.election(node, position);
+    if (theirs == nullptr) continue;
+    Election& ours = elections_.at({node, position});
+    differs |= ours.chosen != theirs->chosen;
+    ours.allowances = theirs->allowances;
+    preferred_[{node, position}] = theirs->chosen;
+  }
+  return differs;
 }
 
 void Choices::expect(NodeId node, Index position, Members members) {
   expected_at_ = node;
-  prefer(node, position, std::move(members));
+  preferred_[{node, position}] = std::move(members);
 }
 
 float Choices::worst_upset(NodeId node, Index position) const {

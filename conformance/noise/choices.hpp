@@ -25,7 +25,8 @@ struct Swap {
   NodeId node;
   Index leaving;
   Index joining;
-  float margin;  ///< as a share of what noise allows
+  float margin;     ///< as a share of what noise allows
+  bool is_crowded;  ///< one of so many places that the noise includes its flips
 
   auto key() const { return std::tuple(node, leaving, joining); }
 };
@@ -45,10 +46,13 @@ class Choices {
   const Election* election(NodeId node, Index position) const;
   /// Those that noise allows in the row, likeliest first.
   std::vector<Swap> swaps(Index position) const;
-  /// The base chooses these from now on, as far as noise allows.
-  void prefer(NodeId node, Index position, Members members);
+  /// The base chooses these in the row from now on, as far as noise allows, and its own winners at
+  /// the other followed nodes.
+  void prefer(Index position, const std::map<NodeId, Members>& by_node);
   /// The same, for a choice that the trace holds.
   void expect(NodeId node, Index position, Members members);
+  /// Prefers what was found in the row with more effort. Says whether that is another choice.
+  bool adopt(const Choices& closer, Index position);
   /// How far the expected choice is out of order: 1 is the most that noise allows.
   float worst_upset(NodeId node, Index position) const;
 

@@ -16,6 +16,10 @@ constexpr Index confirming_rows = 16;
 constexpr Index most_confirmations = 3;
 constexpr Index most_refinements = 3;
 constexpr Index most_mild_causes = 2;
+constexpr Index most_parts_listed = 2;
+constexpr Index longest_loss = 256;
+/// The error that is left when a sixteenth of such a block is supposed lost is about 0.97.
+constexpr double hint_of_loss = 0.98;
 
 /// Faults whose errors are within this factor of the best cannot be told from it.
 constexpr double equally_good = 1.25;
@@ -38,6 +42,27 @@ std::vector<Suspect> other_suspects(const Gap& gap) {
   return suspects;
 }
 
+/// If leaving out a product's last few inputs helps, the port may have lost a longer block.
+std::vector<Suspect> longer_losses(const std::vector<Candidate>& best_first) {
+  const auto loss = std::ranges::find(best_first, nullptr,
+                                      [](const Candidate& each) { return each.suspect.fault; });
+  if (loss == best_first.end() || loss->error_left > hint_of_loss) return {};
+  std::vector<Suspect> longer;
+  Gain gain = loss->suspect.edits.gains.front();
+  for (Index lost = 2 * (gain.end - gain.first); lost <= longest_loss && lost < gain.end;
+       lost *= 2) {
+    gain.first = gain.end - lost;
+    longer.push_back({nullptr, {{}, {gain}}});
+  }
+  return longer;
+}
+
+/// `left` is what was estimated with the part already scaled by `factor`.
+Measurement measurement_of(const PartFactor& part, double factor, const Estimate& left) {
+  return {std::string(part.name), part.index, 1, factor + left.share - left.bias / 2,
+          std::hypot(left.error, left.bias / 2, limits::precision_factor / 8)};
+}
+
 /// One failure under one supposition.
 class Inquiry {
  public:
@@ -53,11 +78,13 @@ class Inquiry {
   /// The suspects that leave no more than noise: the best, and those that cannot be told from it.
   std::vector<Suspect> causes_among(const std::vector<Suspect>& suspects) {
     std::vector<Candidate> candidates = screen(suspects);
+    std::ranges::copy(screen(longer_losses(candidates)), std::back_inserter(candidates));
+    std::ranges::stable_sort(candidates, {}, &Candidate::error_left);
     std::vector<Suspect> confirmed;
     double best = HUGE_VAL;
     Index tries = 0;
     for (const auto& [suspect, error_left] : candidates) {
-      if (error_left > equally_good * best) break;
+      if (error_left > std::min(equally_good * best, limits::error_left)) break;
       if (std::ranges::count(confirmed, suspect.fault, &Suspect::fault) > 0) continue;
       if (tries++ == most_confirmations) break;
       if (!is_confirmed(suspect)) continue;
@@ -88,11 +115,7 @@ class Inquiry {
   /// The first estimate ignores what the part does to the rest of the layer, so it is supposed and
   /// measured again. Says whether that leaves no more than noise.
   bool measure(const PartFactor& part, Measurement& measured) {
-    const auto record = [&](double factor, const Estimate& left) {
-      measured = {std::string(part.name), part.index, 1, factor + left.share - left.bias / 2,
-                  std::hypot(left.error, left.bias / 2, limits::precision_factor / 8)};
-    };
-    record(1, part.estimate);
+    measured = measurement_of(part, 1, part.estimate);
     if (!part.gain) return false;
     const Positions rows = united(rows_, sample(part.rows, confirming_rows));
     double error = failure_.median_error(witnesses_);
@@ -107,7 +130,7 @@ class Inquiry {
       const bool is_mended = after.failing().empty();
       const bool has_helped = after.median_error(witnesses_) < error / 2;
       if (has_helped || (is_mended && same->estimate.error < part.estimate.error)) {
-        record(gain.factor, same->estimate);
+        measured = measurement_of(part, gain.factor, same->estimate);
       }
       if (is_mended || !has_helped) return is_mended;
       error = after.median_error(witnesses_);
@@ -127,6 +150,7 @@ class Inquiry {
 
   /// Those that bring a few failing rows nearer to the port's, best first.
   std::vector<Candidate> screen(const std::vector<Suspect>& suspects) {
+    if (suspects.empty()) return {};
     // Early rows look back on little, and so tell few faults apart.
     const Positions few =
         sample({failing_.begin() + std::ssize(failing_) / 3, failing_.end()}, screened_rows);
@@ -150,8 +174,10 @@ class Inquiry {
       const double left = (shares.front() + shares[(shares.size() - 1) / 2]) / 2;
       const bool retypes =
           gap_.rerunner.recipe(child, gap_.target).actual_output().digits != digits;
-      if (is_mistyped ? retypes : left < limits::error_left)
-        candidates.push_back({suspects[i], left});
+      if (is_mistyped ? retypes : left < 1) {
+        candidates.push_back(
+            {suspects[i], is_mistyped ? std::min(left, limits::error_left) : left});
+      }
     });
     std::ranges::stable_sort(candidates, {}, &Candidate::error_left);
     return candidates;
@@ -164,6 +190,11 @@ class Inquiry {
       if (8 * std::ssize(after.failing()) > std::ssize(rows_)) return false;
       if (has_flaw(Flaw::too_wide) || has_flaw(Flaw::too_narrow) || has_flaw(Flaw::invalid_choice))
         return true;
+      // Coarser arithmetic has more noise, which must not be what lets the rows pass.
+      const Positions others = without(rows_, failing_);
+      if (after.median_error(others) >
+          limits::size(std::ssize(others) + 1) * failure_.median_error(others))
+        return false;
       const double share =
           supposed_.roughness > 0 ? limits::error_left_if_rough : limits::error_left;
       return after.median_error(witnesses_) < share * failure_.median_error(witnesses_);
@@ -219,16 +250,36 @@ class Diagnoser {
       return true;
     }
     const std::vector<Suspect> causes = inquiry.causes_among(wrong_suspects(gap_));
-    const bool is_named = !causes.empty() && causes.front().fault != nullptr;
     if (!causes.empty()) name(causes);
     if (failure.scaled_parts.empty()) return !causes.empty();
 
     Measurement measured;
     const bool is_all = inquiry.measure(failure.scaled_parts.front(), measured);
-    if (is_all || !is_named) found_.measured.push_back(measured);
-    if (is_all && causes.empty())
-      found_.notes.emplace_back("that factor leaves no more than noise");
-    return is_all || !causes.empty();
+    if (is_all) found_.measured.push_back(measured);
+    if (!causes.empty()) return true;
+    if (is_all) {
+      found_.notes.emplace_back("the measured factor leaves no more than noise");
+    } else {
+      list_scaled_parts(failure);
+    }
+    return is_all;
+  }
+
+  /// Where no one factor is the whole error, the clearest part of each kind still narrows it down.
+  /// A head or an expert is listed only if it stands out from the others.
+  void list_scaled_parts(const Assessment& failure) {
+    for (const PartFactor& part : failure.scaled_parts) {
+      const auto is_rival = [&](const PartFactor& other) {
+        return &other != &part && other.name == part.name &&
+               3 * other.deviations() > part.deviations();
+      };
+      if (std::ssize(found_.measured) == most_parts_listed) break;
+      if (std::ranges::none_of(failure.scaled_parts, is_rival)) {
+        found_.measured.push_back(measurement_of(part, 1, part.estimate));
+      }
+    }
+    if (!found_.measured.empty())
+      found_.notes.emplace_back("no one factor accounts for all of the error");
   }
 
   void name(const std::vector<Suspect>& causes, const Estimate& share = {1, 0, 0}) {
@@ -278,11 +329,11 @@ class Diagnoser {
     if (failure.failing().empty()) {
       return found_ = {Verdict::approximate, strict.failing(), {}, found_.on_top_of};
     }
-    if (loose.roughness > 0) {
+    if (loose.roughness > 0 || !failure.directions.leads.empty()) {
       const Diagnosis before = found_;
       Inquiry inquiry(gap_, loose, rows_, failure);
       if (explain_as_wrong(inquiry, failure)) return found_;
-      if (found_.measured.empty()) found_.measured = before.measured;
+      if (found_.measured.empty()) found_ = before;
     }
     found_.rows = failure.failing();
     for (const Lead& lead : failure.directions.leads) note(lead);

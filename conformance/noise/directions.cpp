@@ -43,9 +43,7 @@ class DirectionTest {
         smooth_{Role::smooth, {.is_smooth = true}, study.gap().first, study.family().base().edits} {
     study.gap().ancestry.hand_down(smooth_);
     for (const RowMeasure& row : study.measures()) {
-      if (row.is_doubted) continue;
-      rows_.push_back(row.position);
-      expected_flips_ += row.tally.expected_flips;
+      if (!row.is_doubted) rows_.push_back(row.position);
     }
   }
 
@@ -61,8 +59,13 @@ class DirectionTest {
       open.push_back(all[i]);
       rows.push_back(std::move(wanted));
     });
-    run_suspects(study_, smooth_, open, rows,
-                 [&](Index i, Rerun& rerun) { decide(open[i], rerun); });
+    std::vector<Suspect> choosing;
+    run_suspects(study_, smooth_, open, rows, [&](Index i, Rerun& rerun) {
+      if (!decide_by_values(open[i], rerun) && rerun.other_choices > 0) choosing.push_back(open[i]);
+    });
+    // With the roundings in, a suspect's scores are nearer to those of a port that has the fault.
+    run_suspects(study_, study_.family().base(), choosing, std::vector(choosing.size(), rows_),
+                 [&](Index i, Rerun& rerun) { decide_by_choices(choosing[i], rerun); });
     std::ranges::stable_sort(found_.leads, std::greater(), &Lead::deviations);
     return found_;
   }
@@ -87,29 +90,42 @@ class DirectionTest {
       rule_out(suspect);
       return {};
     }
-    const bool is_in_every_row = fit.rows() == few && rerun.votes_for + rerun.votes_against == 0;
+    const bool is_in_every_row = fit.rows() == few && rerun.evidence == 0;
     const double best_error = fit.estimate(1).error * std::sqrt(static_cast<double>(few.size()) /
                                                                 static_cast<double>(rows_.size()));
     return is_in_every_row && best_error > 1 ? Positions() : rows_;
   }
 
-  void decide(const Suspect& suspect, const Rerun& rerun) {
+  bool decide_by_values(const Suspect& suspect, const Rerun& rerun) {
     const Projection fit = fit_along(rerun);
     const Estimate estimate = fit.estimate();
     const double deviations = estimate.excess() / estimate.error;
-    const auto votes = static_cast<double>(rerun.votes_for + rerun.votes_against);
-    const auto lead = static_cast<double>(rerun.votes_for - rerun.votes_against);
-    const double vote_deviations = lead / std::sqrt(std::max(votes, 1.0));
-
+    if (getenv("DBG") && suspect.fault)
+      fprintf(stderr, "DBG %s %s share %.2f err %.3f ev %.1f other %ld\n",
+              study_.gap().rerunner.graph()[study_.gap().target].id.name().c_str(),
+              std::string(suspect.fault->id).c_str(), estimate.share, estimate.error,
+              rerun.evidence, rerun.other_choices);
     if (deviations > limits::deviations && estimate.excess() > limits::least_fault_share) {
       found_.leads.push_back({suspect, estimate, deviations, false, fit.rows()});
-    } else if (vote_deviations > limits::vote_deviations) {
-      found_.leads.push_back({suspect, {1, 0, 1 / vote_deviations}, vote_deviations, true, rows_});
-    } else if (estimate.error < limits::ruled_out_error ||
-               -vote_deviations > limits::vote_deviations + 1 ||
-               -lead > limits::flips(expected_flips_) || fails_by_size(rerun, fit.rows())) {
-      rule_out(suspect);
+      return true;
     }
+    const bool is_absent =
+        estimate.error < limits::ruled_out_error || fails_by_size(rerun, fit.rows());
+    if (is_absent) rule_out(suspect);
+    return is_absent;
+  }
+
+  void decide_by_choices(const Suspect& suspect, const Rerun& rerun) {
+    const double enough =
+        limits::choice_evidence(std::ssize(study_.gap().rerunner.graph().model().layers));
+    if (getenv("DBG") && suspect.fault)
+      fprintf(stderr, "DBG %s %s HARD ev %.1f other %ld\n",
+              study_.gap().rerunner.graph()[study_.gap().target].id.name().c_str(),
+              std::string(suspect.fault->id).c_str(), rerun.evidence, rerun.other_choices);
+    if (-rerun.evidence > enough) rule_out(suspect);
+    if (rerun.evidence <= enough) return;
+    const double deviations = std::sqrt(2 * rerun.evidence);
+    found_.leads.push_back({suspect, {1, 0, 1 / deviations}, deviations, true, rows_});
   }
 
   /// A fault that shows in a few rows only is found by their size.
@@ -132,7 +148,6 @@ class DirectionTest {
   Study& study_;
   Rerun smooth_;
   Positions rows_;
-  double expected_flips_ = 0;
   Directions found_;
 };
 
@@ -195,7 +210,7 @@ std::vector<const Fault*> changing_any_bit(Study& study, const std::vector<const
                   [&](const Suspect& each) { return std::ranges::count(found, each.fault) > 0; });
     run_suspects(
         study, base, suspects, std::vector(suspects.size(), rows), [&](Index i, Rerun& rerun) {
-          const bool chooses_otherwise = rerun.votes_for + rerun.votes_against > 1;
+          const bool chooses_otherwise = rerun.other_choices > 1;
           if (chooses_otherwise ||
               (!study.is_of_choice() && std::ranges::max(study.distances(rerun, base, rows)) > 0)) {
             found.push_back(suspects[i].fault);

@@ -57,6 +57,9 @@ constexpr double ruled_out_error = 0.5 / deviations;
 /// Each of two scores may be off by this many deviations: 6.4 deviations of their difference.
 constexpr float score_deviations = 4.5F;
 
+/// Or by this many times what any rerun was, where one rounding outweighs the rest.
+constexpr float beyond_furthest = 1.5F;
+
 /// A score's noise is at least this share of the scores' spread: BF16's rounding of the inputs.
 constexpr float least_score_noise = 0x1p-9F;
 
@@ -64,9 +67,19 @@ constexpr float least_score_noise = 0x1p-9F;
 /// is Poisson, and so is the estimate.
 inline double flips(double expected) { return 2 * expected + 6 * std::sqrt(expected + 1); }
 
-/// Where a fault would choose otherwise, a correct port sides with it less than half the time. Its
-/// votes then lead by this many deviations less than 3 times in 10^7; a trace has 200 such counts.
-constexpr double vote_deviations = 5;
+/// A zero from ReLU stays zero, and so is held to the tie rule, if the matches are this many of the
+/// scores' deviations from zero. That is 5 of their own.
+constexpr float firm_zero_deviations = 7;
+
+/// The port has a fault if its choices are e^this times as likely with it, and the fault is ruled
+/// out in the opposite case. The logarithm of that ratio is about normal, with a variance of twice
+/// its mean, so a correct port passes t at most as often as √(2t) deviations: 7 times in 10^8 at 92
+/// layers. Such a trace has 500 of these tests, and few of them are near that worst case.
+inline double choice_evidence(Index layers) { return 9.5 + std::log(static_cast<double>(layers)); }
+/// A flip may be followed wrongly, so no one contest counts for more.
+constexpr double most_of_one_contest = 6;
+/// Matches the normal curve of noise that is 1.15 times the measured one.
+constexpr double logistic_slope = 1.5;
 
 // Precisions that were not declared
 

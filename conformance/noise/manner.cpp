@@ -32,6 +32,8 @@ fp32::Shake Step::summation(Index count, const oracle::Coding& input,
   return {key, reach, reach, static_cast<float>(chain) / 32 * 0x1p-14F};
 }
 
+fp32::Shake Step::before_e4m3() const { return {key, (manner.boost - 1) * 0x1p-8F}; }
+
 fp32::Shake Step::attention_weights() const {
   if (key == 0) return {};
   // Half a step is between 2^−digits and half of that, relative to the value.

@@ -25,6 +25,7 @@ struct Step {
   std::uint32_t key = 0;  ///< of its noise; 0 for none
   Positions positions;
   std::vector<Value> inputs;
+  bool feeds_choice = false;  ///< region scores that are not themselves judged
 
   Value result;
   bool lacks_weight = false;  ///< some rows of the result are NaN for that reason
@@ -37,6 +38,10 @@ struct Step {
   /// A sum of `count` products, whose inputs have this coding.
   fp32::Shake summation(Index count, const oracle::Coding& input = {},
                         oracle::AllReduce reduce = {}) const;
+  /// For the indexer's roundings to E4M3. One large element that goes the other way can outweigh
+  /// all other noise, so a boosted rerun sends over those that are within a few BF16 steps of doing
+  /// so.
+  fp32::Shake before_e4m3() const;
   /// Attention's weights, which a port may round relative to any running maximum.
   fp32::Shake attention_weights() const;
   std::vector<float> frequencies(std::vector<float> exact) const;

@@ -70,7 +70,7 @@ class Rerunner::Pass {
       plan_backward(plans_[i], target);
       if (!plans_[i].rows.empty()) earliest = std::min(earliest, plans_[i].rows.begin()->first);
     }
-    for (NodeId node = earliest; node <= target; ++node) compute(node);
+    for (NodeId node = earliest; node <= target; ++node) compute(node, target);
   }
 
  private:
@@ -142,7 +142,7 @@ class Rerunner::Pass {
     return shared(rows, changed);
   }
 
-  void compute(NodeId node) {
+  void compute(NodeId node, NodeId target) {
     std::vector<Step> steps;
     std::vector<Rerun*> reruns;
     for (Plan& plan : plans_) {
@@ -154,6 +154,7 @@ class Rerunner::Pass {
           rerun.parent != nullptr ? touched(rerun, node, wanted->second) : wanted->second;
       if (rows.empty()) continue;
       steps.push_back(owner_.step(rerun, node, recipe(plan, node), rows));
+      steps.back().feeds_choice = node != target;
       reruns.push_back(&rerun);
     }
     if (steps.empty()) return;

@@ -54,9 +54,9 @@ struct Rerun {
   Demand done;
   bool lacks_weight = false;  ///< it was given up, and has no result
 
-  /// Contests in which its own winners are nearer to the port's than the base's are, and further.
-  Index votes_for = 0;
-  Index votes_against = 0;
+  /// The logarithm of how much likelier the port's choices are under its scores than the base's.
+  double evidence = 0;
+  Index other_choices = 0;  ///< the rows in which its winners are not the base's
   /// If the target is a choice: by position, the candidates on which it differs from the port.
   std::map<Index, float> disagreements;
 

@@ -62,7 +62,7 @@ class RowStep {
                                narrow(in_[0].width), narrow(op.region), op.plain_mean,
                                step_.summation(op.region), step_.rounding(op.before_e4m3)},
         rows());
-    finish(exact());
+    finish(step_.before_e4m3());
   }
 
   void operator()(const Gate& op) {

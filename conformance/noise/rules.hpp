@@ -28,11 +28,15 @@ class Rules {
 
   /// The candidates' logits, or their scores.
   std::vector<float> inputs(std::span<const float> row, Index position) const {
-    std::vector<float> own;
-    for (Index contest = 0; contest < contests(); ++contest) {
-      const auto all = part(row, contest, std::ssize(row) / contests());
-      own.insert(own.end(), all.begin(), all.begin() + candidates(position));
-    }
+    std::vector<float> own = of_candidates(row, position);
+    for (float& x : own) x = is_margin(x) ? 0 : x;
+    return own;
+  }
+
+  /// How much noise it takes before ReLU lets each score move at all.
+  std::vector<float> margins(std::span<const float> row, Index position) const {
+    std::vector<float> own = of_candidates(row, position);
+    for (float& x : own) x = is_margin(x) ? -x / fp32::margin_unit : 0;
     return own;
   }
 
@@ -79,6 +83,19 @@ class Rules {
   }
 
  private:
+  bool is_margin(float x) const {
+    return !is_routing() && x < 0 && x > -0x1p20F * fp32::margin_unit;
+  }
+
+  std::vector<float> of_candidates(std::span<const float> row, Index position) const {
+    std::vector<float> own;
+    for (Index contest = 0; contest < contests(); ++contest) {
+      const auto all = part(row, contest, std::ssize(row) / contests());
+      own.insert(own.end(), all.begin(), all.begin() + candidates(position));
+    }
+    return own;
+  }
+
   const oracle::Routing* routing_;
   const oracle::Regions* regions_;
   std::vector<float> bias_;

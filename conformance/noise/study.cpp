@@ -48,14 +48,26 @@ const std::vector<RowMeasure>& Study::measure(const Positions& rows) {
   port_ = rerunner.port().rows(gap_.target, rows);
   family_.run(rerunner, gap_.target, rows, choices_);
   measure_values();
-  if (const Positions changed = follow_port(*this); !changed.empty()) {
-    for (Rerun& rerun : family_.all()) {
-      if (rerun.role != Role::base) rerun.forget(*gap_.followed.begin(), changed);
-    }
-    family_.run(rerunner, gap_.target, changed, choices_);
-    measure_values();
-  }
+  measure_again(follow_port(*this));
   return measures_;
+}
+
+void Study::adopt(const Study& closer) {
+  Positions changed = shared(rows_, closer.rows_);
+  std::erase_if(changed,
+                [&](Index position) { return !choices_.adopt(closer.choices_, position); });
+  if (changed.empty() || is_of_choice()) return;
+  family_.base().forget(*gap_.followed.begin(), changed);
+  measure_again(changed);
+}
+
+void Study::measure_again(const Positions& rechosen) {
+  if (rechosen.empty()) return;
+  for (Rerun& rerun : family_.all()) {
+    if (rerun.role != Role::base) rerun.forget(*gap_.followed.begin(), rechosen);
+  }
+  family_.run(gap_.rerunner, gap_.target, rechosen, choices_);
+  measure_values();
 }
 
 const RowMeasure& Study::measure_at(Index position) const {

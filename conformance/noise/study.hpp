@@ -30,6 +30,9 @@ class Study {
   /// follows is about these rows.
   const std::vector<RowMeasure>& measure(const Positions& rows);
 
+  /// Takes over the choices that a second look has found in some of the rows.
+  void adopt(const Study& closer);
+
   const Positions& rows() const { return rows_; }
   const std::vector<RowMeasure>& measures() const { return measures_; }
   const RowMeasure& measure_at(Index position) const;
@@ -57,6 +60,7 @@ class Study {
   std::vector<double> distances(const Value& a, const Value& b);
   Value as_dumped(const Rerun& rerun);
   void measure_values();
+  void measure_again(const Positions& rechosen);
   void measure_choices();
   void count_flips(RowMeasure& row, NodeId node) const;
   RowScore::Flaw flaw_in(const RowMeasure& row, double port_squares);

@@ -284,6 +284,10 @@ struct SummarizeRegions {
   }
 };
 
+/// A score that ReLU has made zero can hold, in this unit, how far the matches are from zero: the
+/// largest one, times the weight that a group's heads have together.
+constexpr float margin_unit = 0x1p-100F;
+
 /// Region scores from query · summary. The items are the groups of all rows.
 struct SumMatches {
   const float* matches;  ///< [row, head, pitch]
@@ -297,6 +301,7 @@ struct SumMatches {
   int region;
   bool relu;
   bool sums_all_heads;
+  bool notes_margins;
 
   template <class Team>
   STEP5_HOST_DEVICE void operator()(Team team, Index item) const {
@@ -305,13 +310,23 @@ struct SumMatches {
     const int count = sums_all_heads ? heads : heads / groups;
     const int first = sums_all_heads ? 0 : static_cast<int>(item % groups) * count;
     const float floor = relu ? 0 : -HUGE_VALF;
+    const auto past = static_cast<int>(positions[row] / region);
+    const float* match = matches + (row * heads + first) * pitch;
+    const float* weight = weights[row];
     team.each(regions, [&](int i) { out[i] = 0; });
-    for (int head = first; head < first + count; ++head) {
-      const float* match = matches + (row * heads + head) * pitch;
-      const float weight = weights[row][head];
-      team.each(static_cast<int>(positions[row] / region),
-                [&](int i) { out[i] += maximum(match[i], floor) * weight; });
+    for (int head = 0; head < count; ++head) {
+      team.each(past, [&](int i) {
+        out[i] += maximum(match[head * pitch + i], floor) * weight[first + head];
+      });
     }
+    if (!notes_margins || !relu) return;
+    const float squares = team.sum(heads, [&](int head) { return weight[head] * weight[head]; });
+    const float unit = sqrtf(squares / static_cast<float>(groups)) * margin_unit;
+    team.each(past, [&](int i) {
+      float top = match[i];
+      for (int head = 1; head < count; ++head) top = maximum(top, match[head * pitch + i]);
+      if (top < 0) out[i] = top * unit;
+    });
   }
 };
 
