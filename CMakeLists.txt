@@ -71,7 +71,7 @@ endforeach()
 # Optimising instrumented code takes minutes, so only the code where the time goes gets it: the
 # arithmetic and, for the fuzzers, the main parsers. Eigen's products are not ours to check.
 if(STEP5_SANITIZE OR STEP5_FUZZ)
-  set(unoptimised step5_conformance step5_import step5_vectors)
+  set(unoptimised step5_conformance step5_noise step5_import step5_vectors)
   if(NOT STEP5_FUZZ)
     list(APPEND unoptimised step5_golden step5_text)
   endif()

@@ -7,7 +7,7 @@ target_link_libraries(step5_numeric PRIVATE step5_golden step5_fixtures)
 # The judge for gaps. Its arithmetic is in ref_cpu/fp32.
 file(GLOB noise CONFIGURE_DEPENDS noise/*.cpp)
 add_library(step5_noise OBJECT ${noise})
-target_link_libraries(step5_noise PRIVATE step5_golden step5_fixtures)
+target_link_libraries(step5_noise PRIVATE step5_golden step5_fixtures OpenMP::OpenMP_CXX)
 target_compile_options(step5_noise PRIVATE -O2)
 
 # The rest builds twice as fast with little optimisation, and runs no slower.

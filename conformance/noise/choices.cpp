@@ -1,5 +1,7 @@
 #include "conformance/noise/choices.hpp"
 
+#include <numbers>
+
 #include "conformance/noise/limits.hpp"
 #include "conformance/noise/rules.hpp"
 #include "conformance/oracle/choice.hpp"
@@ -26,9 +28,19 @@ Index count_left_out(std::span<const std::uint8_t> members, std::span<const std:
                                std::greater());
 }
 
+/// Noise must lift one of the zeros off zero, and to the right side.
+double chance_of_broken_tie(std::span<const float> margins) {
+  double chance = 0;
+  for (const float margin : margins) {
+    if (margin > 0) chance += 0.5 / (1 + std::exp(limits::logistic_slope * margin));
+  }
+  return chance > 0 ? std::min(chance, 0.5) : 0.5;
+}
+
 /// Of the choice that the port seems to have made, if its scores were these plus noise. The
 /// logistic curve is close to the normal one, and has longer tails.
-double log_chance(const Election& election, Index contest, const std::vector<float>& scores) {
+double log_chance(const Election& election, Index contest, const std::vector<float>& scores,
+                  const Members& winners) {
   Index weakest = -1;
   Index strongest = -1;
   for (Index i = contest * election.candidates; i < (contest + 1) * election.candidates; ++i) {
@@ -36,6 +48,13 @@ double log_chance(const Election& election, Index contest, const std::vector<flo
     if (election.chosen[i] == 0 && (strongest < 0 || scores[i] > scores[strongest])) strongest = i;
   }
   if (weakest < 0 || strongest < 0) return 0;
+  if (scores[weakest] == 0 && scores[strongest] == 0) {
+    const auto of = [&](const auto& all) {
+      return part(std::span(all), contest, election.candidates);
+    };
+    const double upset = chance_of_broken_tie(of(election.margins));
+    return std::log(std::ranges::equal(of(winners), of(election.chosen)) ? 1 - upset : upset);
+  }
   const double deviation =
       std::hypot(election.allowances[weakest], election.allowances[strongest]) /
       limits::score_deviations;
@@ -178,9 +197,12 @@ class Choices::Counter {
     // Scores are FP32 numbers, or in a loose port BF16, rounded twice.
     const fp32::Rounding type = rounding_of(owner_.is_loose_ ? oracle::bf16 : oracle::f32);
     election.allowances.resize(inputs.size());
+    election.margins.resize(inputs.size());
     for (Index i = 0; i < std::ssize(inputs); ++i) {
       const float score = election.scores[i];
-      if (margins[i] > limits::firm_zero_deviations * deviation && furthest[i] == 0) continue;
+      // About half of the heads add their noise to a score.
+      election.margins[i] = margins[i] / (std::numbers::sqrt2_v<float> * deviation);
+      if (election.margins[i] > limits::firm_zero_deviations(reruns) && furthest[i] == 0) continue;
       const float reach =
           std::max(limits::score_deviations * deviation, limits::beyond_furthest * furthest[i]);
       election.allowances[i] =
@@ -205,8 +227,8 @@ class Choices::Counter {
                          (rules.is_routing() || rules.places() <= most_places_followed);
     for (Index contest = 0;
          (is_seen || owner_.expected_at_ == node_) && contest < election.contests; ++contest) {
-      const double ratio =
-          log_chance(election, contest, scores) - log_chance(election, contest, election.scores);
+      const double ratio = log_chance(election, contest, scores, own) -
+                           log_chance(election, contest, election.scores, election.winners);
       vote.evidence += std::clamp(ratio, -limits::most_of_one_contest, limits::most_of_one_contest);
     }
     vote.differs = own != election.winners;

@@ -12,8 +12,10 @@ struct Election {
   std::vector<float> scores;         ///< the base's
   std::vector<float> smooth_scores;  ///< the smooth rerun's, if it has come here
   std::vector<float> allowances;     ///< how far noise can move each score
-  Members winners;                   ///< by the base's scores
-  Members chosen;                    ///< the nearest to the port's that noise allows
+  std::vector<float>
+      margins;      ///< for a zero from ReLU: its matches' distance from zero, in deviations
+  Members winners;  ///< by the base's scores
+  Members chosen;   ///< the nearest to the port's that noise allows
   float expected_flips = 0;
 
   /// The winners that are not chosen.

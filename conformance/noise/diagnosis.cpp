@@ -294,7 +294,7 @@ class Diagnoser {
 
   void measure_lost_inputs(const Suspect& suspect, const Estimate& share) {
     const Gain& gain = suspect.edits.gains.front();
-    found_.measured.push_back({fmt::format("last {} inputs of {}", gain.end - gain.first,
+    found_.measured.push_back({fmt::format("last block of {} inputs to {}", gain.end - gain.first,
                                            name_of(gap_.rerunner.graph()[gain.node].id.tap)),
                                {},
                                1,

@@ -36,6 +36,11 @@ void run_suspects(Study& study, Rerun& parent, const std::vector<Suspect>& suspe
   study.run_children(children, rows, visit);
 }
 
+bool is_hinted(const Estimate& effect) {
+  return effect.excess() >
+         std::max(limits::least_fault_share, limits::hint_deviations * effect.error);
+}
+
 class DirectionTest {
  public:
   explicit DirectionTest(Study& study)
@@ -59,13 +64,21 @@ class DirectionTest {
       open.push_back(all[i]);
       rows.push_back(std::move(wanted));
     });
-    std::vector<Suspect> choosing;
+    std::vector<Suspect> close;
+    std::vector<Estimate> estimates;
     run_suspects(study_, smooth_, open, rows, [&](Index i, Rerun& rerun) {
-      if (!decide_by_values(open[i], rerun) && rerun.other_choices > 0) choosing.push_back(open[i]);
+      const Projection fit = fit_along(rerun);
+      const Estimate estimate = fit.estimate();
+      if (fit.rows().empty() && rerun.other_choices == 0 && open[i].fault != nullptr) {
+        found_.idle.push_back(open[i].fault);
+      }
+      if (decide_by_effect(open[i], rerun, fit)) return;
+      if (rerun.other_choices == 0 && !is_hinted(estimate)) return;
+      close.push_back(open[i]);
+      estimates.push_back(estimate);
     });
-    // With the roundings in, a suspect's scores are nearer to those of a port that has the fault.
-    run_suspects(study_, study_.family().base(), choosing, std::vector(choosing.size(), rows_),
-                 [&](Index i, Rerun& rerun) { decide_by_choices(choosing[i], rerun); });
+    run_suspects(study_, study_.family().base(), close, std::vector(close.size(), rows_),
+                 [&](Index i, Rerun& rerun) { decide_by_likeness(close[i], rerun, estimates[i]); });
     std::ranges::stable_sort(found_.leads, std::greater(), &Lead::deviations);
     return found_;
   }
@@ -76,7 +89,7 @@ class DirectionTest {
     const auto changed = rerun.values.find(study_.gap().target);
     if (changed == rerun.values.end() || study_.is_of_choice()) return fit;
     study_.project(changed->second,
-                   Rerunner::result(smooth_, changed->first, changed->second.positions),
+                   Rerunner::result(*rerun.parent, changed->first, changed->second.positions),
                    [&](Index, Index) { return std::pair(&fit, 1.0); });
     return fit;
   }
@@ -96,15 +109,9 @@ class DirectionTest {
     return is_in_every_row && best_error > 1 ? Positions() : rows_;
   }
 
-  bool decide_by_values(const Suspect& suspect, const Rerun& rerun) {
-    const Projection fit = fit_along(rerun);
+  bool decide_by_effect(const Suspect& suspect, const Rerun& rerun, const Projection& fit) {
     const Estimate estimate = fit.estimate();
     const double deviations = estimate.excess() / estimate.error;
-    if (getenv("DBG") && suspect.fault)
-      fprintf(stderr, "DBG %s %s share %.2f err %.3f ev %.1f other %ld\n",
-              study_.gap().rerunner.graph()[study_.gap().target].id.name().c_str(),
-              std::string(suspect.fault->id).c_str(), estimate.share, estimate.error,
-              rerun.evidence, rerun.other_choices);
     if (deviations > limits::deviations && estimate.excess() > limits::least_fault_share) {
       found_.leads.push_back({suspect, estimate, deviations, false, fit.rows()});
       return true;
@@ -115,13 +122,19 @@ class DirectionTest {
     return is_absent;
   }
 
-  void decide_by_choices(const Suspect& suspect, const Rerun& rerun) {
+  /// With the roundings in, a suspect also foretells how a port that has the fault rounds and
+  /// chooses. A correct port is no nearer to it than to the base.
+  void decide_by_likeness(const Suspect& suspect, const Rerun& rerun, const Estimate& effect) {
+    const Projection fit = fit_along(rerun);
+    const Estimate estimate = fit.estimate();
+    const double nearer = (estimate.share - 0.5) / estimate.error;
+    if (is_hinted(effect) && nearer > limits::likeness_deviations) {
+      found_.leads.push_back(
+          {suspect, effect, std::max(nearer, effect.excess() / effect.error), false, fit.rows()});
+      return;
+    }
     const double enough =
         limits::choice_evidence(std::ssize(study_.gap().rerunner.graph().model().layers));
-    if (getenv("DBG") && suspect.fault)
-      fprintf(stderr, "DBG %s %s HARD ev %.1f other %ld\n",
-              study_.gap().rerunner.graph()[study_.gap().target].id.name().c_str(),
-              std::string(suspect.fault->id).c_str(), rerun.evidence, rerun.other_choices);
     if (-rerun.evidence > enough) rule_out(suspect);
     if (rerun.evidence <= enough) return;
     const double deviations = std::sqrt(2 * rerun.evidence);

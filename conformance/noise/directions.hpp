@@ -24,6 +24,8 @@ struct Directions {
   std::vector<Lead> leads;  ///< strongest first
   /// The faults that these rows would have shown.
   std::vector<const Fault*> ruled_out;
+  /// Those that change nothing in them.
+  std::vector<const Fault*> idle;
 };
 
 /// The first form of each wrong function that can occur in the gap, and the lost blocks of K.

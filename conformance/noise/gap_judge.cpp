@@ -49,6 +49,7 @@ GapJudgement GapJudge::judge(NodeId target, const Positions& rows, std::vector<L
   judgement.levels = levels_of(gap, found);
   if (found.failing().empty()) {
     judgement.ruled_out = found.directions.ruled_out;
+    judgement.idle = found.directions.idle;
     return judgement;
   }
   const Diagnosis diagnosis = diagnose(gap, given, usable, found);

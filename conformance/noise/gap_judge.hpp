@@ -1,4 +1,4 @@
-// Judges a tap across a gap, against the noise of correct reruns. docs/bounds.md explains how.
+// Judges a tap across a gap, against the noise of correct reruns. docs/gaps.md explains how.
 #pragma once
 
 #include "conformance/noise/assessment.hpp"
@@ -17,6 +17,7 @@ struct GapJudgement {
   bool is_unrelated = false;
   Leeway* leeway = nullptr;  ///< the one that was taken
   std::vector<const Fault*> ruled_out;
+  std::vector<const Fault*> idle;  ///< they change nothing in the rows that were tried
 };
 
 class GapJudge {

@@ -1,4 +1,4 @@
-// Every threshold by which a gap is judged. docs/bounds.md explains the tests, and docs/faults.md
+// Every threshold by which a gap is judged. docs/gaps.md explains the tests, and docs/faults.md
 // has the false alarms that were measured.
 //
 // The rates below are for a correct port, over a whole trace of 92 layers and 4,400 tokens. They
@@ -49,6 +49,12 @@ constexpr double precision_factor = 0x1p-8;
 /// The port has a fault if this much of its effect is there. Quantised inputs can hide the rest.
 constexpr double least_fault_share = 0.25;
 
+/// A fault whose effect is there by the first of these must also be nearer to the port than the
+/// correct function is, by the second. A correct port reaches both under 3 times in 10^7, and only
+/// where the fault hardly shows; a trace has some 100 such tests.
+constexpr double hint_deviations = 2;
+constexpr double likeness_deviations = 5;
+
 /// A fault is ruled out when half its effect would have been `deviations` from none.
 constexpr double ruled_out_error = 0.5 / deviations;
 
@@ -67,9 +73,9 @@ constexpr float least_score_noise = 0x1p-9F;
 /// is Poisson, and so is the estimate.
 inline double flips(double expected) { return 2 * expected + 6 * std::sqrt(expected + 1); }
 
-/// A zero from ReLU stays zero, and so is held to the tie rule, if the matches are this many of the
-/// scores' deviations from zero. That is 5 of their own.
-constexpr float firm_zero_deviations = 7;
+/// A zero from ReLU stays zero, and so is held to the tie rule, if it does in every rerun and its
+/// matches are this many deviations from zero. The second look's are over twice as large.
+inline float firm_zero_deviations(Index reruns) { return reruns < second_look_reruns ? 5 : 2; }
 
 /// The port has a fault if its choices are e^this times as likely with it, and the fault is ruled
 /// out in the opposite case. The logarithm of that ratio is about normal, with a variance of twice

@@ -1,4 +1,6 @@
 #include "conformance/noise/steps.hpp"
+#include "ref_cpu/base/clones.hpp"
+#include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5::noise {
@@ -7,6 +9,11 @@ namespace {
 using namespace oracle;
 
 int narrow(Index count) { return static_cast<int>(count); }
+
+STEP5_CLONES void take_sigmoids(std::span<const float> x, float* __restrict y) {
+#pragma omp simd
+  for (std::size_t i = 0; i < x.size(); ++i) y[i] = step5::sigmoid(x[i]);
+}
 
 /// The ops that need no matrix.
 class RowStep {
@@ -101,7 +108,7 @@ class RowStep {
     Rows shares = bench_.download(in_[1]);
     const std::vector<float> bias = op.scoring.bias.floats();
     const fp32::Rounding of_bias = step_.rounding(pinned(op.scoring.bias_format));
-    for (Index row = 0; row < rows(); ++row) {
+    parallel_for(rows(), [&](Index row) {
       const std::vector<float> affinities = affinities_of(op.scoring, logits[row]);
       float total = 1e-20F;
       for (float& share : shares[row]) {
@@ -114,7 +121,7 @@ class RowStep {
       for (float& share : shares[row]) {
         share = share / (op.normalizes ? total : 1) * static_cast<float>(op.scale);
       }
-    }
+    });
     step_.result = bench_.upload(shares);
     finish(step_.last_bits());
   }
@@ -154,7 +161,7 @@ class RowStep {
 std::vector<float> affinities_of(const RouterScoring& scoring, std::span<const float> logits) {
   std::vector<float> affinities(logits.size());
   if (!scoring.softmax) {
-    std::ranges::transform(logits, affinities.begin(), [](float x) { return step5::sigmoid(x); });
+    take_sigmoids(logits, affinities.data());
     return affinities;
   }
   const float top = std::ranges::max(logits);

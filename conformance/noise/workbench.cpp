@@ -17,7 +17,10 @@ bool is_evenly_spaced(const Value& value) {
 }  // namespace
 
 Value Value::select(const Positions& wanted) const {
+  if (wanted == positions && size() > 0) return *this;
   Value chosen{.width = width, .owners = owners};
+  chosen.positions.reserve(std::min(wanted.size(), positions.size()));
+  chosen.rows.reserve(chosen.positions.capacity());
   auto next = positions.begin();
   for (const Index position : wanted) {
     if (next == positions.end()) break;

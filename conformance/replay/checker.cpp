@@ -94,7 +94,8 @@ void Checker::accept_exact(NodeId node, const Positions& rows, bool with_coverag
   if (far.empty() || !is_first_of_its_kind(node)) return;
   const NodeId earliest = evidence_.gaps_before(node, far).upper_bound(0)->first;
   if (evidence_.graph()[earliest].id.layer < evidence_.graph()[node].id.layer) return;
-  coverage_.add_across_gap(node, far, gaps_->ruled_out_by_bits(node, far, coverage_.open_faults()));
+  const std::vector<const Fault*> open = coverage_.open_faults();
+  coverage_.add_across_gap(node, far, gaps_->ruled_out_by_bits(node, far, open), open);
 }
 
 void Checker::judge_tap(NodeId node, const Positions& rows, bool with_coverage) {
@@ -157,7 +158,7 @@ void Checker::judge_by_noise(NodeId node, const Positions& rows, bool with_cover
   } else if (found.unusable) {
     outcome.findings.push_back(*found.unusable);
   } else if (with_coverage && !found.finding) {
-    coverage_.add_across_gap(node, rows, found.ruled_out);
+    coverage_.add_across_gap(node, rows, found.ruled_out, found.idle);
   }
 }
 

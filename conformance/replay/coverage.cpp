@@ -102,12 +102,13 @@ void Coverage::add(NodeId node, const Positions& judged) {
 }
 
 void Coverage::add_across_gap(NodeId node, const Positions& rows,
-                              const std::vector<const Fault*>& ruled_out) {
+                              const std::vector<const Fault*>& ruled_out,
+                              const std::vector<const Fault*>& idle) {
   const Demand gaps = replay_.evidence().gaps_before(node, rows);
   for (FaultTrial& trial : trials_) {
     trial.ruled_out_across_gap |= std::ranges::count(ruled_out, trial.fault) > 0;
-    trial.behind_gap =
-        trial.behind_gap || is_behind(replay_.evidence().graph(), node, gaps, *trial.fault);
+    if (!is_behind(replay_.evidence().graph(), node, gaps, *trial.fault)) continue;
+    (std::ranges::count(idle, trial.fault) > 0 ? trial.idle_across_gap : trial.behind_gap) = true;
   }
 }
 
@@ -136,7 +137,7 @@ std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
       spots.push_back({trial.fault, "it reads a weight that was not given", {}});
     } else if (trial.too_costly) {
       spots.push_back({trial.fault, "it was not tried in rows with so long a history", {}});
-    } else if (trial.tries > 0) {
+    } else if (trial.tries > 0 || (trial.idle_across_gap && !trial.behind_gap)) {
       spots.push_back(
           {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}});
     } else {
@@ -158,6 +159,7 @@ void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTri
       continue;
     }
     trial->ruled_out_across_gap |= next.ruled_out_across_gap;
+    trial->idle_across_gap |= next.idle_across_gap;
     if (!trial->ruled_out) {
       trial->lacks_weight |= next.lacks_weight && trial->tries < max_tries;
       trial->too_costly |= next.too_costly && trial->tries < max_tries;

@@ -16,9 +16,11 @@ class Coverage {
   void add(NodeId node);
   /// The same, where only these rows were judged.
   void add(NodeId node, const Positions& judged);
-  /// For rows that passed against measured noise, and the faults that they would have shown.
+  /// For rows that passed against measured noise, and the faults that they would have shown. Any
+  /// other that is among `idle` changes nothing in them.
   void add_across_gap(NodeId node, const Positions& rows,
-                      const std::vector<const Fault*>& ruled_out);
+                      const std::vector<const Fault*>& ruled_out,
+                      const std::vector<const Fault*>& idle);
   /// Those that no gap has ruled out so far.
   std::vector<const Fault*> open_faults() const;
   /// Takes over the trials of a check that was stopped.

@@ -66,11 +66,15 @@ OrderedJson finding_json(const Finding& finding, const Report& report) {
 
 OrderedJson part_json(const ReportPart& part) {
   const auto trial = [](const FaultTrial& each) {
-    return OrderedJson{
-        {"fault", each.fault->id},       {"add", list_of(each.add, by_name)},
-        {"tries", each.tries},           {"ruled_out", each.ruled_out},
-        {"behind_gap", each.behind_gap}, {"lacks_weight", each.lacks_weight},
-        {"too_costly", each.too_costly}, {"ruled_out_across_gap", each.ruled_out_across_gap}};
+    return OrderedJson{{"fault", each.fault->id},
+                       {"add", list_of(each.add, by_name)},
+                       {"tries", each.tries},
+                       {"ruled_out", each.ruled_out},
+                       {"behind_gap", each.behind_gap},
+                       {"lacks_weight", each.lacks_weight},
+                       {"too_costly", each.too_costly},
+                       {"ruled_out_across_gap", each.ruled_out_across_gap},
+                       {"idle_across_gap", each.idle_across_gap}};
   };
   return {{"index", part.shard.index},
           {"count", part.shard.count},

@@ -115,7 +115,8 @@ FaultTrial trial_in(const JsonField& json) {
           json["behind_gap"].boolean(),
           json["lacks_weight"].boolean(),
           json.has("too_costly") && json["too_costly"].boolean(),
-          json.has("ruled_out_across_gap") && json["ruled_out_across_gap"].boolean()};
+          json.has("ruled_out_across_gap") && json["ruled_out_across_gap"].boolean(),
+          json.has("idle_across_gap") && json["idle_across_gap"].boolean()};
 }
 
 WeightError weight_error_in(const JsonField& json) {

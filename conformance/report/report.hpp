@@ -115,6 +115,7 @@ struct FaultTrial {
   bool too_costly = false;  ///< late rows were left out
   /// Against measured noise, which has no limit on its tries.
   bool ruled_out_across_gap = false;
+  bool idle_across_gap = false;  ///< it was tried there, and changed nothing
 };
 
 /// What merging needs to know of a shard's report.

@@ -144,6 +144,7 @@ def described(report):
 
 def run_faults(campaign, names=CATALOGUED, layer=None):
     totals = dict.fromkeys(("seeded", "change an output", "wrong", "right layer", "named"), 0)
+    totals["missed, yet ruled out"] = 0
     for name in names:
         fault = Fault(name, layer)
         changed = campaign.first_changed_layer(fault)
@@ -157,6 +158,7 @@ def run_faults(campaign, names=CATALOGUED, layer=None):
         totals["wrong"] += found
         totals["right layer"] += located
         totals["named"] += located and report["first"]["cause"] == name
+        totals["missed, yet ruled out"] += name in ruled_out(report)
     print(", ".join(f"{key}: {count}" for key, count in totals.items()))
 
     report = campaign.check(campaign.trace())
