@@ -64,7 +64,9 @@ class Attender {
   }
 
   void attend_in(const std::vector<Tile>& tiles, Index floats) {
-    const auto [heads, groups, dim] = op_.heads;
+    const Index heads = op_.heads.count;
+    const Index groups = op_.heads.groups;
+    const Index dim = op_.heads.dim;
     const Value scores = bench_.blank({0}, floats);
     std::vector<int> group_of(heads);
     for (Index head = 0; head < heads; ++head)

@@ -122,8 +122,7 @@ Gap::Gap(Rerunner& its_rerunner, Ancestry& its_ancestry, NodeId its_target, cons
 
   gaps[target] = rows;
   std::set<NodeId> feeds_history;
-  for (auto entry = gaps.rbegin(); entry != gaps.rend(); ++entry) {
-    const auto& [node, positions] = *entry;
+  for (const auto& [node, positions] : std::vector(gaps.rbegin(), gaps.rend())) {
     const oracle::Recipe& recipe = graph[node].recipe;
     for (Index i = 0; i < std::ssize(graph[node].inputs); ++i) {
       if (feeds_history.contains(node) || looks_back(recipe, i)) {

@@ -51,11 +51,11 @@ Positions telling_rows(const Config& config, Index layer, const Positions& rows,
 }  // namespace
 
 Demand sampled(const Evidence& evidence, const Demand& targets, Index count) {
-  Demand chosen = targets;
+  Demand chosen;
   std::map<std::pair<Index, Positions>, Positions> by_layer;
   // A layer's last tap is the one that all its faults reach.
-  for (auto entry = chosen.rbegin(); entry != chosen.rend(); ++entry) {
-    auto& [node, rows] = *entry;
+  for (const auto& [node, rows] : std::vector(targets.rbegin(), targets.rend())) {
+    chosen[node] = rows;
     if (std::ssize(rows) <= count) continue;
     const Index layer = evidence.graph()[node].id.layer;
     Positions& few = by_layer[{layer, rows}];
@@ -64,7 +64,7 @@ Demand sampled(const Evidence& evidence, const Demand& targets, Index count) {
                          oddest_row(*evidence.tap(node), rows), count);
       evidence.trace().release_pages();
     }
-    rows = few;
+    chosen[node] = few;
   }
   return chosen;
 }

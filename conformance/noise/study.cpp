@@ -95,7 +95,7 @@ Rows Study::dots(const Value& a, const Value& b, const Value& c, const Value& d,
 /// A port may dump a narrower type than it works in, and keys and values as its cache holds them.
 Value Study::as_dumped(const Rerun& rerun) {
   const Value own = result(rerun, rows_);
-  const Value cached = coded(bench(), {&recipe_}, recipe_.cached, own, recipe_.cached_width);
+  Value cached = coded(bench(), {&recipe_}, recipe_.cached, own, recipe_.cached_width);
   const fp32::Rounding storage = gap_.rerunner.port().storage(gap_.target);
   if (storage.is_none()) return cached;
   Value stored = bench().blank(rows_, own.width);
