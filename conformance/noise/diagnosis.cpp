@@ -98,6 +98,19 @@ class Inquiry {
     return confirmed;
   }
 
+  /// A wrong rule of choice may give the port's rows only together with flips, which screening does
+  /// not follow. It fails some rows and leaves the others alone.
+  std::vector<Suspect> rules_among(std::vector<Suspect> suspects) {
+    if (2 * failing_.size() > failure_.rows.size() || !failure_.scaled_parts.empty()) return {};
+    std::erase_if(suspects, [&](const Suspect& suspect) {
+      const auto edits_it = [&](NodeId node) {
+        return gap_.rerunner.is_edited(suspect.edits, node);
+      };
+      return std::ranges::none_of(gap_.followed, edits_it) || !is_confirmed(suspect);
+    });
+    return suspects;
+  }
+
   /// A fault that is no larger than the noise cannot lower the error much. It is the cause if all
   /// of its effect is there, and no part explains more.
   const Lead* faint_cause() const {
@@ -249,7 +262,8 @@ class Diagnoser {
       name({lead->suspect}, lead->estimate);
       return true;
     }
-    const std::vector<Suspect> causes = inquiry.causes_among(wrong_suspects(gap_));
+    std::vector<Suspect> causes = inquiry.causes_among(wrong_suspects(gap_));
+    if (causes.empty()) causes = inquiry.rules_among(wrong_suspects(gap_));
     if (!causes.empty()) name(causes);
     if (failure.scaled_parts.empty()) return !causes.empty();
 
