@@ -96,6 +96,10 @@ class Choices::Counter {
     for (std::size_t row = 0; row < positions.size(); ++row) {
       Rerun& rerun = *ballot.rerun;
       rerun.evidence += votes[row].evidence;
+      if (!votes[row].rival.empty()) {
+        rerun.rival_choices[node_][positions[row]] = std::move(votes[row].rival);
+        rerun.rival_evidence[positions[row]] += votes[row].evidence;
+      }
       rerun.other_choices += votes[row].differs ? 1 : 0;
       if (owner_.expected_at_ == node_)
         rerun.disagreements[positions[row]] = votes[row].disagreement;
@@ -116,6 +120,7 @@ class Choices::Counter {
     float disagreement = 0;
     double evidence = 0;
     bool differs = false;
+    Members rival;
   };
 
   Vote vote(const Rerun& rerun, const Rules& rules, Index position, std::span<const float> row,
@@ -231,6 +236,7 @@ class Choices::Counter {
                            log_chance(election, contest, election.scores, election.winners);
       vote.evidence += std::clamp(ratio, -limits::most_of_one_contest, limits::most_of_one_contest);
     }
+    if (is_seen && own != election.chosen) vote.rival = own;
     vote.differs = own != election.winners;
     return vote;
   }

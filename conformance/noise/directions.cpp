@@ -135,10 +135,36 @@ class DirectionTest {
     }
     const double enough =
         limits::choice_evidence(std::ssize(study_.gap().rerunner.graph().model().layers));
-    if (-rerun.evidence > enough) rule_out(suspect);
-    if (rerun.evidence <= enough) return;
-    const double deviations = std::sqrt(2 * rerun.evidence);
+    const double evidence = rerun.evidence - mistaken_evidence(rerun);
+    if (-evidence > enough) rule_out(suspect);
+    if (evidence <= enough) return;
+    const double deviations = std::sqrt(2 * evidence);
     found_.leads.push_back({suspect, {1, 0, 1 / deviations}, deviations, true, rows_});
+  }
+
+  /// The base may keep its own choice because the other hides in the noise, or is beyond what noise
+  /// allows. A row counts against the suspect only if the port is clearly nearer to the base there.
+  double mistaken_evidence(const Rerun& rerun) {
+    if (rerun.rival_choices.empty() || study_.is_of_choice()) return 0;
+    Rerun& base = study_.family().base();
+    std::vector<Rerun> rival{base.child({})};
+    rival[0].forced = rerun.rival_choices;
+    Positions rows;
+    for (const auto& [position, evidence] : rerun.rival_evidence) rows.push_back(position);
+    double mistaken = 0;
+    study_.run_children(rival, {rows}, [&](Index, Rerun& child) {
+      const std::vector<double> effects = study_.distances(child, base, rows);
+      const std::vector<double> errors = study_.distances(child, rows);
+      for (std::size_t i = 0; i < rows.size(); ++i) {
+        const RowMeasure& row = study_.measure_at(rows[i]);
+        // 1 if the port lies at the base, and −1 if it lies at the rival.
+        const double side =
+            (oracle::square(errors[i]) - oracle::square(row.error)) / oracle::square(effects[i]);
+        if (effects[i] >= limits::visible_flip * row.noise && side > 0.5) continue;
+        mistaken += std::min(rerun.rival_evidence.at(rows[i]), 0.0);
+      }
+    });
+    return mistaken;
   }
 
   /// A fault that shows in a few rows only is found by their size.

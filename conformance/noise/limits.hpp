@@ -82,6 +82,8 @@ inline float firm_zero_deviations(Index reruns) { return reruns < second_look_re
 /// its mean, so a correct port passes t at most as often as √(2t) deviations: 7 times in 10^8 at 92
 /// layers. Such a trace has 500 of these tests, and few of them are near that worst case.
 inline double choice_evidence(Index layers) { return 9.5 + std::log(static_cast<double>(layers)); }
+/// A flip that moves a row by less than this many times its noise tells nothing.
+constexpr double visible_flip = 1;
 /// A flip may be followed wrongly, so no one contest counts for more.
 constexpr double most_of_one_contest = 6;
 /// Matches the normal curve of noise that is 1.15 times the measured one.

@@ -56,6 +56,9 @@ struct Rerun {
 
   /// The logarithm of how much likelier the port's choices are under its scores than the base's.
   double evidence = 0;
+  /// Where its winners are not the port's supposed choice, and the evidence of each such row.
+  std::map<NodeId, std::map<Index, Members>> rival_choices;
+  std::map<Index, double> rival_evidence;
   Index other_choices = 0;  ///< the rows in which its winners are not the base's
   /// If the target is a choice: by position, the candidates on which it differs from the port.
   std::map<Index, float> disagreements;

@@ -173,3 +173,14 @@ def test_the_page_pictures_the_error_by_layer_and_position(step5, campaign, tmp_
     # Position 30 is stale, and stays in the window for 24 tokens.
     assert 30 <= min(red.pop("layers.4.out")) < 54
     assert not any(red.values())
+
+
+def test_a_wrong_tie_rule_is_named_though_it_shows_only_beside_a_flip(step5, folder):
+    campaign = Campaign(step5.program, folder, seed=1001, precision="fp8")
+    report = campaign.check(campaign.trace("regions-tie-high"))
+    assert (report["verdict"], report["first"]["cause"]) == ("wrong", "regions-tie-high")
+
+
+def test_a_fault_that_hides_in_the_noise_is_not_ruled_out(step5, folder):
+    campaign = Campaign(step5.program, folder, seed=1003, precision="nvfp4")
+    assert "regions-tie-high" not in ruled_out(campaign.check(campaign.trace("regions-tie-high")))
