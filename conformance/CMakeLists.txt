@@ -1,3 +1,12 @@
+# Lets the target include a page's template as a string, by the name NAME.html.inc.
+function(step5_embed_page target file)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} page)
+  get_filename_component(name ${file} NAME)
+  file(CONFIGURE OUTPUT ${name}.inc CONTENT "R\"html(@page@)html\"" @ONLY)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
 # The loops where a check spends its time.
 file(GLOB numeric CONFIGURE_DEPENDS oracle/*.cpp port/*.cpp replay/evidence.cpp replay/score.cpp)
 list(FILTER numeric EXCLUDE REGEX gemm.cpp)
@@ -12,11 +21,14 @@ target_compile_options(step5_noise PRIVATE -O2)
 
 # The rest builds twice as fast with little optimisation, and runs no slower.
 file(GLOB sources CONFIGURE_DEPENDS
-  *.cpp profile/*.cpp replay/*.cpp report/*.cpp shards/*.cpp suites/*.cpp text/*.cpp weights/*.cpp)
+  *.cpp diagnosis/*.cpp faults/*.cpp profile/*.cpp replay/*.cpp report/*.cpp shards/*.cpp
+  suites/*.cpp text/*.cpp weights/*.cpp)
 list(REMOVE_ITEM sources ${numeric})
 add_library(step5_conformance ${sources} $<TARGET_OBJECTS:step5_numeric>
   $<TARGET_OBJECTS:step5_noise>)
-target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda)
+target_link_libraries(step5_conformance PUBLIC step5_golden step5_cuda PRIVATE pugixml::pugixml)
+target_include_directories(step5_conformance SYSTEM PRIVATE ${mustache_headers} ${utf8_headers})
+step5_embed_page(step5_conformance report/check.html)
 target_compile_options(step5_conformance PRIVATE -O1)
 
 function(step5_add_gemm name)
@@ -37,8 +49,10 @@ endif()
 step5_add_tests(conformance step5_conformance)
 if(STEP5_TESTS)
   add_test(NAME stand_in_tokenizer COMMAND test_conformance [stand-in])
-  set_tests_properties(stand_in_tokenizer PROPERTIES SKIP_RETURN_CODE 77)
+  add_test(NAME check_on_device COMMAND test_conformance [device])
+  set_tests_properties(stand_in_tokenizer check_on_device PROPERTIES SKIP_RETURN_CODE 77)
 endif()
 
 add_subdirectory(vectors)
 add_subdirectory(certify)
+add_subdirectory(resume)

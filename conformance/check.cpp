@@ -1,10 +1,10 @@
 #include "conformance/check.hpp"
 
+#include "conformance/diagnosis/checker.hpp"
+#include "conformance/diagnosis/drift.hpp"
 #include "conformance/noise/cost.hpp"
 #include "conformance/noise/sampling.hpp"
 #include "conformance/profile/draft.hpp"
-#include "conformance/replay/checker.hpp"
-#include "conformance/replay/drift.hpp"
 #include "conformance/replay/rerun.hpp"
 #include "conformance/weights/skipping.hpp"
 #include "conformance/weights/weight_error.hpp"

@@ -13,7 +13,7 @@ class Machine;
 
 namespace step5 {
 
-struct CheckProgress;  // conformance/replay/checker.hpp
+struct CheckProgress;  // conformance/diagnosis/checker.hpp
 
 struct CheckOptions {
   /// Judge only the taps of these layers.

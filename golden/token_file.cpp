@@ -1,5 +1,7 @@
 #include "golden/token_file.hpp"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -33,13 +35,24 @@ std::vector<Index> parse_npy(std::span<const std::byte> file, Index most,
 }
 
 /// Drops a byte order mark, and narrows the UTF-16 that PowerShell's redirection writes.
-std::string as_plain_text(std::string text) {
-  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    text.erase(0, 2);
-    std::erase(text, '\0');
+std::string as_plain_text(std::string text, const Path& path) {
+  if (utf8::starts_with_bom(text)) return text.substr(3);
+  const bool is_big_endian = text.starts_with("\xFE\xFF");
+  if (!is_big_endian && !text.starts_with("\xFF\xFE")) return text;
+  std::u16string units;
+  for (std::size_t at = 2; at < text.size(); at += 2) {
+    char16_t unit = static_cast<unsigned char>(text[at]);
+    if (at + 1 < text.size()) {
+      const char16_t second = static_cast<unsigned char>(text[at + 1]);
+      unit = is_big_endian ? unit << 8 | second : second << 8 | unit;
+    }
+    if (unit != 0) units += unit;  // ids in UTF-32 differ by these alone
   }
-  return text;
+  try {
+    return utf8::utf16to8(units);
+  } catch (const utf8::exception&) {
+    throw InputError("{}: has half a surrogate pair, expected valid UTF-16", path.string());
+  }
 }
 
 /// What a tokenizer or a server's endpoint gives, such as {"input_ids": […], "attention_mask": …}.
@@ -102,7 +115,7 @@ std::vector<Index> read_ids_up_to(Index most, const Path& path) {
   std::string file = read_file(path);
   if (const auto bytes = std::as_bytes(std::span(file)); is_npy(bytes))
     return parse_npy(bytes, most, path.string());
-  const std::string text = as_plain_text(std::move(file));
+  const std::string text = as_plain_text(std::move(file), path);
   refuse_mistaken_file(text, path.string(), "token ids as JSON, text or .npy");
   const bool is_object =
       text.find('{') != text.npos && text.find('{') == text.find_first_not_of(" \t\r\n");

@@ -36,12 +36,13 @@ void TraceTap::add(const TraceTensor& stored) {
                      holds_ids ? "an integer" : "a float");
   }
   const TapLayout layout = layout_of(stored, config_, tokens_);
+  const Index complete_rows = row_count(config_, id_.tap, tokens_);
   name_ = spec.name;
   const Index earlier = std::ssize(positions_);
 
   for (Index i = 0; i < std::ssize(layout.positions); ++i) {
     const Index position = layout.positions[i];
-    if (position >= row_count(config_, id_.tap, tokens_)) continue;  // an incomplete summary
+    if (position >= complete_rows) continue;  // an incomplete summary
     const StoredRow row{stored.tensor->data + i * layout.width * size_of(spec.type), spec.type,
                         layout.width, stored.plain_region_ids};
     check_row(stored, row, position);

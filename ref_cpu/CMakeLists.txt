@@ -2,7 +2,8 @@ file(GLOB sources CONFIGURE_DEPENDS
   base/*.cpp formats/*.cpp checkpoint/*.cpp model/*.cpp scalar/*.cpp vector/*.cpp fp32/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(panel|strip)\\.cpp$")  # built below, for each instruction set
 add_library(step5_cpu ${sources})
-target_include_directories(step5_cpu PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(step5_cpu
+  PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/tools/package/include)
 target_link_libraries(step5_cpu
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE OpenMP::OpenMP_CXX)
@@ -30,6 +31,7 @@ endif()
 file(GLOB text_sources CONFIGURE_DEPENDS text/*.cpp)
 add_library(step5_text ${text_sources})
 target_link_libraries(step5_text PUBLIC step5_cpu PRIVATE PkgConfig::pcre2)
+target_include_directories(step5_text SYSTEM PRIVATE ${utf8_headers})
 target_compile_options(step5_text PRIVATE -O2)
 
 step5_add_tests(ref_cpu step5_fixtures)

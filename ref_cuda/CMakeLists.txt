@@ -1,3 +1,5 @@
+add_subdirectory(fusion)
+
 if(STEP5_CUDA AND NOT CMAKE_CUDA_COMPILER)
   include(CheckLanguage)
   unset(CMAKE_CUDA_COMPILER CACHE)  # look again: the toolkit may have been installed since
@@ -42,7 +44,7 @@ target_compile_options(step5_kernels PRIVATE
 
 # The objects are listed as plain files, so that programs elsewhere link as ordinary C++.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS bench/*.cpp engine/*.cpp kernels/*.cpp memory/*.cpp)
-add_library(step5_cuda $<TARGET_OBJECTS:step5_kernels> ${sources})
+add_library(step5_cuda $<TARGET_OBJECTS:step5_kernels> $<TARGET_OBJECTS:step5_fusion> ${sources})
 set_target_properties(step5_cuda PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(step5_cuda PUBLIC step5_fixtures PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 

@@ -22,8 +22,8 @@ if(STEP5_TESTS)
   add_test(NAME conform COMMAND step5 conform)
   # tools/test makes this Python environment.
   add_test(NAME command_line
-    COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python -B -m pytest -q -rs -p no:cacheprovider
-            ${CMAKE_CURRENT_SOURCE_DIR}/tests)
+    COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python -B -m pytest -q -rs
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(command_line PROPERTIES ENVIRONMENT STEP5=$<TARGET_FILE:step5> COST 100)
 
   add_test(NAME conform_slow COMMAND step5 conform --slow)
@@ -34,7 +34,5 @@ if(STEP5_TESTS)
 endif()
 
 add_subdirectory(adapters)
-add_subdirectory(converter)
 add_subdirectory(fuzz EXCLUDE_FROM_ALL)
 add_subdirectory(package)
-add_subdirectory(resume)

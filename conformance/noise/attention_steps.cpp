@@ -16,7 +16,7 @@ fp32::Weights as_weights(const float* first, Index output_stride, Index depth_st
 
 class Attender {
  public:
-  Attender(Workbench& bench, Step& step, const oracle::Attention& op)
+  Attender(Workbench& bench, Step& step, const oracle::ops::Attention& op)
       : bench_(bench),
         step_(step),
         op_(op),
@@ -121,7 +121,7 @@ class Attender {
 
   Workbench& bench_;
   Step& step_;
-  const oracle::Attention& op_;
+  const oracle::ops::Attention& op_;
   Value q_;
   Value keys_;
   Value values_;
@@ -129,11 +129,11 @@ class Attender {
 
 }  // namespace
 
-void attend(Workbench& bench, Step& step, const oracle::Attention& op) {
+void attend(Workbench& bench, Step& step, const oracle::ops::Attention& op) {
   Attender(bench, step, op).run();
 }
 
-void score_regions(Workbench& bench, Step& step, const oracle::Scores& op) {
+void score_regions(Workbench& bench, Step& step, const oracle::ops::RegionScores& op) {
   const auto [heads, groups, dim] = op.indexer.heads;
   const Value summaries = bench.packed(step.inputs[2]);
   const Index pitch = std::max<Index>(summaries.size(), 1);

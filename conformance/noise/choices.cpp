@@ -52,8 +52,8 @@ double log_chance(const Election& election, Index contest, const std::vector<flo
     const auto of = [&](const auto& all) {
       return part(std::span(all), contest, election.candidates);
     };
-    const double upset = chance_of_broken_tie(of(election.margins));
-    return std::log(std::ranges::equal(of(winners), of(election.chosen)) ? 1 - upset : upset);
+    const double broken = chance_of_broken_tie(of(election.margins));
+    return std::log(std::ranges::equal(of(winners), of(election.chosen)) ? 1 - broken : broken);
   }
   const double deviation =
       std::hypot(election.allowances[weakest], election.allowances[strongest]) /
@@ -321,7 +321,7 @@ void Choices::expect(NodeId node, Index position, Members members) {
   preferred_[{node, position}] = std::move(members);
 }
 
-float Choices::worst_upset(NodeId node, Index position) const {
+float Choices::worst_inversion(NodeId node, Index position) const {
   const Election& held = elections_.at({node, position});
   const Members& members = preferred_.at({node, position});
   float worst = 0;
@@ -347,10 +347,11 @@ void Choices::clear() {
 }
 
 Members members_of(const oracle::Recipe& recipe, Index position, std::span<const float> ids) {
-  const auto* regions = std::get_if<oracle::Regions>(&recipe.op);
-  const Index candidates = regions != nullptr
-                               ? position / regions->indexer.region
-                               : std::get<oracle::Routing>(recipe.op).scoring.bias.spec.elements();
+  const auto* regions = std::get_if<oracle::ops::SelectRegions>(&recipe.op);
+  const Index candidates =
+      regions != nullptr
+          ? position / regions->indexer.region
+          : std::get<oracle::ops::TopExperts>(recipe.op).scoring.bias.spec.elements();
   const auto sets =
       oracle::read_choice(recipe, position, ids).value_or(std::vector<oracle::Chosen>());
   Members members(sets.size() * candidates);

@@ -56,7 +56,7 @@ class Choices {
   /// Prefers what was found in the row with more effort. Says whether that is another choice.
   bool adopt(const Choices& closer, Index position);
   /// How far the expected choice is out of order: 1 is the most that noise allows.
-  float worst_upset(NodeId node, Index position) const;
+  float worst_inversion(NodeId node, Index position) const;
 
   void clear();
 

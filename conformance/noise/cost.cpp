@@ -33,17 +33,17 @@ Work work_of(const Graph& graph, NodeId node, const Positions& positions) {
   const oracle::AnyOp& op = graph[node].recipe.op;
   const Config& config = graph.model().config;
   const auto rows = static_cast<double>(positions.size());
-  if (const auto* product = std::get_if<oracle::Product>(&op)) {
+  if (const auto* product = std::get_if<oracle::ops::Linear>(&op)) {
     const auto weights = static_cast<double>(product->weight.spec.elements());
     return {weights, weights * rows};
   }
-  if (const auto* experts = std::get_if<oracle::Experts>(&op)) {
+  if (const auto* experts = std::get_if<oracle::ops::ExpertLinear>(&op)) {
     const auto each = static_cast<double>(experts->stack.inputs() * experts->stack.outputs());
     const double uses = rows * static_cast<double>(config.slots);
     return {each * std::min(uses, static_cast<double>(config.experts)), each * uses};
   }
   Work work;
-  if (const auto* attention = std::get_if<oracle::Attention>(&op)) {
+  if (const auto* attention = std::get_if<oracle::ops::Attention>(&op)) {
     for (const Index position : positions) {
       work.sums += static_cast<double>(2 * (position + 1 - attention->earliest(position)) *
                                        config.heads.count * config.heads.dim);

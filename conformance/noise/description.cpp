@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "conformance/noise/limits.hpp"
-#include "conformance/replay/pattern.hpp"
+#include "conformance/report/pattern.hpp"
 
 namespace step5::noise {
 namespace {
@@ -34,13 +34,13 @@ Mismatch worst_element(Study& study, const RowMeasure& row) {
 }
 
 /// As Mismatch has it for a choice.
-void describe_upset(Study& study, Index position, RowScore& score) {
+void describe_inversion(Study& study, Index position, RowScore& score) {
   const Gap& gap = study.gap();
   const oracle::Recipe& recipe = gap.rerunner.graph()[gap.target].recipe;
   const Members members =
       members_of(recipe, position, gap.rerunner.evidence().tap(gap.target)->read({position})[0]);
   const Election* held = study.choices().election(gap.target, position);
-  const Index contests = std::holds_alternative<oracle::Routing>(recipe.op)
+  const Index contests = std::holds_alternative<oracle::ops::TopExperts>(recipe.op)
                              ? 1
                              : gap.rerunner.graph().model().config.heads.groups;
   const Index count = std::ssize(members) / contests;
@@ -112,7 +112,7 @@ Finding describe(const Gap& gap, const Edits& given, const Assessment& failure,
   Study study(gap, {given}, 2);
   study.measure({first});
   if (study.is_of_choice()) {
-    describe_upset(study, first, judgement.rows.at(first));
+    describe_inversion(study, first, judgement.rows.at(first));
   } else {
     judgement.rows.at(first).worst = worst_element(study, failure.at(first));
   }

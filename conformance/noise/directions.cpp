@@ -200,8 +200,8 @@ std::vector<Suspect> wrong_suspects(const Gap& gap) {
   std::vector<Suspect> suspects = suspects_among(gap, wrong);
   for (const NodeId node : gap.nodes) {
     const oracle::AnyOp& op = gap.rerunner.graph()[node].recipe.op;
-    const auto* product = std::get_if<oracle::Product>(&op);
-    const auto* experts = std::get_if<oracle::Experts>(&op);
+    const auto* product = std::get_if<oracle::ops::Linear>(&op);
+    const auto* experts = std::get_if<oracle::ops::ExpertLinear>(&op);
     const Index depth = product != nullptr   ? product->weight.spec.columns()
                         : experts != nullptr ? experts->stack.inputs()
                                              : 0;

@@ -172,14 +172,33 @@ class Follower {
     return path;
   }
 
+  Path chosen_in(Index position) const {
+    Path path;
+    for (const NodeId node : choices_.followed()) {
+      if (const Election* held = choices_.election(node, position)) path[node] = held->chosen;
+    }
+    return path;
+  }
+
+  /// A swap of regions may have helped only by the flip of experts that it brought about. With that
+  /// flip kept, the swap can be taken back.
+  void keep_knock_on_flips(Index position, const Path& before, Path& path) {
+    for (const auto& [node, members] : chosen_in(position)) {
+      if (members != before.at(node)) path.try_emplace(node, members);
+    }
+    choices_.prefer(position, path);
+  }
+
   /// Reruns the base in the rows for which `path_of` gives a path.
   template <class PathOf>
   void move_rows(PathOf path_of) {
     Positions moved;
+    std::vector<Path> before;
     for (auto& [position, trail] : trails_) {
       const std::optional<Path> path = path_of(position, trail);
       if (!path) continue;
       trail.visited.insert(trail.path = *path);
+      before.push_back(chosen_in(position));
       choices_.prefer(position, *path);
       moved.push_back(position);
     }
@@ -196,6 +215,7 @@ class Follower {
       // What was of no use beside a wrong choice may be of use now.
       trail.tried.clear();
       trail.fruitless = errors[row] < trail.error ? 0 : fruitless_rounds;
+      if (errors[row] < trail.error) keep_knock_on_flips(moved[row], before[row], trail.path);
       trail.error = errors[row];
       if (trail.error >= trail.best_error) continue;
       trail.best_error = trail.error;

@@ -4,10 +4,10 @@ namespace step5::noise {
 namespace {
 
 bool has_long_sums(const oracle::Recipe& recipe) {
-  return std::holds_alternative<oracle::Product>(recipe.op) ||
-         std::holds_alternative<oracle::Experts>(recipe.op) ||
-         std::holds_alternative<oracle::Attention>(recipe.op) ||
-         std::holds_alternative<oracle::Scores>(recipe.op);
+  return std::holds_alternative<oracle::ops::Linear>(recipe.op) ||
+         std::holds_alternative<oracle::ops::ExpertLinear>(recipe.op) ||
+         std::holds_alternative<oracle::ops::Attention>(recipe.op) ||
+         std::holds_alternative<oracle::ops::RegionScores>(recipe.op);
 }
 
 NodeId start_of_layer(const Graph& graph, Index layer) {
@@ -16,7 +16,7 @@ NodeId start_of_layer(const Graph& graph, Index layer) {
 }
 
 Index bytes_in_a_row(const Graph& graph, NodeId node) {
-  return row_width(graph.model().config, graph[node].id.tap, graph.tokens()) * Index{sizeof(float)};
+  return graph[node].row.width() * Index{sizeof(float)};
 }
 
 }  // namespace
@@ -125,7 +125,7 @@ Gap::Gap(Rerunner& its_rerunner, Ancestry& its_ancestry, NodeId its_target, cons
   for (const auto& [node, positions] : std::vector(gaps.rbegin(), gaps.rend())) {
     const oracle::Recipe& recipe = graph[node].recipe;
     for (Index i = 0; i < std::ssize(graph[node].inputs); ++i) {
-      if (feeds_history.contains(node) || looks_back(recipe, i)) {
+      if (feeds_history.contains(node) || graph[node].reaches[i]) {
         feeds_history.insert(graph[node].inputs[i]);
       }
     }

@@ -1,7 +1,7 @@
 #include "conformance/noise/gap_judge.hpp"
 
 #include "conformance/noise/description.hpp"
-#include "conformance/replay/pattern.hpp"
+#include "conformance/report/pattern.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5::noise {
@@ -13,7 +13,8 @@ Gap GapJudge::open(NodeId target, const Positions& rows) {
   return gap;
 }
 
-GapJudgement GapJudge::judge(NodeId target, const Positions& rows, std::vector<Leeway>& leeway,
+GapJudgement GapJudge::judge(NodeId target, const Positions& rows,
+                             std::vector<PermittedVariant>& permitted,
                              const std::vector<const Fault*>& imprecisions) {
   GapJudgement judgement;
   const Positions usable = shared(rows, rerunner_.port().usable(target));
@@ -21,16 +22,14 @@ GapJudgement GapJudge::judge(NodeId target, const Positions& rows, std::vector<L
     judgement.unusable =
         describe_unusable(rerunner_.evidence(), target, rows, without(rows, usable));
   }
-  if (usable.empty() ||
-      row_width(rerunner_.graph().model().config, rerunner_.graph()[target].id.tap,
-                rerunner_.graph().tokens()) == 0) {
+  if (usable.empty() || rerunner_.graph()[target].row.width() == 0) {
     return judgement;
   }
 
   const Gap gap = open(target, usable);
   Edits given;
   Assessment found = assess(gap, {}, usable, {.imprecisions = imprecisions});
-  for (Leeway& way : leeway) {
+  for (PermittedVariant& way : permitted) {
     const Edits edits{{&way.variant}};
     if (found.failing().empty() || !gap.is_touched_by(edits)) continue;
     try {
@@ -39,7 +38,7 @@ GapJudgement GapJudge::judge(NodeId target, const Positions& rows, std::vector<L
       if (2 * other.failing().size() > found.failing().size()) continue;
       found = std::move(other);
       given = edits;
-      judgement.leeway = &way;
+      judgement.permitted = &way;
     } catch (const MissingWeight&) {
       continue;  // that way leads to an expert which the port did not give
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conformance/noise/assessment.hpp"
-#include "conformance/profile/leeway.hpp"
+#include "conformance/profile/permitted.hpp"
 #include "conformance/report/report.hpp"
 
 namespace step5::noise {
@@ -15,7 +15,7 @@ struct GapJudgement {
   /// For the rows that are not finite, or no valid choice.
   std::optional<Finding> unusable;
   bool is_unrelated = false;
-  Leeway* leeway = nullptr;  ///< the one that was taken
+  PermittedVariant* permitted = nullptr;  ///< the one that was taken
   std::vector<const Fault*> ruled_out;
   std::vector<const Fault*> idle;  ///< they change nothing in the rows that were tried
 };
@@ -29,7 +29,7 @@ class GapJudge {
   void expect(const Demand& targets) { ancestry_.expect(targets); }
 
   /// Targets must come in the model's order. `imprecisions` are to be ruled out if they can be.
-  GapJudgement judge(NodeId target, const Positions& rows, std::vector<Leeway>& leeway,
+  GapJudgement judge(NodeId target, const Positions& rows, std::vector<PermittedVariant>& permitted,
                      const std::vector<const Fault*>& imprecisions);
 
   /// Those of `faults` that would have changed the bits of rows that are exact.

@@ -8,9 +8,10 @@ namespace step5::noise {
 /// Distances from the base rerun, with the elements weighed.
 struct RowMeasure {
   Index position = 0;
-  double error = 0;  ///< the port's. For a choice, its worst upset: `size(1)` is the most allowed
-  double noise = 0;  ///< a correct port's
-  double size = 0;   ///< of what the gap adds
+  double error =
+      0;  ///< the port's. For a choice, its worst inversion: `size(1)` is the most allowed
+  double noise = 0;         ///< a correct port's
+  double size = 0;          ///< of what the gap adds
   bool is_doubted = false;  ///< choices that cannot be followed outweigh the noise
   RowScore::Flaw flaw = RowScore::Flaw::none;
   Tally tally;

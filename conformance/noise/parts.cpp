@@ -49,8 +49,8 @@ void PartFits::add_addends(Study& study, NodeId node, const std::optional<Gain>&
                   [&](Index, Index) { return std::pair(whole, 1.0); });
   }
   if (op.id.tap == Tap::attn_out) add_heads(study, node);
-  if (std::holds_alternative<oracle::Mix>(op.recipe.op)) add_experts(study, node);
-  if (!std::holds_alternative<oracle::Addition>(op.recipe.op)) return;
+  if (std::holds_alternative<oracle::ops::RoutedSum>(op.recipe.op)) add_experts(study, node);
+  if (!std::holds_alternative<oracle::ops::Add>(op.recipe.op)) return;
   for (Index i = 0; i < 2; ++i) {
     const NodeId input = op.inputs[i];
     if (gap.nodes.contains(input) && gap.rerunner.graph()[input].id.layer == op.id.layer) {

@@ -61,10 +61,8 @@ fp32::Rounding PortRows::storage(NodeId node) { return survey(node).storage; }
 Value PortRows::rows(NodeId node, const Positions& positions) {
   const Graph& graph = evidence_.graph();
   const oracle::Recipe& recipe = graph[node].recipe;
-  const auto* regions = std::get_if<oracle::Regions>(&recipe.op);
-  const Index width = regions != nullptr
-                          ? oracle::choice_width(recipe)
-                          : row_width(graph.model().config, graph[node].id.tap, graph.tokens());
+  const auto* regions = std::get_if<oracle::ops::SelectRegions>(&recipe.op);
+  const Index width = regions != nullptr ? oracle::choice_width(recipe) : graph[node].row.width();
   const auto fill = [&](const Positions& some, std::span<float> values) {
     const Rows stored = evidence_.tap(node)->read(some);
     if (regions == nullptr) {

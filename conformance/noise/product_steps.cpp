@@ -10,7 +10,7 @@ struct Factors {
   explicit Factors(const Step& step) {
     const oracle::Recipe& recipe = *step.recipe;
     oracle::Nvfp4Reading reading;
-    if (const auto* op = std::get_if<oracle::Product>(&recipe.op)) {
+    if (const auto* op = std::get_if<oracle::ops::Linear>(&recipe.op)) {
       stack = {op->weight, {}};
       input = op->input;
       reduce = op->reduce;
@@ -18,7 +18,7 @@ struct Factors {
       reading = op->reading;
       grid = [op](Index /*matrix*/) { return op->reading.scales_of(op->weight, 0, oracle::f32); };
     } else {
-      const auto* experts = &std::get<oracle::Experts>(recipe.op);
+      const auto* experts = &std::get<oracle::ops::ExpertLinear>(recipe.op);
       stack = experts->stack;
       input = experts->input_coding(recipe);
       reduce = experts->reduce;
@@ -75,7 +75,7 @@ void list_rows(Workbench& bench, Step& step, Index number, const Factors& factor
 
 void finish_product(Workbench& bench, Step& step, const Factors& factors) {
   const fp32::Shake shake = step.summation(factors.depth(), factors.input, factors.reduce);
-  const auto* op = std::get_if<oracle::Product>(&step.recipe->op);
+  const auto* op = std::get_if<oracle::ops::Linear>(&step.recipe->op);
   if (op == nullptr || !op->scale) return settle(bench, step, shake, factors.outputs());
   const Value& y = step.result;
   bench.run(fp32::Settle{bench.parts(y, y.width), y.data(), shake, step.rounding(oracle::bf16)},

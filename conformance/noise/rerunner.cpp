@@ -15,6 +15,12 @@ std::uint32_t key_of(const Rerun& rerun, NodeId node) {
   return static_cast<std::uint32_t>(random_bits(rerun.manner.seed, node)) | 1U;
 }
 
+Value after_edits(Workbench& bench, const oracle::Recipe& recipe, std::optional<Index> input,
+                  const Value& x) {
+  if (std::ranges::count(recipe.row_edits, input, &oracle::RowEdit::input) == 0) return x;
+  return bench.upload(edited(recipe, input, bench.download(x)).value());
+}
+
 const Positions& held_rows(const Rerun& rerun, NodeId node) {
   static const Positions none;
   const auto found = rerun.values.find(node);
@@ -42,7 +48,7 @@ void Rerun::forget(NodeId node, const Positions& positions) {
 }
 
 Positions contested(const Config& config, const oracle::Recipe& recipe, Positions positions) {
-  if (!std::holds_alternative<oracle::Regions>(recipe.op)) return positions;
+  if (!std::holds_alternative<oracle::ops::SelectRegions>(recipe.op)) return positions;
   // One fault keeps a region less, so the last row in which all would fit counts too.
   const Index first = config.indexer.topk * config.indexer.region;
   positions.erase(positions.begin(), std::ranges::lower_bound(positions, first));
@@ -55,7 +61,7 @@ class Rerunner::Pass {
   Pass(Rerunner& owner, const Chooser& choose) : owner_(owner), choose_(choose) {}
 
   void want(Rerun* rerun, NodeId node, const Positions& positions) {
-    auto plan = std::ranges::find(plans_, rerun, &Plan::rerun);
+    auto plan = std::ranges::find(plans_, rerun, &RerunWork::rerun);
     if (plan == plans_.end()) {
       if (rerun->parent != nullptr) want(rerun->parent, node, {});
       plan = plans_.insert(plans_.end(), {rerun});
@@ -74,13 +80,13 @@ class Rerunner::Pass {
   }
 
  private:
-  struct Plan {
+  struct RerunWork {
     Rerun* rerun;
     Demand rows;
     std::map<NodeId, oracle::Recipe> edited;
   };
 
-  const oracle::Recipe& recipe(Plan& plan, NodeId node) {
+  const oracle::Recipe& recipe(RerunWork& plan, NodeId node) {
     if (!owner_.is_edited(plan.rerun->edits, node)) return owner_.graph()[node].recipe;
     if (!plan.edited.contains(node)) plan.edited[node] = owner_.recipe(*plan.rerun, node);
     return plan.edited.at(node);
@@ -104,7 +110,7 @@ class Rerunner::Pass {
     return nodes;
   }
 
-  void plan_backward(Plan& plan, NodeId target) {
+  void plan_backward(RerunWork& plan, NodeId target) {
     Rerun& rerun = *plan.rerun;
     const std::set<NodeId> own =
         rerun.parent != nullptr ? affected(rerun, target) : std::set<NodeId>();
@@ -136,7 +142,7 @@ class Rerunner::Pass {
     }
     for (Index i = 0; i < std::ssize(op.inputs); ++i) {
       const Positions& own = held_rows(rerun, op.inputs[i]);
-      if (!own.empty() && looks_back(op.recipe, i)) return rows;
+      if (!own.empty() && op.reaches[i]) return rows;
       changed = united(changed, own);
     }
     return shared(rows, changed);
@@ -145,7 +151,7 @@ class Rerunner::Pass {
   void compute(NodeId node, NodeId target) {
     std::vector<Step> steps;
     std::vector<Rerun*> reruns;
-    for (Plan& plan : plans_) {
+    for (RerunWork& plan : plans_) {
       const auto wanted = plan.rows.find(node);
       Rerun& rerun = *plan.rerun;
       if (wanted == plan.rows.end() || rerun.lacks_weight) continue;
@@ -168,6 +174,7 @@ class Rerunner::Pass {
       }
       rerun.lacks_weight = steps[i].lacks_weight;
       if (rerun.lacks_weight) continue;
+      steps[i].result = after_edits(owner_.bench_, *steps[i].recipe, {}, steps[i].result);
       const bool may_be_idle = rerun.parent != nullptr && !is_choice && differs_at(rerun, node);
       rerun.values[node].merge(may_be_idle ? changed_rows(rerun, node, steps[i].result)
                                            : steps[i].result);
@@ -207,7 +214,7 @@ class Rerunner::Pass {
 
   Rerunner& owner_;
   const Chooser& choose_;
-  std::deque<Plan> plans_;
+  std::deque<RerunWork> plans_;
 };
 
 void Rerunner::run(NodeId target, const std::vector<Request>& requests, const Chooser& choose) {
@@ -237,7 +244,7 @@ Value Rerunner::gather(const Rerun& rerun, NodeId node, const Positions& positio
 Positions Rerunner::needed(const oracle::Recipe& recipe, Index input,
                            const Positions& positions) const {
   if (recipe.is_choice()) return contested(graph().model().config, recipe, positions);
-  const auto* attention = std::get_if<oracle::Attention>(&recipe.op);
+  const auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op);
   if (attention != nullptr && input == 3 && !attention->region) return {};
   return rows_needed(recipe, input, positions);
 }
@@ -247,7 +254,8 @@ Step Rerunner::step(const Rerun& rerun, NodeId node, const oracle::Recipe& recip
   Step step{&recipe, graph()[node].id.tap, rerun.manner, key_of(rerun, node), positions};
   const std::vector<NodeId>& inputs = graph()[node].inputs;
   for (Index i = 0; i < std::ssize(inputs); ++i) {
-    step.inputs.push_back(gather(rerun, inputs[i], needed(recipe, i, positions)));
+    step.inputs.push_back(
+        after_edits(bench_, recipe, i, gather(rerun, inputs[i], needed(recipe, i, positions))));
   }
   for (const Gain& gain : rerun.edits.gains) {
     if (gain.node == node) step.inputs[gain.input] = scaled(rerun, gain, step.inputs[gain.input]);

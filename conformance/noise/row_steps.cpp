@@ -20,7 +20,7 @@ class RowStep {
  public:
   RowStep(Workbench& bench, Step& step) : bench_(bench), step_(step), in_(step.inputs) {}
 
-  void operator()(const Lookup& op) {
+  void operator()(const ops::Embed& op) {
     const Rows tokens = bench_.download(in_[0]);
     const Index width = op.table.spec.columns();
     step_.result = bench_.upload(step_.positions, width, [&](const Positions& some, auto rows) {
@@ -32,7 +32,7 @@ class RowStep {
     settle(bench_, step_, {}, width);
   }
 
-  void operator()(const Norm& op) {
+  void operator()(const ops::Norm& op) {
     const Index width = op.weight.spec.columns();
     const auto as_used = [&](const Weight& stored) {
       std::vector<float> values = stored ? stored.floats() : std::vector<float>(width);
@@ -63,7 +63,7 @@ class RowStep {
     settle(bench_, step_, pairs > 0 ? exact() : shake, width);
   }
 
-  void operator()(const Summary& op) {
+  void operator()(const ops::Summarize& op) {
     bench_.run(
         fp32::SummarizeRegions{bench_.source(in_[0]), bench_.source(in_[1]), begin(in_[0].width),
                                narrow(in_[0].width), narrow(op.region), op.plain_mean,
@@ -72,7 +72,7 @@ class RowStep {
     finish(step_.before_e4m3());
   }
 
-  void operator()(const Gate& op) {
+  void operator()(const ops::HeadGate& op) {
     const Index width = in_[0].width / in_[1].width;
     if (op.enabled) {
       bench_.run(fp32::GateHeads{bench_.parts(in_[0], width), bench_.source(in_[1]),
@@ -84,7 +84,7 @@ class RowStep {
     settle(bench_, step_, exact(), width);
   }
 
-  void operator()(const Addition& op) {
+  void operator()(const ops::Add& op) {
     bench_.run(fp32::AddRows{bench_.source(in_[0]), bench_.source(in_[1]), begin(in_[0].width),
                              narrow(in_[0].width), static_cast<float>(op.second_scale)},
                rows());
@@ -94,7 +94,7 @@ class RowStep {
                                    : exact());
   }
 
-  void operator()(const Glu& op) {
+  void operator()(const ops::SwiGlu& op) {
     bench_.run(fp32::Activate{bench_.source(in_[op.swapped ? 1 : 0]),
                               bench_.source(in_[op.swapped ? 0 : 1]), begin(in_[0].width),
                               narrow(in_[0].width), static_cast<float>(op.limit),
@@ -103,7 +103,7 @@ class RowStep {
     finish(step_.last_bits());
   }
 
-  void operator()(const Shares& op) {
+  void operator()(const ops::RouterWeights& op) {
     const Rows logits = bench_.download(in_[0]);
     Rows shares = bench_.download(in_[1]);
     const std::vector<float> bias = op.scoring.bias.floats();
@@ -126,7 +126,7 @@ class RowStep {
     finish(step_.last_bits());
   }
 
-  void operator()(const Mix& op) {
+  void operator()(const ops::RoutedSum& op) {
     const Index width = in_[0].width / in_[1].width;
     bench_.run(fp32::MixParts{bench_.parts(in_[0], width), bench_.source(in_[1]), begin(width),
                               static_cast<float>(op.late_scale.value_or(1)),
@@ -135,8 +135,8 @@ class RowStep {
     finish(step_.summation(in_[1].width, {}, op.reduce));
   }
 
-  void operator()(const Attention& op) { attend(bench_, step_, op); }
-  void operator()(const Scores& op) { score_regions(bench_, step_, op); }
+  void operator()(const ops::Attention& op) { attend(bench_, step_, op); }
+  void operator()(const ops::RegionScores& op) { score_regions(bench_, step_, op); }
   void operator()(const auto& /*op*/) { throw std::logic_error("not an op on single rows"); }
 
  private:
@@ -196,7 +196,7 @@ Value coded(Workbench& bench, const Step& step, const Coding& coding, const Valu
 void take_steps(Workbench& bench, std::span<Step> steps) {
   if (steps.empty()) return;
   const AnyOp& op = steps.front().recipe->op;
-  if (std::holds_alternative<Product>(op) || std::holds_alternative<Experts>(op)) {
+  if (std::holds_alternative<ops::Linear>(op) || std::holds_alternative<ops::ExpertLinear>(op)) {
     return multiply_steps(bench, steps);
   }
   for (Step& step : steps) {

@@ -11,8 +11,8 @@ namespace step5::noise {
 class Rules {
  public:
   explicit Rules(const oracle::Recipe& recipe)
-      : routing_(std::get_if<oracle::Routing>(&recipe.op)),
-        regions_(std::get_if<oracle::Regions>(&recipe.op)) {
+      : routing_(std::get_if<oracle::ops::TopExperts>(&recipe.op)),
+        regions_(std::get_if<oracle::ops::SelectRegions>(&recipe.op)) {
     if (routing_ == nullptr) return;
     bias_ = routing_->scoring.bias.floats();
     const fp32::Rounding rounding = rounding_of(routing_->scoring.bias_format);
@@ -96,8 +96,8 @@ class Rules {
     return own;
   }
 
-  const oracle::Routing* routing_;
-  const oracle::Regions* regions_;
+  const oracle::ops::TopExperts* routing_;
+  const oracle::ops::SelectRegions* regions_;
   std::vector<float> bias_;
 };
 

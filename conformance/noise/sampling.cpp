@@ -27,10 +27,9 @@ Index oddest_row(const TraceTap& tap, const Positions& rows) {
 }
 
 /// In order of worth: where engines change paths, and then rows that differ from layer to layer.
-Positions telling_rows(const Config& config, Index layer, const Positions& rows, Index oddest,
+Positions telling_rows(const Config& config, TapId id, const Positions& rows, Index oddest,
                        Index count) {
-  const bool is_full =
-      layer >= 0 && layer < std::ssize(config.layers) && config.layers[layer].full_attention;
+  const bool is_full = stage_of(id.tap) == Stage::layers && config.layers[id.layer].full_attention;
   const Index first_to_lose_keys =
       is_full ? (config.indexer.topk + 1) * config.indexer.region : config.window;
   std::set<Index> chosen;
@@ -41,7 +40,7 @@ Positions telling_rows(const Config& config, Index layer, const Positions& rows,
   for (const Index position : {oddest, rows.back(), first_to_lose_keys, rows.front()})
     choose(position);
   // Multiples of the golden ratio fill the sequence evenly, in one layer and over all of them.
-  for (Index i = (layer + 1) * count; std::ssize(chosen) < count; ++i) {
+  for (Index i = (id.layer + 1) * count; std::ssize(chosen) < count; ++i) {
     const double share = std::fmod(static_cast<double>(i) * std::numbers::phi, 1.0);
     choose(rows[static_cast<Index>(share * static_cast<double>(rows.size()))]);
   }
@@ -57,10 +56,10 @@ Demand sampled(const Evidence& evidence, const Demand& targets, Index count) {
   for (const auto& [node, rows] : std::vector(targets.rbegin(), targets.rend())) {
     chosen[node] = rows;
     if (std::ssize(rows) <= count) continue;
-    const Index layer = evidence.graph()[node].id.layer;
-    Positions& few = by_layer[{layer, rows}];
+    const TapId id = evidence.graph()[node].id;
+    Positions& few = by_layer[{id.layer, rows}];
     if (few.empty()) {
-      few = telling_rows(evidence.graph().model().config, layer, rows,
+      few = telling_rows(evidence.graph().model().config, id, rows,
                          oddest_row(*evidence.tap(node), rows), count);
       evidence.trace().release_pages();
     }

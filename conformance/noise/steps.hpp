@@ -24,7 +24,7 @@ Value coded(Workbench& bench, const Step& step, const oracle::Coding& coding, co
             Index part_width);
 
 void multiply_steps(Workbench& bench, std::span<Step> steps);
-void attend(Workbench& bench, Step& step, const oracle::Attention& op);
-void score_regions(Workbench& bench, Step& step, const oracle::Scores& op);
+void attend(Workbench& bench, Step& step, const oracle::ops::Attention& op);
+void score_regions(Workbench& bench, Step& step, const oracle::ops::RegionScores& op);
 
 }  // namespace step5::noise

@@ -219,7 +219,7 @@ void Study::measure_choices() {
     }
     if (measure.flaw != Flaw::none) measure.tally.squared_error = places;
     if (election == nullptr || measure.flaw != Flaw::none) continue;
-    measure.error = limits::size(1) * choices_.worst_upset(target, rows_[row]);
+    measure.error = limits::size(1) * choices_.worst_inversion(target, rows_[row]);
     if (std::isnan(measure.error)) measure.error = HUGE_VALF;
     measure.tally.squared_error = family_.base().disagreements.at(rows_[row]) / 2;
     // Flips that hidden ones bring about are not counted by the noise reruns, which are few.

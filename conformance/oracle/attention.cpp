@@ -18,7 +18,8 @@ struct Query {
 /// The heads that read one KV group, at a few positions.
 class Block {
  public:
-  Block(const Attention& op, const Estimates& q, const Estimates* regions, Index group, Index first)
+  Block(const ops::Attention& op, const Estimates& q, const Estimates* regions, Index group,
+        Index first)
       : op_(op), q_(q), regions_(regions), group_(group) {
     const Index end = std::min(first + task_queries, q.size());
     for (Index row = first; row < end; ++row) {
@@ -48,7 +49,7 @@ class Block {
   Positions keys;  ///< all that any of the queries may see
 
  private:
-  const Attention& op_;
+  const ops::Attention& op_;
   const Estimates& q_;
   const Estimates* regions_;
   Index group_;
@@ -69,8 +70,8 @@ Factor gather(const Arithmetic& a, const Coding& coding, Index count, RowOf row_
 }
 
 /// Fills in one query's p, and the variance of the relative error in each p, times p².
-void softmax(const Attention& op, const Block& block, Index row, std::span<const Uncertain> dots,
-             double scale, double* p, double* unsteadiness) {
+void softmax(const ops::Attention& op, const Block& block, Index row,
+             std::span<const Uncertain> dots, double scale, double* p, double* unsteadiness) {
   const Index keys = std::ssize(block.keys);
   std::vector<Uncertain> seen(keys);
   double top = -std::numeric_limits<double>::infinity();
@@ -106,7 +107,7 @@ void softmax(const Attention& op, const Block& block, Index row, std::span<const
 
 }  // namespace
 
-Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
+Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates& q,
                  const Estimates& keys, const Estimates& values, const Estimates* regions) {
   const Index dim = op.heads.dim;
   const std::vector<float> scales = op.scales();

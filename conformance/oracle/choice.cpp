@@ -61,8 +61,8 @@ std::pair<Chosen, Chosen> Contest::near_the_cut(const Chosen& chosen) const {
   return {members, others};
 }
 
-Upset Contest::worst_upset(const Chosen& chosen) const {
-  Upset worst;
+Inversion Contest::worst_inversion(const Chosen& chosen) const {
+  Inversion worst;
   const auto [members, others] = near_the_cut(chosen);
   for (const Index kept : members) {
     for (const Index dropped : others) {
@@ -83,7 +83,7 @@ std::vector<Alternative> Contest::alternatives(const Chosen& chosen, Index most)
       Chosen swapped = chosen;
       std::ranges::replace(swapped, leaving, joining);
       std::ranges::sort(swapped);
-      const double worst = worst_upset(swapped).deviations;
+      const double worst = worst_inversion(swapped).deviations;
       if (worst != impossible) found.push_back({std::move(swapped), worst});
       if (std::ssize(found) > most) return found;
     }
@@ -124,7 +124,7 @@ double Contest::expected_flips() const {
 std::vector<Contest> contests_of(const Arithmetic& a, std::span<const Uncertain> input,
                                  Index position) {
   std::vector<Contest> contests;
-  if (const auto* op = std::get_if<Routing>(&a.recipe.op)) {
+  if (const auto* op = std::get_if<ops::TopExperts>(&a.recipe.op)) {
     std::vector<Uncertain> scores = router_affinities(op->scoring, a, input);
     const std::vector<float> bias = op->scoring.bias.floats();
     for (std::size_t i = 0; op->uses_bias && i < scores.size(); ++i) {
@@ -134,7 +134,7 @@ std::vector<Contest> contests_of(const Arithmetic& a, std::span<const Uncertain>
     return contests;
   }
 
-  const auto& op = std::get<Regions>(a.recipe.op);
+  const auto& op = std::get<ops::SelectRegions>(a.recipe.op);
   const Index groups = op.indexer.heads.groups;
   for (Index group = 0; group < groups; ++group) {
     std::vector<Uncertain> scores;
@@ -149,14 +149,14 @@ std::vector<Contest> contests_of(const Arithmetic& a, std::span<const Uncertain>
 }
 
 Index choice_width(const Recipe& recipe) {
-  if (const auto* op = std::get_if<Routing>(&recipe.op)) return op->slots;
-  const auto& op = std::get<Regions>(recipe.op);
+  if (const auto* op = std::get_if<ops::TopExperts>(&recipe.op)) return op->slots;
+  const auto& op = std::get<ops::SelectRegions>(recipe.op);
   return op.indexer.heads.groups * op.regions;
 }
 
 void write_choice(const Recipe& recipe, Index position, Index index, const Chosen& chosen,
                   const std::vector<double>& doubts, std::span<Uncertain> row) {
-  const auto* op = std::get_if<Regions>(&recipe.op);
+  const auto* op = std::get_if<ops::SelectRegions>(&recipe.op);
   if (op == nullptr) {
     for (std::size_t slot = 0; slot < chosen.size(); ++slot) {
       row[slot] = {static_cast<double>(chosen[slot]), doubts.empty() ? 0 : doubts[chosen[slot]], 0};
@@ -172,14 +172,14 @@ void write_choice(const Recipe& recipe, Index position, Index index, const Chose
 std::optional<std::vector<Chosen>> read_choice(const Recipe& recipe, Index position,
                                                std::span<const float> ids) {
   if (!std::ranges::all_of(ids, [](float id) { return std::abs(id) < 0x1p30F; })) return {};
-  if (const auto* op = std::get_if<Routing>(&recipe.op)) {
+  if (const auto* op = std::get_if<ops::TopExperts>(&recipe.op)) {
     Chosen experts(ids.begin(), ids.end());
     std::ranges::sort(experts);
     if (!is_set_below(experts, op->scoring.bias.spec.elements())) return {};
     return std::vector<Chosen>(1, experts);
   }
 
-  const IndexerConfig& indexer = std::get<Regions>(recipe.op).indexer;
+  const IndexerConfig& indexer = std::get<ops::SelectRegions>(recipe.op).indexer;
   const Index own = position / indexer.region;
   std::vector<Chosen> sets;
   for (Index group = 0; group < indexer.heads.groups; ++group) {

@@ -9,7 +9,7 @@ namespace step5::oracle {
 using Chosen = std::vector<Index>;
 
 /// A pair of candidates that is, or would be, out of order.
-struct Upset {
+struct Inversion {
   Index kept = -1;
   Index dropped = -1;
   /// How far `dropped` is ahead, in standard deviations of the difference. Infinite when the
@@ -32,7 +32,9 @@ class Contest {
   const Chosen& winners() const { return winners_; }
 
   /// The least plausible pair in a choice of the right size.
-  Upset worst_upset(const Chosen& chosen) const;
+  Inversion worst_inversion(const Chosen& chosen) const;
+  /// Its name in release 0.1.
+  Inversion worst_upset(const Chosen& chosen) const { return worst_inversion(chosen); }
 
   /// The choices that a correct port could make and that are one swap away from `chosen`,
   /// likeliest first. Gives up once there are more than `most`.

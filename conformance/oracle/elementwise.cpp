@@ -13,7 +13,7 @@ double mean_square(std::span<const Uncertain> x) {
 
 }  // namespace
 
-Estimates apply(const Gate& op, const Arithmetic& a, const Estimates& heads,
+Estimates apply(const ops::HeadGate& op, const Arithmetic& a, const Estimates& heads,
                 const Estimates& gates) {
   const Index dim = heads.width() / gates.width();
   return for_each_row(heads.positions(), heads.width(), [&](Index row, std::span<Uncertain> y) {
@@ -24,7 +24,7 @@ Estimates apply(const Gate& op, const Arithmetic& a, const Estimates& heads,
   });
 }
 
-Estimates apply(const Addition& op, const Arithmetic& a, const Estimates& x, const Estimates& y) {
+Estimates apply(const ops::Add& op, const Arithmetic& a, const Estimates& x, const Estimates& y) {
   return for_each_row(x.positions(), x.width(), [&](Index row, std::span<Uncertain> sum) {
     const double squares = mean_square(x[row]) + mean_square(y[row]);
     for (Index i = 0; i < x.width(); ++i) {
@@ -35,7 +35,8 @@ Estimates apply(const Addition& op, const Arithmetic& a, const Estimates& x, con
   });
 }
 
-Estimates apply(const Glu& op, const Arithmetic& a, const Estimates& gate, const Estimates& up) {
+Estimates apply(const ops::SwiGlu& op, const Arithmetic& a, const Estimates& gate,
+                const Estimates& up) {
   const auto silu = [&](double g) {
     if (op.clamps_before_silu) g = std::min(g, op.limit);
     return g * logistic(g);
@@ -68,7 +69,7 @@ std::vector<Uncertain> router_affinities(const RouterScoring& scoring, const Ari
   return affinities;
 }
 
-Estimates apply(const Shares& op, const Arithmetic& a, const Estimates& logits,
+Estimates apply(const ops::RouterWeights& op, const Arithmetic& a, const Estimates& logits,
                 const Estimates& ids) {
   const std::vector<float> bias = op.scoring.bias.floats();
   return for_each_row(ids.positions(), ids.width(), [&](Index row, std::span<Uncertain> y) {
@@ -86,7 +87,7 @@ Estimates apply(const Shares& op, const Arithmetic& a, const Estimates& logits,
   });
 }
 
-Estimates apply(const Mix& op, const Arithmetic& a, const Estimates& outputs,
+Estimates apply(const ops::RoutedSum& op, const Arithmetic& a, const Estimates& outputs,
                 const Estimates& weights) {
   const Index hidden = outputs.width() / weights.width();
   return for_each_row(outputs.positions(), hidden, [&](Index row, std::span<Uncertain> y) {

@@ -6,7 +6,7 @@ namespace step5::oracle {
 namespace {
 
 /// Σ e·k / Σ e for one dimension of the region that starts at `first`.
-Uncertain summarize(const Summary& op, const Arithmetic& a, const Estimates& keys,
+Uncertain summarize(const ops::Summarize& op, const Arithmetic& a, const Estimates& keys,
                     const Estimates& z, Index first, Index d, double region_top) {
   double top = -std::numeric_limits<double>::infinity();
   for (Index t = first; t < first + op.region; ++t) top = std::max(top, z.at(t)[d].value);
@@ -36,7 +36,8 @@ Uncertain summarize(const Summary& op, const Arithmetic& a, const Estimates& key
 
 }  // namespace
 
-Estimates apply(const Summary& op, const Arithmetic& a, const Estimates& keys, const Estimates& z) {
+Estimates apply(const ops::Summarize& op, const Arithmetic& a, const Estimates& keys,
+                const Estimates& z) {
   const Positions regions = scalar::complete_regions(keys.positions(), op.region);
   return for_each_row(regions, keys.width(), [&](Index row, std::span<Uncertain> y) {
     const Index first = regions[row] * op.region;
@@ -50,8 +51,8 @@ Estimates apply(const Summary& op, const Arithmetic& a, const Estimates& keys, c
   });
 }
 
-Estimates apply(const Scores& op, const Arithmetic& a, const Estimates& q, const Estimates& weights,
-                const Estimates& summaries) {
+Estimates apply(const ops::RegionScores& op, const Arithmetic& a, const Estimates& q,
+                const Estimates& weights, const Estimates& summaries) {
   const Heads& heads = op.indexer.heads;
   std::vector<std::span<const Uncertain>> summary_rows;
   for (Index region = 0; region < summaries.size(); ++region) {

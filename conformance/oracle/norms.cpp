@@ -3,7 +3,7 @@
 namespace step5::oracle {
 namespace {
 
-void normalize(const Norm& op, std::span<const Uncertain> scales, std::span<const float> bias,
+void normalize(const ops::Norm& op, std::span<const Uncertain> scales, std::span<const float> bias,
                std::span<Uncertain> x) {
   Sum sum;
   Sum squares;
@@ -32,7 +32,7 @@ struct Turn {
 
 /// A frequency is theta^−t. Rounding t costs t · ln theta ulps; the power and the reciprocal are
 /// allowed ten more. All of it is multiplied by the position.
-Turn turn(const Norm& op, const Arithmetic& a, Index position, float frequency) {
+Turn turn(const ops::Norm& op, const Arithmetic& a, Index position, float frequency) {
   const double angle = static_cast<float>(position) * frequency;
   const double ulps = 10 + std::abs(std::log(frequency));
   const double error = angle * ulps * fp32_error;
@@ -43,7 +43,7 @@ Turn turn(const Norm& op, const Arithmetic& a, Index position, float frequency) 
   return {entry(std::cos(angle), std::sin(angle)), entry(std::sin(angle), std::cos(angle))};
 }
 
-void rotate(const Norm& op, const Arithmetic& a, std::span<const Turn> turns,
+void rotate(const ops::Norm& op, const Arithmetic& a, std::span<const Turn> turns,
             std::span<Uncertain> head) {
   const auto times = [&](Uncertain x, Uncertain y) {
     if (op.rope_products == f32) return x * y;
@@ -62,7 +62,7 @@ void rotate(const Norm& op, const Arithmetic& a, std::span<const Turn> turns,
 
 }  // namespace
 
-Estimates apply(const Norm& op, const Arithmetic& a, const Estimates& x) {
+Estimates apply(const ops::Norm& op, const Arithmetic& a, const Estimates& x) {
   const auto as_used = [&](const Weight& stored) {
     std::vector<float> values = stored ? stored.floats() : std::vector<float>();
     for (float& value : values)

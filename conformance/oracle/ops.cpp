@@ -15,17 +15,17 @@ struct Translation {
     return op;
   }
 
-  static Norm rotating(Norm norm, Rope rope) {
+  static ops::Norm rotating(ops::Norm norm, Rope rope) {
     norm.bias.narrowed = false;
     norm.rope = rope;
     norm.frequencies = RopeTable(rope).frequencies();
     return with_stored_weight(norm);
   }
 
-  AnyOp operator()(const Embed& op) const { return Lookup{op.table}; }
-  AnyOp operator()(const RmsNorm& op) const { return Norm{op.weight, op.eps}; }
+  AnyOp operator()(const Embed& op) const { return ops::Embed{op.table}; }
+  AnyOp operator()(const RmsNorm& op) const { return ops::Norm{op.weight, op.eps}; }
   AnyOp operator()(const FinalNorm& op) const {
-    return Norm{.weight = op.norm.weight, .eps = op.norm.eps, .input = bf16};
+    return ops::Norm{.weight = op.norm.weight, .eps = op.norm.eps, .input = bf16};
   }
   AnyOp operator()(const NormRope& op) const {
     return rotating({op.norm.weight, op.norm.eps}, op.rope);
@@ -39,27 +39,31 @@ struct Translation {
                      .divides_by_deviation = true},
                     op.rope);
   }
-  AnyOp operator()(const Linear& op) const { return Product{op.weight}; }
+  AnyOp operator()(const Linear& op) const { return ops::Linear{op.weight}; }
   AnyOp operator()(const ScaledLinear& op) const {
-    return with_stored_weight(Product{op.linear.weight, op.scale});
+    return with_stored_weight(ops::Linear{op.linear.weight, op.scale});
   }
-  AnyOp operator()(const RouterLogits& op) const { return Product{op.weight}; }
-  AnyOp operator()(const ExpertLinear& op) const { return Experts{op.stack}; }
-  AnyOp operator()(const Summarize& op) const { return Summary{op.region}; }
+  AnyOp operator()(const RouterLogits& op) const { return ops::Linear{op.weight}; }
+  AnyOp operator()(const ExpertLinear& op) const { return ops::ExpertLinear{op.stack}; }
+  AnyOp operator()(const Summarize& op) const { return ops::Summarize{op.region}; }
   AnyOp operator()(const RegionScores& op) const {
-    return Scores{op.indexer, tokens / op.indexer.region};
+    return ops::RegionScores{op.indexer, tokens / op.indexer.region};
   }
   AnyOp operator()(const SelectRegions& op) const {
-    return Regions{op.indexer, ceil_div(tokens, op.indexer.region)};
+    return ops::SelectRegions{op.indexer, ceil_div(tokens, op.indexer.region)};
   }
-  AnyOp operator()(const SlidingAttention& op) const { return Attention{op.heads, op.window}; }
-  AnyOp operator()(const SparseAttention& op) const { return Attention{op.heads, {}, op.region}; }
-  AnyOp operator()(const HeadGate& /*op*/) const { return Gate{}; }
-  AnyOp operator()(const Add& /*op*/) const { return Addition{}; }
-  AnyOp operator()(const SwiGlu& op) const { return Glu{op.limit}; }
-  AnyOp operator()(const TopExperts& op) const { return Routing{{op.bias}, op.slots}; }
-  AnyOp operator()(const RouterWeights& op) const { return Shares{{op.bias}, op.scale}; }
-  AnyOp operator()(const RoutedSum& /*op*/) const { return Mix{}; }
+  AnyOp operator()(const SlidingAttention& op) const { return ops::Attention{op.heads, op.window}; }
+  AnyOp operator()(const SparseAttention& op) const {
+    return ops::Attention{op.heads, {}, op.region};
+  }
+  AnyOp operator()(const HeadGate& /*op*/) const { return ops::HeadGate{}; }
+  AnyOp operator()(const Add& /*op*/) const { return ops::Add{}; }
+  AnyOp operator()(const SwiGlu& op) const { return ops::SwiGlu{op.limit}; }
+  AnyOp operator()(const TopExperts& op) const { return ops::TopExperts{{op.bias}, op.slots}; }
+  AnyOp operator()(const RouterWeights& op) const {
+    return ops::RouterWeights{{op.bias}, op.scale};
+  }
+  AnyOp operator()(const RoutedSum& /*op*/) const { return ops::RoutedSum{}; }
 };
 
 /// The union of the ranges [first, end) that ascending positions give.
@@ -91,16 +95,16 @@ ScaleGrid Nvfp4Reading::scales_of(const Weight& weight, Index matrix, Format sca
       .scales = {inverts_global_scale ? 1 / g : g}, .scaled = scaled, .swaps_pairs = swaps_nibbles};
 }
 
-bool Experts::has_fp8_inputs(const Recipe& recipe) const {
+bool ops::ExpertLinear::has_fp8_inputs(const Recipe& recipe) const {
   return input_coding(recipe) == fp8_blocks;
 }
 
-Coding Experts::input_coding(const Recipe& recipe) const {
+Coding ops::ExpertLinear::input_coding(const Recipe& recipe) const {
   if (input) return *input;
   return stack.is_fp8() && quantizes_input && recipe.actual(e4m3) == e4m3 ? fp8_blocks : Coding{};
 }
 
-ScaleGrid Experts::scales_of(Index expert) const {
+ScaleGrid ops::ExpertLinear::scales_of(Index expert) const {
   if (!stack.is_fp8()) return reading.scales_of(stack.values, expert, dequantized);
   const Index rows = stack.scales.spec.shape[1];
   const Index columns = stack.scales.spec.shape[2];
@@ -114,7 +118,7 @@ ScaleGrid Experts::scales_of(Index expert) const {
   return grid;
 }
 
-std::vector<float> Attention::scales() const {
+std::vector<float> ops::Attention::scales() const {
   return head_scales ? head_scales.floats() : std::vector(heads.count, attention_scale(heads.dim));
 }
 
@@ -124,13 +128,13 @@ Recipe recipe_of(const Op& op, Tap tap, Index tokens) {
 
 Positions rows_needed(const Recipe& recipe, Index input, const Positions& positions) {
   using Range = std::pair<Index, Index>;
-  if (const auto* op = std::get_if<Attention>(&recipe.op); op && (input == 1 || input == 2)) {
+  if (const auto* op = std::get_if<ops::Attention>(&recipe.op); op && (input == 1 || input == 2)) {
     return cover(positions, [&](Index p) { return Range(op->earliest(p), p + 1); });
   }
-  if (const auto* op = std::get_if<Summary>(&recipe.op)) {
+  if (const auto* op = std::get_if<ops::Summarize>(&recipe.op)) {
     return cover(positions, [&](Index r) { return Range(r * op->region, (r + 1) * op->region); });
   }
-  if (const auto* op = std::get_if<Scores>(&recipe.op); op && input == 2) {
+  if (const auto* op = std::get_if<ops::RegionScores>(&recipe.op); op && input == 2) {
     return cover(positions, [&](Index p) { return Range(0, p / op->indexer.region); });
   }
   return positions;

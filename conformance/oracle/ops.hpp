@@ -1,7 +1,8 @@
-// The model's ops for the FP64 oracle. They have a field for everything that a port might do
-// differently; the defaults are the specification.
+// The model's ops for the FP64 oracle. Their fields say what a port does differently; the defaults
+// are the specification. A new fault needs no new field: see conformance/faults/edits.hpp.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "conformance/oracle/coding.hpp"
@@ -11,31 +12,6 @@
 #include "ref_cpu/model/taps.hpp"
 
 namespace step5::oracle {
-
-struct Lookup {
-  Weight table;
-};
-
-/// Normalises each head, or the whole row, and then rotates it if there are frequencies.
-struct Norm {
-  Weight weight;
-  double eps = 0;
-  Weight bias;
-  double weight_offset = 1;
-  bool subtracts_mean = false;
-  bool divides_by_deviation = false;  ///< and not by the RMS
-  bool enabled = true;
-  Format input = f32;
-  Format weights = f32;  ///< what the weight and the bias are rounded to before use
-  Format scale = f32;    ///< of weight + offset
-
-  Rope rope;
-  std::vector<float> frequencies;
-  bool adjacent_pairs = false;
-  Format before_rope = bf16;
-  Format table = bf16;
-  Format rope_products = f32;
-};
 
 /// A sum whose parts are taken on different ranks, rounded, and then added in that format.
 struct AllReduce {
@@ -74,7 +50,46 @@ struct Nvfp4Reading {
   ScaleGrid scales_of(const Weight& weight, Index matrix, Format scaled) const;
 };
 
-struct Product {
+/// A grid can be mixed up with its transpose in either direction.
+enum class ScaleOrder { row_major, indexed_by_column, listed_by_column };
+
+struct Recipe;
+
+struct RouterScoring {
+  Weight bias;
+  bool softmax = false;
+  Format bias_format = f32;
+};
+
+/// Each has the name of the model's op that it stands for. Norm and Attention stand for several.
+namespace ops {
+
+struct Embed {
+  Weight table;
+};
+
+/// Normalises each head, or the whole row, and then rotates it if there are frequencies.
+struct Norm {
+  Weight weight;
+  double eps = 0;
+  Weight bias;
+  double weight_offset = 1;
+  bool subtracts_mean = false;
+  bool divides_by_deviation = false;  ///< and not by the RMS
+  bool enabled = true;
+  Format input = f32;
+  Format weights = f32;  ///< what the weight and the bias are rounded to before use
+  Format scale = f32;    ///< of weight + offset
+
+  Rope rope;
+  std::vector<float> frequencies;
+  bool adjacent_pairs = false;
+  Format before_rope = bf16;
+  Format table = bf16;
+  Format rope_products = f32;
+};
+
+struct Linear {
   Weight weight;
   std::optional<double> scale;  ///< applied after rounding to BF16
   Format weights = f32;         ///< what they are rounded to before use
@@ -83,12 +98,7 @@ struct Product {
   Nvfp4Reading reading;
 };
 
-/// A grid can be mixed up with its transpose in either direction.
-enum class ScaleOrder { row_major, indexed_by_column, listed_by_column };
-
-struct Recipe;
-
-struct Experts {
+struct ExpertLinear {
   ExpertStack stack;
   bool quantizes_input = true;  ///< FP8 stacks only
   ScaleOrder scale_order = ScaleOrder::row_major;
@@ -103,13 +113,13 @@ struct Experts {
   ScaleGrid scales_of(Index expert) const;
 };
 
-struct Summary {
+struct Summarize {
   Index region = 0;
   bool plain_mean = false;
   Format before_e4m3 = bf16;
 };
 
-struct Scores {
+struct RegionScores {
   IndexerConfig indexer;
   Index regions = 0;  ///< in the whole sequence, which fixes the row's width
   Format query = e4m3;
@@ -118,7 +128,7 @@ struct Scores {
 };
 
 /// The result is [group, region] with 1 for a member, so that membership can be uncertain.
-struct Regions {
+struct SelectRegions {
   IndexerConfig indexer;
   Index regions = 0;
   bool ties_to_higher = false;
@@ -143,48 +153,57 @@ struct Attention {
   }
 };
 
-struct Gate {
+struct HeadGate {
   bool enabled = true;
 };
 
-struct Addition {
+struct Add {
   double second_scale = 1;
   AllReduce reduce;
 };
 
-struct Glu {
+struct SwiGlu {
   double limit = 0;
   bool clamps_before_silu = false;
   bool swapped = false;
   Format silu = f32;
 };
 
-struct RouterScoring {
-  Weight bias;
-  bool softmax = false;
-  Format bias_format = f32;
-};
-
-struct Routing {
+struct TopExperts {
   RouterScoring scoring;
   Index slots = 0;
   bool uses_bias = true;
 };
 
-struct Shares {
+struct RouterWeights {
   RouterScoring scoring;
   double scale = 1;
   bool keeps_bias = false;
   bool normalizes = true;
 };
 
-struct Mix {
+struct RoutedSum {
   AllReduce reduce;
   std::optional<double> late_scale;  ///< left out of the weights, and applied to the rounded sum
 };
 
-using AnyOp = std::variant<Lookup, Norm, Product, Experts, Summary, Scores, Regions, Attention,
-                           Gate, Addition, Glu, Routing, Shares, Mix>;
+}  // namespace ops
+
+using AnyOp =
+    std::variant<ops::Embed, ops::Norm, ops::Linear, ops::ExpertLinear, ops::Summarize,
+                 ops::RegionScores, ops::SelectRegions, ops::Attention, ops::HeadGate, ops::Add,
+                 ops::SwiGlu, ops::TopExperts, ops::RouterWeights, ops::RoutedSum>;
+
+/// Rewires and scales the elements of one of an op's inputs, or of its result. Not for a choice.
+struct RowEdit {
+  struct Source {
+    Index column;
+    float factor = 1;
+  };
+
+  std::optional<Index> input;  ///< empty for the result
+  std::function<Source(Index position, Index column)> source_of;
+};
 
 /// An op, and the formats that it works in.
 struct Recipe {
@@ -195,6 +214,7 @@ struct Recipe {
   /// How a cache keeps the result, in heads of `cached_width`. A trace may hold either form.
   Coding cached;
   Index cached_width = 0;
+  std::vector<RowEdit> row_edits;
 
   /// The format really used where the specification says `specified`.
   Format actual(Format specified) const {
@@ -203,9 +223,29 @@ struct Recipe {
   }
   Format actual_output() const { return actual(output); }
   bool is_choice() const {
-    return std::holds_alternative<Regions>(op) || std::holds_alternative<Routing>(op);
+    return std::holds_alternative<ops::SelectRegions>(op) ||
+           std::holds_alternative<ops::TopExperts>(op);
   }
 };
+
+/// The rows of that input, or of the result, after the recipe's edits. Empty if it has none there.
+template <class Element>
+std::optional<Table<Element>> edited(const Recipe& recipe, std::optional<Index> input,
+                                     const Table<Element>& rows) {
+  std::optional<Table<Element>> result;
+  for (const RowEdit& edit : recipe.row_edits) {
+    if (edit.input != input) continue;
+    const Table<Element> before = result.value_or(rows);
+    result = before;
+    for (Index row = 0; row < rows.size(); ++row) {
+      for (Index i = 0; i < rows.width(); ++i) {
+        const auto [column, factor] = edit.source_of(rows.position(row), i);
+        (*result)[row][i] = factor == 1 ? before[row][column] : before[row][column] * factor;
+      }
+    }
+  }
+  return result;
+}
 
 /// The specification's recipe for an op that makes `tap` in a sequence of `tokens`.
 Recipe recipe_of(const Op& op, Tap tap, Index tokens);

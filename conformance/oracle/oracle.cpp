@@ -42,18 +42,25 @@ void Arithmetic::quantized(std::span<Uncertain> x) const {
   }
 }
 
-Estimates evaluate(const Arithmetic& a, const Operands& operands) {
+Estimates evaluate(const Arithmetic& a, const Operands& given) {
+  Operands operands = given;
+  std::vector<std::optional<Estimates>> changed(given.size());
+  for (Index i = 0; i < std::ssize(given); ++i) {
+    if ((changed[i] = edited(a.recipe, i, *given[i]))) operands[i] = &*changed[i];
+  }
   const auto compute = [&]<class Known>(const Known& op) -> Estimates {
-    if constexpr (std::is_same_v<Known, Attention>) {
+    if constexpr (std::is_same_v<Known, ops::Attention>) {
       return attend(op, a, *operands[0], *operands[1], *operands[2],
                     op.region ? operands.at(3) : nullptr);
-    } else if constexpr (std::is_same_v<Known, Regions> || std::is_same_v<Known, Routing>) {
+    } else if constexpr (std::is_same_v<Known, ops::SelectRegions> ||
+                         std::is_same_v<Known, ops::TopExperts>) {
       throw std::logic_error("a choice is made, not evaluated");
     } else {
       return spread(Apply{a}, op, operands);
     }
   };
-  return std::visit(compute, a.recipe.op);
+  Estimates result = std::visit(compute, a.recipe.op);
+  return edited(a.recipe, {}, result).value_or(std::move(result));
 }
 
 void round_output(const Arithmetic& a, Estimates& result) {

@@ -49,36 +49,39 @@ struct Arithmetic {
 using Operands = std::vector<const Estimates*>;
 
 /// For any recipe but a choice, which choice.hpp handles.
-Estimates evaluate(const Arithmetic& a, const Operands& operands);
+Estimates evaluate(const Arithmetic& a, const Operands& given);
 
 /// Applies the recipe's last rounding, which makes a result into another op's input.
 void round_output(const Arithmetic& a, Estimates& result);
 
 // norms.cpp
-Estimates apply(const Norm& op, const Arithmetic& a, const Estimates& x);
+Estimates apply(const ops::Norm& op, const Arithmetic& a, const Estimates& x);
 
 // products.cpp
-Estimates apply(const Lookup& op, const Arithmetic& a, const Estimates& tokens);
-Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x);
-Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids);
+Estimates apply(const ops::Embed& op, const Arithmetic& a, const Estimates& tokens);
+Estimates apply(const ops::Linear& op, const Arithmetic& a, const Estimates& x);
+Estimates apply(const ops::ExpertLinear& op, const Arithmetic& a, const Estimates& x,
+                const Estimates& ids);
 
 // indexer.cpp
-Estimates apply(const Summary& op, const Arithmetic& a, const Estimates& keys, const Estimates& z);
-Estimates apply(const Scores& op, const Arithmetic& a, const Estimates& q, const Estimates& weights,
-                const Estimates& summaries);
+Estimates apply(const ops::Summarize& op, const Arithmetic& a, const Estimates& keys,
+                const Estimates& z);
+Estimates apply(const ops::RegionScores& op, const Arithmetic& a, const Estimates& q,
+                const Estimates& weights, const Estimates& summaries);
 
 // attention.cpp. `regions` is null on a sliding layer.
-Estimates attend(const Attention& op, const Arithmetic& a, const Estimates& q,
+Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates& q,
                  const Estimates& keys, const Estimates& values, const Estimates* regions);
 
 // elementwise.cpp
-Estimates apply(const Gate& op, const Arithmetic& a, const Estimates& heads,
+Estimates apply(const ops::HeadGate& op, const Arithmetic& a, const Estimates& heads,
                 const Estimates& gates);
-Estimates apply(const Addition& op, const Arithmetic& a, const Estimates& x, const Estimates& y);
-Estimates apply(const Glu& op, const Arithmetic& a, const Estimates& gate, const Estimates& up);
-Estimates apply(const Shares& op, const Arithmetic& a, const Estimates& logits,
+Estimates apply(const ops::Add& op, const Arithmetic& a, const Estimates& x, const Estimates& y);
+Estimates apply(const ops::SwiGlu& op, const Arithmetic& a, const Estimates& gate,
+                const Estimates& up);
+Estimates apply(const ops::RouterWeights& op, const Arithmetic& a, const Estimates& logits,
                 const Estimates& ids);
-Estimates apply(const Mix& op, const Arithmetic& a, const Estimates& outputs,
+Estimates apply(const ops::RoutedSum& op, const Arithmetic& a, const Estimates& outputs,
                 const Estimates& weights);
 
 /// Each expert's score before the bias.

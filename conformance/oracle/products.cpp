@@ -61,13 +61,13 @@ void add_doubt(double doubt, std::span<Uncertain> output) {
 
 }  // namespace
 
-Estimates apply(const Lookup& op, const Arithmetic& /*a*/, const Estimates& tokens) {
+Estimates apply(const ops::Embed& op, const Arithmetic& /*a*/, const Estimates& tokens) {
   return for_each_row(tokens.positions(), op.table.spec.columns(), [&](Index row, auto y) {
     std::ranges::copy(op.table.read(static_cast<Index>(tokens[row][0]), 1).floats(), y.begin());
   });
 }
 
-Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
+Estimates apply(const ops::Linear& op, const Arithmetic& a, const Estimates& x) {
   Estimates y(x.positions(), op.weight.spec.rows());
   std::vector<Projection> batches{
       {0, op.reading.scales_of(op.weight, 0, a.recipe.actual(op.weights))}};
@@ -86,7 +86,8 @@ Estimates apply(const Product& op, const Arithmetic& a, const Estimates& x) {
   return y;
 }
 
-Estimates apply(const Experts& op, const Arithmetic& a, const Estimates& x, const Estimates& ids) {
+Estimates apply(const ops::ExpertLinear& op, const Arithmetic& a, const Estimates& x,
+                const Estimates& ids) {
   const ExpertStack& stack = op.stack;
   const Coding coding = op.input_coding(a.recipe);
   const std::vector<ExpertBatch> by_expert = batches_by_expert(ids);

@@ -122,7 +122,7 @@ float Kernels::fp8_dot(Floats a, Floats b) const {
   return style.fp8_accumulator ? thirteen_bit_dot(a, b) : dot(a, b);
 }
 
-Rows Kernels::operator()(const oracle::Product& op, const Inputs& in) const {
+Rows Kernels::operator()(const oracle::ops::Linear& op, const Inputs& in) const {
   const Matrix w = op.weight.read();
   const Rows x = encoded(op.input, *in[0], w.columns);
   const oracle::ScaleGrid grid = op.reading.scales_of(op.weight, 0, oracle::f32);
@@ -142,7 +142,7 @@ Rows Kernels::operator()(const oracle::Product& op, const Inputs& in) const {
   return y;
 }
 
-Rows Kernels::operator()(const oracle::Experts& op, const Inputs& in) const {
+Rows Kernels::operator()(const oracle::ops::ExpertLinear& op, const Inputs& in) const {
   const ExpertStack& stack = op.stack;
   const Index width = stack.inputs();
   const bool quantizes = op.has_fp8_inputs(recipe);
@@ -181,7 +181,7 @@ Rows Kernels::operator()(const oracle::Experts& op, const Inputs& in) const {
   return y;
 }
 
-Rows Kernels::operator()(const oracle::Scores& op, const Inputs& in) const {
+Rows Kernels::operator()(const oracle::ops::RegionScores& op, const Inputs& in) const {
   const Heads& heads = op.indexer.heads;
   const Rows& q = *in[0];
   const bool in_fp8 = recipe.actual(op.query) == oracle::e4m3;
@@ -229,7 +229,7 @@ void Kernels::attend(Floats query, float scale, oracle::Format format,
   for (float& x : head) x *= 1 / total;
 }
 
-Rows Kernels::operator()(const oracle::Attention& op, const Inputs& in) const {
+Rows Kernels::operator()(const oracle::ops::Attention& op, const Inputs& in) const {
   const Rows q = encoded(op.queries, *in[0], op.heads.dim);
   const Rows cached_keys = encoded(op.keys, *in[1], op.heads.dim);
   const Rows cached_values = encoded(op.values, *in[2], op.heads.dim);

@@ -12,10 +12,21 @@ struct Kernels {
   const Style& style;
   const oracle::Recipe& recipe;
 
-  Rows operator()(const oracle::Product& op, const Inputs& in) const;
-  Rows operator()(const oracle::Experts& op, const Inputs& in) const;
-  Rows operator()(const oracle::Scores& op, const Inputs& in) const;
-  Rows operator()(const oracle::Attention& op, const Inputs& in) const;
+  Rows operator()(const oracle::ops::Linear& op, const Inputs& in) const;
+  Rows operator()(const oracle::ops::ExpertLinear& op, const Inputs& in) const;
+  Rows operator()(const oracle::ops::RegionScores& op, const Inputs& in) const;
+  Rows operator()(const oracle::ops::Attention& op, const Inputs& in) const;
+
+  /// One of those, between the recipe's edits of its inputs and of its result.
+  template <class Known>
+  Rows with_edits(const Known& op, Inputs in) const {
+    std::vector<std::optional<Rows>> changed(in.size());
+    for (Index i = 0; i < std::ssize(in); ++i) {
+      if ((changed[i] = edited(recipe, i, *in[i]))) in[i] = &*changed[i];
+    }
+    const Rows result = (*this)(op, in);
+    return edited(recipe, {}, result).value_or(result);
+  }
 
  private:
   float round(float x, oracle::Format format) const;

@@ -8,7 +8,7 @@ namespace step5::port {
 struct LocalFault {
   std::string_view name;
   TapId where;
-  Meddler meddler;
+  NodeOverride meddler;
 };
 
 /// One of each kind. The model needs an MoE layer, and the sequence at least 16 tokens.

@@ -47,7 +47,7 @@ Rows compute(const Style& style, const Recipe& recipe, const std::vector<Rows>& 
     if constexpr (std::is_invocable_v<Kernels, Known, Inputs>) {
       Inputs inputs;
       for (const Rows& each : rows) inputs.push_back(&each);
-      return Kernels{style, recipe}(op, inputs);
+      return Kernels{style, recipe}.with_edits(op, inputs);
     } else {
       std::vector<Estimates> estimates(rows.size());
       oracle::Operands operands;
@@ -65,7 +65,7 @@ Rows compute(const Style& style, const Recipe& recipe, const std::vector<Rows>& 
 Recipe in_style(Recipe recipe, const Style& style) {
   if (style.in_place_of_bf16 != oracle::bf16) recipe.in_place_of_bf16 = style.in_place_of_bf16;
   if (style.in_place_of_e4m3 != oracle::e4m3) recipe.in_place_of_e4m3 = style.in_place_of_e4m3;
-  if (auto* norm = std::get_if<oracle::Norm>(&recipe.op)) {
+  if (auto* norm = std::get_if<oracle::ops::Norm>(&recipe.op)) {
     for (Index j = 1; j < std::ssize(norm->frequencies); ++j) {
       const auto ulps = static_cast<int>(random_bits(style.seed, j) % (2 * style.rope_ulps + 1));
       norm->frequencies[j] = float_from(bits_of(norm->frequencies[j]) + ulps - style.rope_ulps);
@@ -105,14 +105,14 @@ Run run(const Graph& graph, std::span<const Token> tokens, const Style& style,
     if (node.id.tap == Tap::logits) inputs[0] = inputs[0].select({graph.tokens() - 1});
 
     const Compute op = [&](const std::vector<Rows>& rows) { return compute(style, recipe, rows); };
-    const auto meddler = defects.local.find(node.id);
-    values.push_back(meddler == defects.local.end() ? op(inputs) : meddler->second(inputs, op));
+    const auto local = defects.local.find(node.id);
+    values.push_back(local == defects.local.end() ? op(inputs) : local->second(inputs, op));
   }
   return values;
 }
 
 bool any_tap(TapId /*id*/) { return true; }
-bool layer_output(TapId id) { return id.tap >= Tap::out; }
+bool layer_output(TapId id) { return is_layer_output(id.tap); }
 
 void write_trace(const Graph& graph, std::span<const Token> tokens, const Run& values,
                  const TapFilter& keeps, const Path& path) {

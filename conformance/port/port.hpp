@@ -2,7 +2,7 @@
 // checker.
 #pragma once
 
-#include "conformance/catalogue.hpp"
+#include "conformance/faults/catalogue.hpp"
 #include "conformance/port/style.hpp"
 
 namespace step5::port {
@@ -10,13 +10,13 @@ namespace step5::port {
 /// Every node's rows; of `logits`, the last. Regions are a mask, as in the oracle.
 using Run = std::vector<Rows>;
 
-/// Meddles with one node. `compute` runs its op on the given inputs.
+/// Stands in for one node. `compute` runs its op on the given inputs.
 using Compute = std::function<Rows(const std::vector<Rows>& inputs)>;
-using Meddler = std::function<Rows(std::vector<Rows> inputs, const Compute& compute)>;
+using NodeOverride = std::function<Rows(std::vector<Rows> inputs, const Compute& compute)>;
 
 struct Defects {
   const Variant* fault = nullptr;
-  std::map<TapId, Meddler> local;
+  std::map<TapId, NodeOverride> local;
 };
 
 Run run(const Graph& graph, std::span<const Token> tokens, const Style& style,

@@ -36,7 +36,7 @@ class Guesser {
     if (involves({Tap::attn_heads, Tap::k_rope, Tap::v_proj})) guess_cache();
     for (const Format format : {f32, bf16, f16}) {
       // The last suspect is the tap itself.
-      const Tap tap = *suspects_.rbegin();
+      const Tap tap = in_model_order(suspects_).back();
       if (is_float(type_of(tap))) another().tap_types[tap] = format;
     }
     return std::move(guesses_);

@@ -9,14 +9,14 @@ oracle::AllReduce* reduction_of(oracle::Recipe& recipe, Tap tap) {
     case Tap::attn_out:
     case Tap::mlp_out:
     case Tap::shared_out:
-      return &std::get<oracle::Product>(recipe.op).reduce;
+      return &std::get<oracle::ops::Linear>(recipe.op).reduce;
     case Tap::expert_out:
-      return &std::get<oracle::Experts>(recipe.op).reduce;
+      return &std::get<oracle::ops::ExpertLinear>(recipe.op).reduce;
     case Tap::routed_out:
-      return &std::get<oracle::Mix>(recipe.op).reduce;
+      return &std::get<oracle::ops::RoutedSum>(recipe.op).reduce;
     case Tap::ffn_out:  // only a port that narrows this sum takes it before the all-reduce
       if (recipe.actual_output() == oracle::f32) return nullptr;
-      return &std::get<oracle::Addition>(recipe.op).reduce;
+      return &std::get<oracle::ops::Add>(recipe.op).reduce;
     default:
       return nullptr;
   }
@@ -33,11 +33,11 @@ void Profile::adapt(oracle::Recipe& recipe, const Site& site) const {
   if (tap_types.contains(tap)) recipe.output = pinned(tap_types.at(tap));
 
   if (product_inputs.contains(tap)) {
-    auto* experts = std::get_if<oracle::Experts>(&recipe.op);
-    (experts != nullptr ? experts->input.emplace() : std::get<oracle::Product>(recipe.op).input) =
-        product_inputs.at(tap);
+    auto* experts = std::get_if<oracle::ops::ExpertLinear>(&recipe.op);
+    (experts != nullptr ? experts->input.emplace()
+                        : std::get<oracle::ops::Linear>(recipe.op).input) = product_inputs.at(tap);
   }
-  if (auto* attention = std::get_if<oracle::Attention>(&recipe.op)) {
+  if (auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op)) {
     if (!queries.is_none()) attention->queries = queries;
     if (!keys.is_none()) attention->keys = keys;
     if (!values.is_none()) attention->values = values;

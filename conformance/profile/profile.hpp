@@ -1,7 +1,7 @@
 // What a port does differently on purpose. docs/ports.md describes the file.
 #pragma once
 
-#include "conformance/catalogue.hpp"
+#include "conformance/faults/catalogue.hpp"
 
 namespace step5 {
 

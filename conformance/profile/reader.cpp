@@ -81,8 +81,7 @@ class ProfileReader {
   void read_tap_types(const JsonField& field) {
     std::map<std::string, Tap> taps;
     Words names;
-    for (int i = 0; i <= static_cast<int>(Tap::logits); ++i) {
-      const auto tap = static_cast<Tap>(i);
+    for (const Tap tap : every_tap()) {
       if (is_float(type_of(tap))) taps[names.emplace_back(name_of(tap))] = tap;
     }
     field.allow_keys(names);

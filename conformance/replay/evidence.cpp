@@ -7,12 +7,6 @@ namespace step5 {
 using oracle::Estimates;
 using oracle::Uncertain;
 
-bool looks_back(const oracle::Recipe& recipe, Index input) {
-  if (std::holds_alternative<oracle::Attention>(recipe.op)) return input == 1 || input == 2;
-  if (std::holds_alternative<oracle::Scores>(recipe.op)) return input == 2;
-  return std::holds_alternative<oracle::Summary>(recipe.op);
-}
-
 Evidence::Evidence(const Graph& graph, const Trace& trace) : graph_(graph), trace_(trace) {
   for (const Node& node : graph.nodes()) taps_.push_back(trace.find(node.id));
 }
@@ -42,7 +36,7 @@ Estimates Evidence::usable_rows(NodeId node, const Positions& positions) const {
     }
   }
 
-  const bool is_mask = std::holds_alternative<oracle::Regions>(recipe.op);
+  const bool is_mask = std::holds_alternative<oracle::ops::SelectRegions>(recipe.op);
   const Index width = is_mask ? oracle::choice_width(recipe) : stored.width();
   return oracle::for_each_row(usable, width, [&](Index row, std::span<Uncertain> result) {
     const Index position = usable[row];
@@ -77,13 +71,11 @@ Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
     const NodeId input = graph_[node].inputs[i];
     if (input == tokens_node || graph_[input].id.tap == Tap::embed) continue;
     const Positions& present = known(input);
-    if (!looks_back(recipe, i)) {
+    if (!graph_[node].reaches[i]) {
       rows = shared(rows, present);
       continue;
     }
-    if (std::ssize(present) ==
-        row_count(graph_.model().config, graph_[input].id.tap, graph_.tokens()))
-      continue;
+    if (std::ssize(present) == graph_.tokens() / graph_[input].row.tokens_per_row) continue;
     std::erase_if(rows, [&](Index row) {
       const Positions needed = rows_needed(recipe, i, {row});
       if (needed.empty()) return false;
@@ -92,7 +84,7 @@ Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
     });
   }
   // Rows in the first region have no scores, so alone they would pass with nothing compared.
-  const auto* scores = std::get_if<oracle::Scores>(&recipe.op);
+  const auto* scores = std::get_if<oracle::ops::RegionScores>(&recipe.op);
   if (scores != nullptr && !rows.empty() && rows.back() < scores->indexer.region) return {};
   return rows;
 }
@@ -108,7 +100,10 @@ bool Evidence::outruns_storage(NodeId node, const Variant& fault) const {
 bool Evidence::reveals_choice(NodeId choice, Index position) const {
   using enum Tap;
   const auto [layer, tap] = graph_[choice].id;
-  std::vector<TapId> witnesses{{layer, out}, {layer + 1, final_norm}};
+  std::vector<TapId> witnesses{{layer, out}};
+  if (layer + 1 == std::ssize(graph_.model().layers)) {
+    witnesses.push_back(output_tap(graph_.model().config, final_norm));
+  }
   for (const Tap next : tap == regions
                             ? std::vector{attn_heads, attn_gated, attn_out, attn_residual}
                             : std::vector{routed_out, ffn_out}) {

@@ -1,14 +1,11 @@
 // A trace, seen node by node.
 #pragma once
 
-#include "conformance/catalogue.hpp"
+#include "conformance/faults/catalogue.hpp"
 #include "conformance/oracle/uncertain.hpp"
 #include "golden/trace.hpp"
 
 namespace step5 {
-
-/// Whether a row of the op reads other rows of that input than its own.
-bool looks_back(const oracle::Recipe& recipe, Index input);
 
 class Evidence {
  public:

@@ -14,7 +14,7 @@ constexpr Index working_elements = Index{1} << 24;
 bool is_carried(Tap tap) { return tap == Tap::embed || tap == Tap::out || is_history(tap); }
 
 /// Drops the keys that no query may see. `mask` has a part for each group.
-void keep_visible(Positions& keys, const oracle::Attention& op, const Estimates& mask) {
+void keep_visible(Positions& keys, const oracle::ops::Attention& op, const Estimates& mask) {
   const Index regions = mask.width() / op.heads.groups;
   std::vector<bool> is_visible(regions);
   const std::span<const oracle::Uncertain> seen = mask.values();
@@ -50,10 +50,10 @@ class Replay::Pass {
     if (recipe.is_choice()) return choose(node, recipe, positions);
     std::vector<Estimates> inputs(graph_[node].inputs.size());
     oracle::Operands operands(inputs.size());
-    const auto* attention = std::get_if<oracle::Attention>(&recipe.op);
+    const auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op);
     for (Index i = std::ssize(inputs) - 1; i >= 0; --i) {  // the regions before the history
       Positions wanted = rows_needed(recipe, i, positions);
-      if (attention != nullptr && attention->region && looks_back(recipe, i)) {
+      if (attention != nullptr && attention->region && graph_[node].reaches[i]) {
         keep_visible(wanted, *attention, inputs.back());
       }
       inputs[i] = rows(graph_[node].inputs[i], wanted);
@@ -184,7 +184,7 @@ Index Replay::block_rows(NodeId node) const {
   const Graph& graph = evidence_.graph();
   Index width = 0;
   for (NodeId each = node; each >= 0 && graph[each].id.layer == graph[node].id.layer; --each) {
-    width += row_width(graph.model().config, graph[each].id.tap, graph.tokens());
+    width += graph[each].row.width();
   }
   return ceil_div(working_elements, width);
 }

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "conformance/catalogue.hpp"
+#include "conformance/faults/catalogue.hpp"
 #include "conformance/oracle/choice.hpp"
 #include "conformance/replay/evidence.hpp"
 

@@ -49,14 +49,14 @@ Rows compute_block(const Node& node, const Positions& positions, const Gather& g
   Inputs inputs(operands.size());
   for (Index i = std::ssize(operands) - 1; i >= 0; --i) {  // the regions before the history
     Positions wanted = oracle::rows_needed(node.recipe, i, positions);
-    if (sparse != nullptr && looks_back(node.recipe, i)) {
+    if (sparse != nullptr && node.reaches[i]) {
       wanted = shared(wanted, attended_keys(*sparse, operands.back()));
     }
     operands[i] = gather(node.inputs[i], wanted);
     inputs[i] = &operands[i];
   }
   Rows result = evaluate(node.op, inputs);
-  if (const auto* op = std::get_if<oracle::Scores>(&node.recipe.op)) {
+  if (const auto* op = std::get_if<oracle::ops::RegionScores>(&node.recipe.op)) {
     result = widened_scores(result, op->indexer.heads.groups, op->regions);
   }
   return result;

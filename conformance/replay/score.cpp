@@ -159,18 +159,19 @@ RowScore score_choice(const Recipe& recipe, Index position, const std::vector<Co
                      sets ? static_cast<double>((*sets)[i].size()) : NAN, 0};
       continue;
     }
-    const Upset upset = contests[i].worst_upset((*sets)[i]);
+    const Inversion inversion = contests[i].worst_inversion((*sets)[i]);
     const auto replaced = static_cast<double>(without(winners, (*sets)[i]).size());
     score.tally.squared_error += replaced;
-    if (std::isfinite(upset.deviations)) {
+    if (std::isfinite(inversion.deviations)) {
       score.tally.flips += replaced;
-      if (std::holds_alternative<Regions>(recipe.op)) score.tally.region_flips += replaced;
+      if (std::holds_alternative<ops::SelectRegions>(recipe.op))
+        score.tally.region_flips += replaced;
       continue;
     }
     if (score.outside.empty() && score.flaw == RowScore::Flaw::none) {
       const std::vector<Uncertain>& scores = contests[i].scores();
-      score.worst = {i, static_cast<double>(upset.dropped), static_cast<double>(upset.kept),
-                     scores[upset.dropped].value - scores[upset.kept].value};
+      score.worst = {i, static_cast<double>(inversion.dropped), static_cast<double>(inversion.kept),
+                     scores[inversion.dropped].value - scores[inversion.kept].value};
     }
     score.outside.push_back(static_cast<std::int32_t>(i));
   }

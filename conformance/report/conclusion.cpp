@@ -1,8 +1,49 @@
 #include <fmt/core.h>
 
-#include "conformance/replay/coverage.hpp"
+#include "conformance/report/report.hpp"
 
 namespace step5 {
+
+std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
+  std::vector<BlindSpot> spots;
+  for (const FaultTrial& trial : trials) {
+    if (trial.ruled_out || trial.ruled_out_across_gap) continue;
+    if (trial.lacks_weight) {
+      spots.push_back({trial.fault, "it reads a weight that was not given", {}});
+    } else if (trial.too_costly) {
+      spots.push_back({trial.fault, "it was not tried in rows with so long a history", {}});
+    } else if (trial.tries > 0 || (trial.idle_across_gap && !trial.behind_gap)) {
+      spots.push_back(
+          {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}});
+    } else {
+      spots.push_back({trial.fault,
+                       trial.behind_gap
+                           ? "it lies behind a gap, and changes less there than noise does"
+                           : "no tap that was checked depends on it",
+                       trial.add});
+    }
+  }
+  return spots;
+}
+
+void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTrial>& later) {
+  for (const FaultTrial& next : later) {
+    const auto trial = std::ranges::find(trials, next.fault, &FaultTrial::fault);
+    if (trial == trials.end()) {
+      trials.push_back(next);
+      continue;
+    }
+    trial->ruled_out_across_gap |= next.ruled_out_across_gap;
+    trial->idle_across_gap |= next.idle_across_gap;
+    if (!trial->ruled_out) {
+      trial->lacks_weight |= next.lacks_weight && trial->tries < FaultTrial::max_tries;
+      trial->too_costly |= next.too_costly && trial->tries < FaultTrial::max_tries;
+      trial->tries += next.tries;
+      trial->ruled_out = next.ruled_out && trial->tries <= FaultTrial::max_tries;
+      trial->behind_gap |= next.behind_gap;
+    }
+  }
+}
 
 void conclude(Report& report, const std::vector<FaultTrial>& trials) {
   if (!trials.empty() && report.verdict != Verdict::wrong)

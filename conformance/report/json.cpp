@@ -14,8 +14,8 @@ OrderedJson list_of(const Items& items, Convert convert) {
 
 constexpr auto by_name = [](auto value) { return name_of(value); };
 
-OrderedJson layer_of(TapId id, const Report& report) {
-  return id.layer >= 0 && id.layer < report.model_layers ? OrderedJson(id.layer) : nullptr;
+OrderedJson layer_of(TapId id) {
+  return stage_of(id.tap) == Stage::layers ? OrderedJson(id.layer) : nullptr;
 }
 
 template <class Value>
@@ -40,14 +40,14 @@ OrderedJson levels_json(const std::optional<NoiseLevels>& levels) {
           {"smallest_seen", levels->smallest_seen}};
 }
 
-OrderedJson finding_json(const Finding& finding, const Report& report) {
+OrderedJson finding_json(const Finding& finding) {
   const Fault* cause = finding.causes.empty() ? nullptr : finding.causes.front();
   return {{"tap", finding.tap},
           {"position", finding.positions.front()},
           {"cause", cause != nullptr ? OrderedJson(cause->id) : nullptr},
           {"verdict", name_of(finding.verdict)},
           {"possible", list_of(finding.possible, by_name)},
-          {"layer", layer_of(finding.id, report)},
+          {"layer", layer_of(finding.id)},
           {"causes", list_of(finding.causes, [](const Fault* fault) { return fault->id; })},
           {"on_top_of", list_of(finding.on_top_of, [](const Fault* fault) { return fault->id; })},
           {"fix", cause != nullptr ? OrderedJson(cause->fix) : nullptr},
@@ -96,10 +96,9 @@ std::vector<Verdict> possible_verdicts(const Report& report) {
 }  // namespace
 
 std::string json_report(const Report& report, Verdict required) {
-  const auto finding = [&](const Finding& each) { return finding_json(each, report); };
   const auto tap = [&](const TapResult& each) {
     return OrderedJson{{"tap", each.tap},
-                       {"layer", layer_of(each.id, report)},
+                       {"layer", layer_of(each.id)},
                        {"verdict", name_of(each.verdict)},
                        {"rows", each.rows},
                        {"across_gap", each.across_gap},
@@ -111,7 +110,7 @@ std::string json_report(const Report& report, Verdict required) {
   };
   const auto skipped = [&](const SkippedTap& each) {
     return OrderedJson{{"tap", each.tap},
-                       {"layer", layer_of(each.id, report)},
+                       {"layer", layer_of(each.id)},
                        {"rows", each.rows},
                        {"lacks", each.lacks}};
   };
@@ -139,7 +138,7 @@ std::string json_report(const Report& report, Verdict required) {
       {{"format", "step5-check"},
        {"version", report_version},
        {"verdict", name_of(report.verdict)},
-       {"first", report.first() != nullptr ? finding(*report.first()) : nullptr},
+       {"first", report.first() != nullptr ? finding_json(*report.first()) : nullptr},
        {"passed", report.verdict <= required},
        {"required", name_of(required)},
        {"possible", list_of(possible_verdicts(report), by_name)},
@@ -153,7 +152,7 @@ std::string json_report(const Report& report, Verdict required) {
        {"weights", report.weights.empty() ? nullptr : weights},
        {"skipped", list_of(report.skipped, skipped)},
        {"warnings", report.warnings},
-       {"findings", list_of(report.findings, finding)},
+       {"findings", list_of(report.findings, finding_json)},
        {"coverage", report.blind_spots
                         ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)},
                                       {"smallest_seen", smallest_seen(report)}}

@@ -37,8 +37,8 @@ const Fault* fault_in(const JsonField& field) {
 }
 
 Tap kind_in(const JsonField& field) {
-  for (int i = 0; i <= static_cast<int>(Tap::logits); ++i) {
-    if (name_of(static_cast<Tap>(i)) == field.string()) return static_cast<Tap>(i);
+  for (const Tap tap : every_tap()) {
+    if (name_of(tap) == field.string()) return tap;
   }
   field.fail("a tap");
 }

@@ -1,49 +1,80 @@
+#include "conformance/report/junit.hpp"
+
 #include <fmt/core.h>
+
+#include <pugixml.hpp>
+#include <sstream>
 
 #include "conformance/report/markup.hpp"
 #include "conformance/report/report.hpp"
 
 namespace step5 {
+namespace {
+
+void set_attribute(pugi::xml_node node, const char* name, std::string_view text) {
+  if (!text.empty()) node.append_attribute(name) = fit_for_markup(text).c_str();
+}
+
+pugi::xml_node add_element(pugi::xml_node parent, const std::string& name, std::string_view text) {
+  pugi::xml_node child = parent.append_child(name.c_str());
+  if (!text.empty()) child.text() = fit_for_markup(text).c_str();
+  return child;
+}
+
+void add_case(pugi::xml_node suite, const JunitCase& test) {
+  const pugi::xml_node node = suite.append_child("testcase");
+  set_attribute(node, "classname", test.class_name);
+  set_attribute(node, "name", test.name);
+  if (test.seconds) set_attribute(node, "time", fmt::format("{:.3f}", *test.seconds));
+  if (test.outcome.empty()) return;
+  const pugi::xml_node outcome = add_element(node, test.outcome, test.details);
+  set_attribute(outcome, "type", test.type);
+  set_attribute(outcome, "message", test.message);
+  if (!test.output.empty()) add_element(node, "system-out", test.output);
+}
+
+}  // namespace
+
+std::string junit_xml(const std::string& name, const std::vector<JunitSuite>& suites) {
+  pugi::xml_document document;
+  pugi::xml_node root = document.append_child("testsuites");
+  set_attribute(root, "name", name);
+  for (const JunitSuite& suite : suites) {
+    pugi::xml_node node = root.append_child("testsuite");
+    const auto count = [&](std::string_view outcome) {
+      return std::ranges::count(suite.cases, outcome, &JunitCase::outcome);
+    };
+    set_attribute(node, "name", suite.name);
+    node.append_attribute("tests") = suite.cases.size();
+    node.append_attribute("failures") = count("failure");
+    node.append_attribute("errors") = count("error");
+    node.append_attribute("skipped") = count("skipped");
+    for (const JunitCase& test : suite.cases) add_case(node, test);
+    add_element(node, "system-out", suite.output);
+    add_element(node, "system-err", suite.errors);
+  }
+  std::ostringstream text;
+  document.save(text, " ");
+  return text.str();
+}
 
 // One test case for each tap.
 std::string junit_report(const Report& report, Verdict required) {
-  std::string cases;
-  Index failures = 0;
+  JunitSuite suite{.name = report.trace, .output = terminal_report(report, required, false)};
   for (const TapResult& tap : report.taps) {
-    const auto finding = std::ranges::find(report.findings, tap.id, &Finding::id);
-    const std::string text = escaped(finding != report.findings.end()
-                                         ? finding_text(*finding)
-                                         : fmt::format("{} at {}", name_of(tap.verdict), tap.tap));
-    cases += fmt::format(R"(  <testcase classname="step5.check" name="{}")", escaped(tap.tap));
-    if (tap.verdict <= required) {
-      cases += "/>\n";
-      continue;
-    }
-    ++failures;
-    cases += fmt::format(">\n   <failure type=\"{}\" message=\"{}\">{}</failure>\n  </testcase>\n",
-                         name_of(tap.verdict), text.substr(0, text.find('\n')), text);
+    JunitCase& test = suite.cases.emplace_back(JunitCase{"step5.check", tap.tap});
+    if (tap.verdict <= required) continue;
+    test.outcome = "failure";
+    test.type = name_of(tap.verdict);
+    test.details = result_text(report, tap);
+    test.message = test.details.substr(0, test.details.find('\n'));
   }
-
   for (const SkippedTap& tap : report.skipped) {
-    cases += fmt::format(
-        "  <testcase classname=\"step5.check\" name=\"{} ({} rows)\"><skipped message=\"lacks "
-        "{}\"/></testcase>\n",
-        escaped(tap.tap), tap.rows, escaped(tap.lacks));
+    suite.cases.push_back({"step5.check", fmt::format("{} ({} rows)", tap.tap, tap.rows), "skipped",
+                           "", "lacks " + tap.lacks});
   }
-
-  std::string warnings;
-  for (const std::string& warning : report.warnings) warnings += warning + "\n";
-  return fmt::format(R"(<?xml version="1.0" encoding="UTF-8"?>
-<testsuites>
- <testsuite name="{}" tests="{}" failures="{}" errors="0" skipped="{}">
-{}  <system-out>{}</system-out>
-  <system-err>{}</system-err>
- </testsuite>
-</testsuites>
-)",
-                     escaped(report.trace), report.taps.size() + report.skipped.size(), failures,
-                     report.skipped.size(), cases,
-                     escaped(terminal_report(report, required, false)), escaped(warnings));
+  for (const std::string& warning : report.warnings) suite.errors += warning + "\n";
+  return junit_xml("", {suite});
 }
 
 }  // namespace step5

@@ -1,6 +1,9 @@
 #include "conformance/report/markup.hpp"
 
-#include "ref_cpu/base/json.hpp"
+#include <utf8.h>
+
+#include <algorithm>
+
 #include "ref_cpu/checkpoint/safetensors.hpp"
 
 namespace step5 {
@@ -9,29 +12,28 @@ namespace {
 /// Valid UTF-8, without U+FFFE and U+FFFF, which XML forbids, and without the controls U+0080 to
 /// U+009F, which terminals obey.
 std::string mended(std::string_view text) {
-  // The JSON library knows how to mend broken UTF-8.
-  std::string valid = Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
-  for (std::size_t at = 0; at < valid.size(); ++at) {
-    const std::string_view rest = std::string_view(valid).substr(at);
-    if (rest.starts_with("\xEF\xBF\xBE") || rest.starts_with("\xEF\xBF\xBF")) {
-      valid.replace(at, 3, "?");
-    } else if (rest[0] == '\xC2' && static_cast<unsigned char>(rest[1]) < 0xA0) {
-      valid.replace(at, 2, "?");
-    }
-  }
-  return valid;
+  std::u32string codes = utf8::utf8to32(utf8::replace_invalid(text));
+  const auto is_unsafe = [](char32_t c) {
+    return (c >= 0x80 && c < 0xA0) || c == 0xFFFE || c == 0xFFFF;
+  };
+  std::ranges::replace_if(codes, is_unsafe, U'?');
+  return utf8::utf32to8(codes);
 }
 
 }  // namespace
 
+std::string fit_for_markup(std::string_view text) {
+  std::string valid = mended(text);
+  std::ranges::replace_if(
+      valid, [](unsigned char c) { return c < 0x20 && c != '\n'; }, '?');
+  return valid;
+}
+
 std::string escaped(std::string_view text) {
   std::string result;
-  for (const char c : mended(text)) {
-    if (std::string_view("<>&\"'").find(c) != std::string_view::npos) {
-      result += "&#" + std::to_string(c) + ";";
-    } else {
-      result += static_cast<unsigned char>(c) < 0x20 && c != '\n' ? '?' : c;
-    }
+  for (const char c : fit_for_markup(text)) {
+    const bool is_special = std::string_view("<>&\"'").find(c) != std::string_view::npos;
+    result += is_special ? "&#" + std::to_string(c) + ";" : std::string(1, c);
   }
   return result;
 }

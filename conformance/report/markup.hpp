@@ -5,7 +5,9 @@
 
 namespace step5 {
 
-/// Text for XML or HTML, in an element or an attribute. Bytes that neither allows become '?'.
+/// Bytes that XML or HTML does not allow become '?'.
+std::string fit_for_markup(std::string_view text);
+/// The same, ready for an element or an attribute.
 std::string escaped(std::string_view text);
 
 /// Text for a terminal, which it cannot steer: control characters are spelt out.

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "conformance/catalogue.hpp"
+#include "conformance/faults/catalogue.hpp"
 #include "conformance/shards/shard.hpp"
 
 namespace step5 {
@@ -106,6 +106,8 @@ struct BlindSpot {
 
 /// How far a check has come with ruling out a fault that the model can have.
 struct FaultTrial {
+  static constexpr Index max_tries = 4;
+
   const Fault* fault = nullptr;
   std::vector<Tap> add;  ///< taps that would show it
   Index tries = 0;
@@ -117,6 +119,11 @@ struct FaultTrial {
   bool ruled_out_across_gap = false;
   bool idle_across_gap = false;  ///< it was tried there, and changed nothing
 };
+
+std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials);
+
+/// Carries on with the trials of later layers, as if one check had made them all.
+void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTrial>& later);
 
 /// What merging needs to know of a shard's report.
 struct ReportPart {
@@ -184,5 +191,7 @@ std::string sensitivity_text(const Report& report);
 
 /// A finding in a few labelled lines: where, what, cause, fix.
 std::string finding_text(const Finding& finding);
+/// The tap's finding, or else its verdict.
+std::string result_text(const Report& report, const TapResult& tap);
 
 }  // namespace step5

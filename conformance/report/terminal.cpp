@@ -78,7 +78,7 @@ std::string coverage_text(const std::vector<BlindSpot>& spots, bool verbose) {
                         count < ids.size() ? fmt::format(" and {} more", ids.size() - count) : "",
                         reason);
   }
-  const std::vector<std::string_view> names = names_of({missing.begin(), missing.end()});
+  const std::vector<std::string_view> names = names_of(in_model_order(missing));
   if (!names.empty())
     text +=
         fmt::format("  To see them, dump in one layer of each kind: {}\n", fmt::join(names, ", "));
@@ -211,6 +211,13 @@ std::string finding_text(const Finding& finding) {
   for (const Fault* fault : finding.on_top_of)
     text += line("", fmt::format("on top of {}", fault->id));
   return text + line("fix", finding.causes.front()->fix);
+}
+
+std::string result_text(const Report& report, const TapResult& tap) {
+  const auto finding = std::ranges::find(report.findings, tap.id, &Finding::id);
+  return finding != report.findings.end()
+             ? finding_text(*finding)
+             : fmt::format("{} at {}\n", name_of(tap.verdict), tap.tap);
 }
 
 std::string terminal_report(const Report& report, Verdict required, bool verbose) {

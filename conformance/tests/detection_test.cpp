@@ -90,6 +90,14 @@ TEST_CASE("two faults in one op are both named") {
   CHECK(report.findings.front().causes == std::vector{&earlier});
   CHECK(report.first()->causes == std::vector{&later});
   CHECK(report.first()->on_top_of == std::vector{&earlier});
+
+  // The same without the earlier taps, where the milder one shows alone.
+  const TapId id = report.first()->id;
+  const auto op_alone = [&](TapId each) { return each == id || each == TapId{0, Tap::q_proj}; };
+  const Report alone = trial.check(trial.run({&two}), op_alone);
+  REQUIRE(alone.first()->id == id);
+  CHECK(alone.first()->causes == std::vector{&later});
+  CHECK(alone.first()->on_top_of == std::vector{&earlier});
 }
 
 TEST_CASE("a mild cause does not excuse a wrong row that its sample left out") {

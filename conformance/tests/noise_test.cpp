@@ -1,4 +1,4 @@
-// The FP32 machines under the checker. tools/tests/test_layer_outputs.py tests its verdicts.
+// The FP32 machines under the checker. conformance/tests/test_layer_outputs.py tests its verdicts.
 #include <catch2/catch.hpp>
 
 #include "conformance/backends.hpp"
@@ -13,7 +13,7 @@ namespace step5 {
 TEST_CASE("long products in FP32 give the oracle's bounds, and use up little of them") {
   const Model model = fixture_model("mini");
   const Weight weight{model.source.get(), {"probe.weight", DType::bf16, {40, 1024}}};
-  const oracle::Recipe recipe{oracle::Product{weight}};
+  const oracle::Recipe recipe{oracle::ops::Linear{weight}};
   const double size = GENERATE(1e-25, 1.0, 1e25);
   const bool is_exact = GENERATE(true, false);
   oracle::Estimates x({0, 1, 2}, 1024);
@@ -40,10 +40,11 @@ TEST_CASE("long products in FP32 give the oracle's bounds, and use up little of 
   CHECK(squared_deviations / 80 < 0.013);
 }
 
-TEST_CASE("a check gives the same report on the device as on the host", "[device]") {
+// CTest runs this case alone, so that it can be reported as skipped.
+TEST_CASE("a check gives the same report on the device as on the host", "[.device]") {
   if (const std::string reason = unavailable_reason(Backend::cuda); !reason.empty()) {
-    WARN("skipped: " << reason);
-    return;
+    std::printf("skipped: %s\n", reason.c_str());
+    std::exit(77);
   }
   const Model model = fixture_model("mini");
   const Graph graph(model, 150);

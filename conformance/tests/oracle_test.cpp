@@ -28,19 +28,19 @@ TEST_CASE("a choice is judged by its margin, and exact ties by the tie rule") {
   const auto noisy = [](double score) { return Uncertain(score).with_noise(1e-4); };
   const Contest close({noisy(3), noisy(1.01), noisy(1), noisy(0)}, 2);
   CHECK(close.winners() == Chosen{0, 1});
-  CHECK(std::isfinite(close.worst_upset({0, 2}).deviations));
-  CHECK(std::isinf(close.worst_upset({0, 3}).deviations));
+  CHECK(std::isfinite(close.worst_inversion({0, 2}).deviations));
+  CHECK(std::isinf(close.worst_inversion({0, 3}).deviations));
   REQUIRE(close.alternatives({0, 1}, 10).size() == 1);
   CHECK(close.alternatives({0, 1}, 10).front().chosen == Chosen{0, 2});
 
   const Contest tied({0.0, 5.0, -0.0, 0.0}, 2);
   CHECK(tied.winners() == Chosen{0, 1});
-  CHECK(std::isinf(tied.worst_upset({1, 3}).deviations));
+  CHECK(std::isinf(tied.worst_inversion({1, 3}).deviations));
   CHECK(tied.alternatives({0, 1}, 10).empty());
 }
 
 TEST_CASE("too many misses fail a row whose elements are all within their bounds") {
-  const Recipe recipe{Mix{}, bf16};
+  const Recipe recipe{ops::RoutedSum{}, bf16};
   const std::vector<Uncertain> expected(512, Uncertain(1 + 0x1p-8 - 3e-5).with_noise(1e-10));
   std::vector<float> found(512, 1);
   found[0] = 1 + 0x1p-7F;
@@ -53,7 +53,7 @@ TEST_CASE("too many misses fail a row whose elements are all within their bounds
 }
 
 TEST_CASE("across a gap, an element fails only if it stands out from its row") {
-  const Recipe recipe{Mix{}, f32};
+  const Recipe recipe{ops::RoutedSum{}, f32};
   const std::vector<Uncertain> expected(256, Uncertain(1).with_noise(1e-4));
   std::vector<float> found(256, 1.02F);  // two deviations each, as after a flip
   found[0] = 1.08F;
@@ -65,7 +65,7 @@ TEST_CASE("across a gap, an element fails only if it stands out from its row") {
 }
 
 TEST_CASE("NaN never passes, even where it is expected") {
-  const Recipe recipe{Mix{}, bf16};
+  const Recipe recipe{ops::RoutedSum{}, bf16};
   CHECK(score_values({recipe}, std::vector<Uncertain>{NAN}, std::vector{NAN}, f32).fails());
 }
 

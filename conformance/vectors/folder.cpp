@@ -108,7 +108,7 @@ Tensor read_input(const Path& folder, const JsonField& inputs, const std::string
   return tensor;
 }
 
-Result check_case(const Case& problem, const Path& folder) {
+Result check_case(const Case& problem, const Path& folder, const Profile& profile) {
   const Task task = task_of(problem);  // a broken case is not the kernel's fault
   Result unjudged{
       .id = problem.id,
@@ -126,7 +126,7 @@ Result check_case(const Case& problem, const Path& folder) {
     unjudged.detail = error.what();
     return unjudged;
   }
-  return judge(problem, output);
+  return judge(problem, output, profile);
 }
 
 }  // namespace
@@ -207,10 +207,15 @@ void Folder::answer(const Kernel& kernel, const Path& outputs) const {
 }
 
 std::vector<Result> Folder::check(const Path& outputs, const Progress& progress) const {
+  return check_with({}, outputs, progress);
+}
+
+std::vector<Result> Folder::check_with(const Profile& profile, const Path& outputs,
+                                       const Progress& progress) const {
   std::vector<Result> results;
   for (const std::string& id : ids_) {
     if (progress) progress(id, std::ssize(results), std::ssize(ids_));
-    results.push_back(check_case(read(id), outputs / id));
+    results.push_back(check_case(read(id), outputs / id, profile));
   }
   return results;
 }

@@ -1,4 +1,6 @@
-// From a comparison to a verdict and a cause, by the rules of `check`.
+// From a kernel's output to a verdict and a cause, by the rules of `check`.
+#include "conformance/diagnosis/known_inputs.hpp"
+#include "conformance/profile/permitted.hpp"
 #include "conformance/vectors/trial.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 
@@ -7,63 +9,32 @@ namespace {
 
 using oracle::Tolerance;
 
-/// Ties in a coarse quantiser widen its bounds, so passing them is not enough to be the cause.
-bool explains(const Trial& trial, const Judgement& failure, const Variant& fault,
-              Tolerance tolerance) {
-  if (!can_occur(trial.task(), fault)) return false;
-  const Judgement after = trial.compare(&fault, tolerance);
-  const bool is_closer =
-      after.total(failure.failing).squared_error <= failure.total(failure.failing).squared_error;
-  return after.failing.empty() && (is_closer || tolerance == Tolerance::approximate);
-}
+/// Its rows are computed all at once, so every row is a witness.
+class KernelOp : public KnownOp {
+ public:
+  KernelOp(const Trial& trial, Positions rows) : trial_(trial), rows_(std::move(rows)) {}
 
-/// The faults under which the whole output passes. The mildest comes first, then those in their
-/// usual form. With `approximate` tolerance, only wrong functions are tried.
-std::vector<const Fault*> faults_that_fit(const Trial& trial, const Judgement& failure,
-                                          Tolerance tolerance) {
-  std::vector<std::tuple<Verdict, bool, const Fault*>> fitting;
-  for (const Fault& fault : catalogue()) {
-    if (tolerance == Tolerance::approximate && fault.verdict != Verdict::wrong) continue;
-    const auto variant = std::ranges::find_if(fault.variants, [&](const Variant& each) {
-      return explains(trial, failure, each, tolerance);
-    });
-    if (variant == fault.variants.end()) continue;
-    fitting.emplace_back(fault.verdict, variant != fault.variants.begin(), &fault);
+  Tap tap() const override { return trial_.task().tap(); }
+  Positions with_inputs(const Positions& rows) const override { return rows; }
+  Witnesses witnesses_among(const Positions& failing) const override {
+    return {{}, failing, rows_};
   }
-  std::ranges::sort(fitting);
-  std::vector<const Fault*> faults(fitting.size());
-  std::ranges::transform(fitting, faults.begin(), [](const auto& fit) { return std::get<2>(fit); });
-  return faults;
-}
-
-bool has_flaw(const Judgement& failure, RowScore::Flaw flaw) {
-  return std::ranges::any_of(failure.failing,
-                             [&](Index p) { return failure.rows.at(p).flaw == flaw; });
-}
-
-/// Whether other roundings, and nothing else, could explain the failure.
-bool could_be_rounding(const Trial& trial, const Judgement& failure) {
-  return looks_like_rounding(failure, trial.task().tap() == Tap::attn_heads) &&
-         trial.compare(nullptr, Tolerance::approximate).failing.empty();
-}
-
-void diagnose(const Trial& trial, const Judgement& failure, Result& result) {
-  describe_failure(trial.task(), failure, result);
-  result.verdict = Verdict::wrong;
-  if (has_flaw(failure, RowScore::Flaw::not_finite)) return;
-  std::vector<const Fault*> causes = faults_that_fit(trial, failure, Tolerance::conformant);
-  if (!causes.empty()) {
-    result.verdict = causes.front()->verdict;
-  } else if (could_be_rounding(trial, failure)) {
-    result.verdict = Verdict::approximate;
-  } else {
-    causes = faults_that_fit(trial, failure, Tolerance::approximate);
+  Chance chance_of(const Variant& fault, const Witnesses& /*witnesses*/) const override {
+    return can_occur(trial_.task(), fault) ? Chance::worth_trying : Chance::none;
   }
-  for (const Fault* cause : causes) result.causes.emplace_back(cause->id);
-}
+  Judgement compare(const Positions& /*rows*/, const Variant* fault,
+                    Tolerance tolerance) const override {
+    return trial_.compare(fault, tolerance);
+  }
 
-Result judge_output(const Case& problem, const Tensor& output, bool tries_exact) {
-  const Task task = task_of(problem);
+ private:
+  const Trial& trial_;
+  Positions rows_;
+};
+
+Result judge_output(const Case& problem, const Tensor& output, const Profile& profile,
+                    bool tries_exact) {
+  Task task = task_of(problem);
   Rows found = read_output(task, output, label_of(problem) + ": the output");
   Result result{.id = label_of(problem), .purpose = problem.purpose, .verdict = Verdict::exact};
   const auto same = [](float a, float b) { return a == b && std::isfinite(a); };
@@ -72,18 +43,42 @@ Result judge_output(const Case& problem, const Tensor& output, bool tries_exact)
     return result;
   }
 
+  task.profile = profile;
   const Trial trial(task, std::move(found), output.type);
-  const Judgement judgement = trial.compare(nullptr, Tolerance::conformant);
+  Judgement judgement = trial.compare(nullptr, Tolerance::conformant);
+  std::vector<OtherReading> others = other_readings(profile);
+  // One op stands for several taps, so the kernel may be one that the profile leaves alone.
+  if (!declarations(profile).empty()) others.push_back({{}, {task.tap()}});
+  for (const OtherReading& other : others) {
+    if (judgement.failing.empty() || std::ranges::count(other.taps, task.tap()) == 0) continue;
+    task.profile = other.profile;
+    if (Judgement again = trial.compare(nullptr, Tolerance::conformant); again.failing.empty())
+      judgement = std::move(again);
+    task.profile = profile;
+  }
   result.verdict = Verdict::conformant;
   result.relative_error = judgement.total().relative_error();
-  if (!judgement.failing.empty()) diagnose(trial, judgement, result);
+  if (judgement.failing.empty()) return result;
+
+  const Explanation explained = explain(KernelOp(trial, judgement.positions()), judgement);
+  describe_failure(task, explained.failure, result);
+  result.verdict = explained.verdict;
+  std::ranges::copy(explained.notes, std::back_inserter(result.pattern));
+  for (const Fault* cause : explained.found.causes) result.causes.emplace_back(cause->id);
+  for (const Fault* other : explained.found.on_top_of) {
+    result.pattern.push_back("it also has the fault " + std::string(other->id));
+  }
   return result;
 }
 
 }  // namespace
 
 Result judge(const Case& problem, const Tensor& output) {
-  return judge_output(problem, output, true);
+  return judge_output(problem, output, {}, true);
+}
+
+Result judge(const Case& problem, const Tensor& output, const Profile& profile) {
+  return judge_output(problem, output, profile, true);
 }
 
 Result judge(const Case& problem, std::span<const float> output) {
@@ -95,7 +90,7 @@ Result judge(const Case& problem, std::span<const std::int32_t> output) {
 }
 
 Result judge_by_bounds(const Case& problem, const Tensor& output) {
-  return judge_output(problem, output, false);
+  return judge_output(problem, output, {}, false);
 }
 
 }  // namespace step5::vectors

@@ -3,7 +3,7 @@
 #include <array>
 #include <ostream>
 
-#include "conformance/catalogue.hpp"
+#include "conformance/faults/catalogue.hpp"
 #include "conformance/vectors/vectors.hpp"
 #include "ref_cpu/base/json.hpp"
 

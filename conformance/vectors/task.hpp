@@ -1,6 +1,7 @@
 // A case as ops of the model, with their inputs as rows.
 #pragma once
 
+#include "conformance/profile/profile.hpp"
 #include "conformance/vectors/operands.hpp"
 #include "ref_cpu/model/host_engine.hpp"
 #include "ref_cpu/model/taps.hpp"
@@ -18,6 +19,7 @@ struct Task {
   Shape row;         ///< of the output
   Index tokens = 0;  ///< the sequence's length, where that fixes a row's width
   std::shared_ptr<const Operands> weights;
+  Profile profile;  ///< for the oracle; run() is the specification
 
   Tap tap() const { return steps.back().tap; }
   /// The positions of the output's rows; for summaries, their regions.

@@ -20,6 +20,12 @@ Site site_of(const Step& step) {
       {std::ranges::find(layers, full, &LayerConfig::full_attention) - layers.begin(), step.tap}};
 }
 
+Recipe declared_recipe(const Task& task, const Step& step) {
+  Recipe recipe = oracle::recipe_of(step.op, step.tap, task.tokens);
+  task.profile.adapt(recipe, site_of(step));
+  return recipe;
+}
+
 Estimates exact_estimates(const Rows& rows) {
   Estimates estimates(rows.positions(), rows.width());
   std::ranges::copy(rows.values(), estimates.values().begin());
@@ -59,14 +65,14 @@ RowScore score_contests(const oracle::Arithmetic& a, std::span<const oracle::Unc
 
 std::optional<Recipe> faulty_recipe(const Task& task, const Step& step, const Variant* fault) {
   if (fault == nullptr) return std::nullopt;
-  Recipe recipe = oracle::recipe_of(step.op, step.tap, task.tokens);
+  Recipe recipe = declared_recipe(task, step);
   return fault->apply(recipe, site_of(step)) ? std::optional(recipe) : std::nullopt;
 }
 
 bool can_occur(const Task& task, const Variant& fault) {
   return std::ranges::any_of(task.steps, [&](const Step& step) {
     const std::optional<Recipe> recipe = faulty_recipe(task, step, &fault);
-    const auto* attention = recipe ? std::get_if<oracle::Attention>(&recipe->op) : nullptr;
+    const auto* attention = recipe ? std::get_if<oracle::ops::Attention>(&recipe->op) : nullptr;
     if (attention == nullptr) return recipe.has_value();
     if (attention->head_scales) return false;  // a weight that no kernel was given
     if (attention->region) return true;
@@ -98,8 +104,7 @@ Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) cons
   Recipe recipe;
   for (const Step& step : task_.steps) {
     if (&step != &task_.steps.front()) round_output({recipe, tolerance}, values);
-    recipe = faulty_recipe(task_, step, fault)
-                 .value_or(oracle::recipe_of(step.op, step.tap, task_.tokens));
+    recipe = faulty_recipe(task_, step, fault).value_or(declared_recipe(task_, step));
     if (recipe.is_choice()) break;
     values = oracle::evaluate({recipe, tolerance}, operands);
     operands = {&values};

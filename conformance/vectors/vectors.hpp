@@ -18,6 +18,10 @@
 #include "conformance/verdict.hpp"
 #include "ref_cpu/formats/dtype.hpp"
 
+namespace step5 {
+struct Profile;  // from read_profile() in <step5/check.hpp>
+}
+
 namespace step5::vectors {
 
 /// Row-major and little-endian.
@@ -129,6 +133,8 @@ std::ostream& operator<<(std::ostream& stream, const Result& result);
 Result judge(const Case& problem, const Tensor& output);
 Result judge(const Case& problem, std::span<const float> output);
 Result judge(const Case& problem, std::span<const std::int32_t> output);
+/// For a kernel that departs from the specification on purpose.
+Result judge(const Case& problem, const Tensor& output, const Profile& profile);
 
 using Kernel = std::function<Tensor(const Case&)>;
 
@@ -168,6 +174,8 @@ class Folder {
   /// One result for each case, whether or not its output is there.
   std::vector<Result> check(const std::filesystem::path& outputs,
                             const Progress& progress = {}) const;
+  std::vector<Result> check_with(const Profile& profile, const std::filesystem::path& outputs,
+                                 const Progress& progress = {}) const;
 
  private:
   struct Manifest;

@@ -47,7 +47,7 @@ Imported import_trace(const Config& config, const ImportRequest& request) {
   const dumps::Map map = dumps::parse_map(read_document(request.map), request.map.string());
   dumps::Dump dump(request.dump);
   const std::vector<Token> tokens = tokens_of(config, request, map, dump);
-  const dumps::Plan plan = plan_import(map, config, dump);
+  const dumps::ContributionsByTap plan = plan_import(map, config, dump);
   Imported result{std::ssize(tokens)};
   Index made = 0;
   const auto make = [&](TapId id) {

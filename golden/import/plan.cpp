@@ -15,7 +15,7 @@ using Layers = std::map<Index, Steps>;
 }
 
 TapId tap_in(const Config& config, const Target& target, Index layer) {
-  if (target.tap > Tap::out) return {std::ssize(config.layers), target.tap};
+  if (stage_of(target.tap) == Stage::output) return output_tap(config, target.tap);
   return {target.layer.value_or(layer), target.tap};
 }
 
@@ -37,8 +37,8 @@ Layers layers_for(const Rule& rule, const Config& config, Dump& dump) {
 
 }  // namespace
 
-Plan plan_import(const Map& map, const Config& config, Dump& dump) {
-  Plan plan;
+ContributionsByTap plan_import(const Map& map, const Config& config, Dump& dump) {
+  ContributionsByTap plan;
   for (const Rule& rule : map.rules) {
     const bool has_positions = rule.placement.kind == Placement::Kind::dumped;
     const Layers addends = rule.plus ? dump.find(*rule.plus) : Layers();

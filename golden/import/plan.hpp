@@ -15,10 +15,10 @@ struct Contribution {
 };
 
 /// Each tap's contributions are in the map's order.
-using Plan = std::map<TapId, std::vector<Contribution>>;
+using ContributionsByTap = std::map<TapId, std::vector<Contribution>>;
 
 /// Never empty. The map must outlive the plan.
-Plan plan_import(const Map& map, const Config& config, Dump& dump);
+ContributionsByTap plan_import(const Map& map, const Config& config, Dump& dump);
 
 /// The source's steps in one layer of what Dump::find() gave. An InputError if it has none.
 Steps steps_in(Dump& dump, const Source& source, const std::map<Index, Steps>& layers,

@@ -10,7 +10,6 @@
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <fstream>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/folder.hpp"
@@ -19,16 +18,12 @@
 namespace step5 {
 namespace {
 
-/// The machine's, or less under a container's or the process's own limit.
+/// The machine's, or less under the process's own limit.
 Index usable_memory() {
   struct sysinfo machine {};
   std::uint64_t bytes = INT64_MAX;
   if (::sysinfo(&machine) == 0) bytes = (machine.totalram + machine.totalswap) * machine.mem_unit;
   if (rlimit own{}; ::getrlimit(RLIMIT_AS, &own) == 0) bytes = std::min(bytes, own.rlim_cur);
-  for (const char* file :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (std::uint64_t limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
-  }
   return static_cast<Index>(bytes);
 }
 

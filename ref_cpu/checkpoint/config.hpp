@@ -13,6 +13,8 @@ namespace step5 {
 struct Rope {
   Index span = 0;
   float theta = 0;
+
+  bool operator==(const Rope&) const = default;
 };
 
 /// Query head h reads KV group h / per_group().
@@ -22,6 +24,7 @@ struct Heads {
   Index dim = 0;
 
   STEP5_HOST_DEVICE Index per_group() const { return count / groups; }
+  bool operator==(const Heads&) const = default;
 };
 
 /// The DSA indexer. All zero in a model without full-attention layers.
@@ -30,6 +33,8 @@ struct IndexerConfig {
   Index rope_span = 0;
   Index region = 0;  ///< tokens in a region
   Index topk = 0;    ///< past regions that each group keeps
+
+  bool operator==(const IndexerConfig&) const = default;
 };
 
 struct LayerConfig {
@@ -38,6 +43,8 @@ struct LayerConfig {
   Rope rope;
   float swiglu_limit = 0;
   float shared_limit = 0;  ///< the same for the shared expert
+
+  bool operator==(const LayerConfig&) const = default;
 };
 
 /// The settings of config.json that affect the output.
@@ -70,6 +77,8 @@ struct Config {
   std::set<std::string> ignored_modules;  ///< globs
   /// Whether any NVFP4 scales exist. Set by whoever opens the weights.
   bool has_nvfp4 = false;
+
+  bool operator==(const Config&) const = default;
 };
 
 /// Whether `quantization_config` makes FP8 of the experts that a tensor of this name belongs to.

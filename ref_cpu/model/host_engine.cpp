@@ -76,12 +76,13 @@ class HostEngine : public Engine {
       model().source->release_pages();
     }
 
-    HostExecutor run(model(), layers, evaluate_, caches_, sink);
+    const TapId head = output_tap(model().config, Tap::logits);
+    HostExecutor run(model(), head.layer, evaluate_, caches_, sink);
     const Index last = passes.back().positions().back();
     Rows logits;
     for (const Rows& r : residuals) {
       const Rows x = run_final_norm(run, model(), r);
-      Positions wanted = sink.wanted_among({layers, Tap::logits}, x.positions());
+      Positions wanted = sink.wanted_among(head, x.positions());
       if (x.contains(last) && (wanted.empty() || wanted.back() != last)) wanted.push_back(last);
       if (!wanted.empty()) logits = run_logits(run, model(), x.select(wanted));
     }

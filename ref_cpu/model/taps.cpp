@@ -1,138 +1,150 @@
+// What is true of a tap in any layer, read off the graph of a model with a layer of each kind.
 #include "ref_cpu/model/taps.hpp"
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 
+#include "ref_cpu/model/graph.hpp"
+
 namespace step5 {
 namespace {
 
-// clang-format off
-constexpr std::array<std::string_view, static_cast<int>(Tap::logits) + 1> names{
-    "embed",
-    "attn_norm", "q_proj", "k_proj", "v_proj", "g_proj", "q_rope", "k_rope",
-    "index_q_proj", "index_k_proj", "index_z", "index_weights", "index_q", "index_k",
-    "summaries", "region_scores", "regions",
-    "attn_heads", "attn_gated", "attn_out", "attn_residual",
-    "ffn_norm", "mlp_gate", "mlp_up", "mlp_act", "mlp_out",
-    "router_logits", "router_ids", "router_weights",
-    "expert_gate", "expert_up", "expert_act", "expert_out", "routed_out",
-    "shared_gate", "shared_up", "shared_act", "shared_out", "ffn_out",
-    "out",
-    "final_norm", "logits"};
-// clang-format on
+#define STEP5_NAME(tap) std::string_view(#tap),
+constexpr std::array tap_names{STEP5_TAPS(STEP5_NAME)};
+#undef STEP5_NAME
 
-bool layer_has(const LayerConfig& layer, Tap tap) {
-  if (tap >= Tap::index_q_proj && tap <= Tap::regions) return layer.full_attention;
-  if (tap >= Tap::mlp_gate && tap <= Tap::mlp_out) return !layer.moe;
-  if (tap >= Tap::router_logits && tap <= Tap::ffn_out) return layer.moe;
-  return true;
+class ShapesOnly : public WeightSource {
+ public:
+  bool contains(const std::string& /*name*/) const override { return false; }
+  void require(const TensorSpec& /*spec*/) const override {}
+  Matrix read(const TensorSpec& spec, Index /*first_row*/, Index /*rows*/) const override {
+    throw std::logic_error(spec.name + " has only a shape");
+  }
+};
+
+/// Its ops cannot be run.
+ModelGraph weightless_graph(const Config& config, Index tokens) {
+  static const auto shapes = std::make_shared<ShapesOnly>();
+  return graph_of(Model("", config, shapes), tokens);
+}
+
+struct TapFacts {
+  Index rank = -1;
+  Stage stage = Stage::layers;
+  RowLayout row{{0}};
+  bool is_history = false;
+  bool is_in_indexer = true;
+};
+
+struct TapTable {
+  TapTable(Config config, Index tokens) {
+    config.layers = {{.full_attention = config.indexer.region > 0}, {}, {.moe = true}};
+    const ModelGraph graph = weightless_graph(config, tokens);
+    for (const ModelNode& node : graph) {
+      TapFacts& own = facts[static_cast<int>(node.id.tap)];
+      own.stage = node.stage;
+      own.row = node.row;
+      own.is_in_indexer &= node.stage == Stage::layers && node.id.layer == 0;
+      for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+        if (node.reaches[i])
+          facts[static_cast<int>(graph[node.inputs[i]].id.tap)].is_history = true;
+      }
+    }
+    put_in_order(graph);
+  }
+
+  /// A run of taps that earlier layers lack goes before the next tap that they have.
+  void put_in_order(const ModelGraph& graph) {
+    Index new_taps = 0;
+    for (const ModelNode& node : graph) {
+      const auto known = std::ranges::find(order, node.id.tap);
+      if (known == order.end()) {
+        order.push_back(node.id.tap);
+        ++new_taps;
+        continue;
+      }
+      if (known < order.end() - new_taps) std::rotate(known, order.end() - new_taps, order.end());
+      new_taps = 0;
+    }
+    for (Index i = 0; i < std::ssize(order); ++i) facts[static_cast<int>(order[i])].rank = i;
+  }
+
+  const TapFacts& operator[](Tap tap) const { return facts.at(static_cast<int>(tap)); }
+
+  std::array<TapFacts, tap_names.size()> facts;
+  std::vector<Tap> order;
+};
+
+const TapTable& table_of_any_model() {
+  static const TapTable table({.heads = {1, 1, 1}, .indexer = {{1, 1, 1}, 0, 1, 1}}, 0);
+  return table;
+}
+
+/// Callers go through all the taps of one model, so the last table is kept.
+const RowLayout& layout_of(const Config& config, Tap tap, Index tokens) {
+  thread_local std::optional<std::tuple<Config, Index, TapTable>> last;
+  if (!last || std::get<Config>(*last) != config || std::get<Index>(*last) != tokens) {
+    last.emplace(config, tokens, TapTable(config, tokens));
+  }
+  return std::get<TapTable>(*last)[tap].row;
 }
 
 }  // namespace
 
-std::string_view name_of(Tap tap) { return names.at(static_cast<int>(tap)); }
+const std::vector<Tap>& every_tap() { return table_of_any_model().order; }
+Stage stage_of(Tap tap) { return table_of_any_model()[tap].stage; }
+DType type_of(Tap tap) { return table_of_any_model()[tap].row.type; }
+bool is_history(Tap tap) { return table_of_any_model()[tap].is_history; }
+bool follows_slots(Tap tap) { return table_of_any_model()[tap].row.by_slot; }
+bool is_in_indexer(Tap tap) { return table_of_any_model()[tap].is_in_indexer; }
+bool is_layer_output(Tap tap) { return tap == Tap::out || stage_of(tap) == Stage::output; }
+
+std::vector<Tap> in_model_order(const std::set<Tap>& taps) {
+  std::vector<Tap> ordered = every_tap();
+  std::erase_if(ordered, [&](Tap tap) { return !taps.contains(tap); });
+  return ordered;
+}
+
+std::string_view name_of(Tap tap) { return tap_names.at(static_cast<int>(tap)); }
+
+std::strong_ordering TapId::operator<=>(const TapId& other) const {
+  if (layer != other.layer) return layer <=> other.layer;
+  return table_of_any_model()[tap].rank <=> table_of_any_model()[other.tap].rank;
+}
 
 std::string TapId::name() const {
-  const bool in_layer = tap >= Tap::attn_norm && tap <= Tap::out;
+  const bool in_layer = stage_of(tap) == Stage::layers;
   return (in_layer ? "layers." + std::to_string(layer) + "." : "") + std::string(name_of(tap));
 }
 
 std::optional<TapId> parse_tap(std::string_view name, Index layers) {
-  const auto found = std::ranges::find(names, name.substr(name.rfind('.') + 1));
-  if (found == names.end()) return std::nullopt;
-  TapId id{layers, static_cast<Tap>(found - names.begin())};
-  if (id.tap == Tap::embed) id.layer = -1;
+  const auto found = std::ranges::find(tap_names, name.substr(name.rfind('.') + 1));
+  if (found == tap_names.end()) return std::nullopt;
+  TapId id{layers, static_cast<Tap>(found - tap_names.begin())};
+  if (stage_of(id.tap) == Stage::input) id.layer = -1;
   if (name.starts_with("layers.")) std::from_chars(name.begin() + 7, name.end(), id.layer);
   return id.name() == name ? std::optional(id) : std::nullopt;
 }
 
-bool is_history(Tap tap) {
-  return tap == Tap::k_rope || tap == Tap::v_proj || tap == Tap::index_k || tap == Tap::index_z ||
-         tap == Tap::summaries;
-}
-
-bool follows_slots(Tap tap) { return tap >= Tap::router_weights && tap <= Tap::expert_out; }
+TapId output_tap(const Config& config, Tap tap) { return {std::ssize(config.layers), tap}; }
 
 std::vector<TapId> taps_of(const Config& config) {
-  std::vector<TapId> taps{{-1, Tap::embed}};
-  const Index layers = std::ssize(config.layers);
-  for (Index layer = 0; layer < layers; ++layer) {
-    for (int i = static_cast<int>(Tap::attn_norm); i <= static_cast<int>(Tap::out); ++i) {
-      const auto tap = static_cast<Tap>(i);
-      if (layer_has(config.layers[layer], tap)) taps.push_back({layer, tap});
-    }
-  }
-  taps.push_back({layers, Tap::final_norm});
-  taps.push_back({layers, Tap::logits});
+  std::vector<TapId> taps;
+  for (const ModelNode& node : weightless_graph(config, 0)) taps.push_back(node.id);
   return taps;
 }
 
-DType type_of(Tap tap) {
-  using enum Tap;
-  // clang-format off
-  switch (tap) {
-    case index_weights: case region_scores: case attn_residual: case router_logits:
-    case router_weights: case ffn_out: case out:
-      return DType::f32;
-    case regions: case router_ids:
-      return DType::i32;
-    case summaries:
-      return DType::e4m3;
-    default:
-      return DType::bf16;
-  }
-  // clang-format on
-}
-
 Shape row_shape(const Config& config, Tap tap, Index tokens) {
-  using enum Tap;
-  const Heads& heads = config.heads;
-  const IndexerConfig& indexer = config.indexer;
-  // clang-format off
-  switch (tap) {
-    case q_proj: case q_rope: case attn_heads: case attn_gated:
-      return {heads.count, heads.dim};
-    case k_proj: case v_proj: case k_rope:
-      return {heads.groups, heads.dim};
-    case g_proj:
-      return {heads.count};
-    case index_q_proj: case index_q:
-      return {indexer.heads.count, indexer.heads.dim};
-    case index_k_proj: case index_z: case index_k: case summaries:
-      return {indexer.heads.dim};
-    case index_weights:
-      return {indexer.heads.count};
-    case region_scores:
-      return {heads.groups, tokens / indexer.region};
-    case regions:
-      return {heads.groups, indexer.topk + 1};
-    case mlp_gate: case mlp_up: case mlp_act:
-      return {config.dense_width};
-    case router_logits:
-      return {config.experts};
-    case router_ids: case router_weights:
-      return {config.slots};
-    case expert_gate: case expert_up: case expert_act:
-      return {config.slots, config.expert_width};
-    case expert_out:
-      return {config.slots, config.hidden};
-    case shared_gate: case shared_up: case shared_act:
-      return {config.shared_width};
-    case logits:
-      return {config.vocabulary};
-    default:
-      return {config.hidden};
-  }
-  // clang-format on
+  return layout_of(config, tap, tokens).shape;
 }
 
 Index row_width(const Config& config, Tap tap, Index tokens) {
-  return TensorSpec{"", type_of(tap), row_shape(config, tap, tokens)}.elements();
+  return layout_of(config, tap, tokens).width();
 }
 
 Index row_count(const Config& config, Tap tap, Index tokens) {
-  return tap == Tap::summaries ? tokens / config.indexer.region : tokens;
+  return tokens / layout_of(config, tap, tokens).tokens_per_row;
 }
 
 }  // namespace step5

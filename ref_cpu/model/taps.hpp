@@ -11,34 +11,45 @@
 
 namespace step5 {
 
-/// In the model's order.
+/// The order here means nothing: every_tap() has the model's. New taps go at the end.
 // clang-format off
-enum class Tap {
-  embed,
-  attn_norm, q_proj, k_proj, v_proj, g_proj, q_rope, k_rope,
-  index_q_proj, index_k_proj, index_z, index_weights, index_q, index_k,
-  summaries, region_scores, regions,
-  attn_heads, attn_gated, attn_out, attn_residual,
-  ffn_norm, mlp_gate, mlp_up, mlp_act, mlp_out,
-  router_logits, router_ids, router_weights,
-  expert_gate, expert_up, expert_act, expert_out, routed_out,
-  shared_gate, shared_up, shared_act, shared_out, ffn_out,
-  out,
-  final_norm, logits,
-};
+#define STEP5_TAPS(X) \
+  X(embed) \
+  X(attn_norm) X(q_proj) X(k_proj) X(v_proj) X(g_proj) X(q_rope) X(k_rope) \
+  X(index_q_proj) X(index_k_proj) X(index_z) X(index_weights) X(index_q) X(index_k) \
+  X(summaries) X(region_scores) X(regions) \
+  X(attn_heads) X(attn_gated) X(attn_out) X(attn_residual) \
+  X(ffn_norm) X(mlp_gate) X(mlp_up) X(mlp_act) X(mlp_out) \
+  X(router_logits) X(router_ids) X(router_weights) \
+  X(expert_gate) X(expert_up) X(expert_act) X(expert_out) X(routed_out) \
+  X(shared_gate) X(shared_up) X(shared_act) X(shared_out) X(ffn_out) \
+  X(out) \
+  X(final_norm) X(logits)
 // clang-format on
 
+#define STEP5_ENUMERATOR(tap) tap,
+enum class Tap { STEP5_TAPS(STEP5_ENUMERATOR) };
+#undef STEP5_ENUMERATOR
+
+/// The embedding, the layers, and then the final norm and the head.
+enum class Stage { input, layers, output };
+
+/// In the model's order.
+const std::vector<Tap>& every_tap();
+std::vector<Tap> in_model_order(const std::set<Tap>& taps);
+Stage stage_of(Tap tap);
 std::string_view name_of(Tap tap);
 
 constexpr Index after_any_layer = Index{1} << 32;
 
-/// A tap of one layer. `embed` belongs to layer −1, and `final_norm` and `logits` to the layer
-/// after the last, so that ids sort in the model's order.
+/// A tap of one layer. Ids sort in the model's order: the input stage has the number −1, and the
+/// output stage the one after the last layer's. Ask stage_of(), and not that number, which it is.
 struct TapId {
   Index layer = -1;
   Tap tap = Tap::embed;
 
-  auto operator<=>(const TapId&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
+  bool operator==(const TapId&) const = default;
+  std::strong_ordering operator<=>(const TapId& other) const;
   /// Such as "layers.3.q_proj" or "logits".
   std::string name() const;
 };
@@ -46,6 +57,15 @@ struct TapId {
 /// The inverse of TapId::name(). Without a config the number of layers is unknown, so `final_norm`
 /// and `logits` get the layer `layers`.
 std::optional<TapId> parse_tap(std::string_view name, Index layers = after_any_layer);
+
+/// The id of a tap of the output stage.
+TapId output_tap(const Config& config, Tap tap);
+
+/// Whether the tap is a layer's `out`, or comes after the layers.
+bool is_layer_output(Tap tap);
+
+/// Whether only layers with sparse attention have the tap.
+bool is_in_indexer(Tap tap);
 
 /// Whether later positions look back on the tap's rows.
 bool is_history(Tap tap);

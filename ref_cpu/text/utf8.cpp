@@ -1,5 +1,7 @@
 #include "ref_cpu/text/utf8.hpp"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -12,34 +14,31 @@ using Form = Character::Form;
 
 constexpr std::string_view replacement = "\uFFFD";
 
+bool starts_validly(std::string_view bytes) { return utf8::find_invalid(bytes) != 0; }
+
+bool can_be_completed(std::string_view start) {
+  return starts_validly(std::string(start) + "\x80\x80\x80") ||
+         starts_validly(std::string(start) + "\xBF\x80\x80");
+}
+
 }  // namespace
 
 Character first_character(std::string_view bytes) {
-  const auto lead = static_cast<unsigned char>(bytes[0]);
-  if (lead < 0x80) return {Form::valid, lead, 1};
-  if (lead < 0xC2 || lead > 0xF4) return {Form::invalid, 0, 1};
-
-  // The range of the second byte rules out overlong forms, surrogates and codes past U+10FFFF.
-  unsigned least = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  unsigned most = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  const std::size_t size = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  char32_t code = lead & 0x7F >> size;
-  for (std::size_t i = 1; i < size; ++i, least = 0x80, most = 0xBF) {
-    if (i == bytes.size()) return {Form::unfinished, 0, i};
-    const auto byte = static_cast<unsigned char>(bytes[i]);
-    if (byte < least || byte > most) return {Form::invalid, 0, i};
-    code = code << 6 | (byte & 0x3F);
+  const std::string_view start = bytes.substr(0, 4);
+  if (const char* end = start.data(); starts_validly(start)) {
+    const char32_t code = utf8::unchecked::next(end);
+    return {Form::valid, code, static_cast<std::size_t>(end - start.data())};
   }
-  return {Form::valid, code, size};
+  // As in Python, the longest start of a character makes one U+FFFD.
+  std::size_t size = 0;
+  while (size < start.size() && can_be_completed(start.substr(0, size + 1))) ++size;
+  return {size == bytes.size() ? Form::unfinished : Form::invalid, 0,
+          std::max<std::size_t>(size, 1)};
 }
 
 std::string to_utf8(char32_t code) {
-  if (code < 0x80) return {static_cast<char>(code)};
-  std::string bytes(code < 0x800 ? 2 : code < 0x10000 ? 3 : 4, '\0');
-  for (std::size_t i = bytes.size() - 1; i > 0; --i, code >>= 6) {
-    bytes[i] = static_cast<char>(0x80 | (code & 0x3F));
-  }
-  bytes[0] = static_cast<char>(0xFF00 >> bytes.size() | code);
+  std::string bytes;
+  utf8::unchecked::append(code, std::back_inserter(bytes));
   return bytes;
 }
 
@@ -60,14 +59,10 @@ void require_utf8(std::string_view bytes, const Origin& origin) {
   if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
     throw InputError("{}: found a UTF-16 byte order mark, expected UTF-8", origin.locate(bytes, 0));
   }
-  for (std::size_t at = 0; at < bytes.size();) {
-    const Character character = first_character(bytes.substr(at));
-    if (character.form != Form::valid) {
-      throw InputError("{}: found the byte 0x{:02X}, expected valid UTF-8",
-                       origin.locate(bytes, at), static_cast<unsigned char>(bytes[at]));
-    }
-    at += character.size;
-  }
+  const std::size_t at = utf8::find_invalid(bytes);
+  if (at == bytes.npos) return;
+  throw InputError("{}: found the byte 0x{:02X}, expected valid UTF-8", origin.locate(bytes, at),
+                   static_cast<unsigned char>(bytes[at]));
 }
 
 std::string Utf8Stream::push(std::string_view bytes) {

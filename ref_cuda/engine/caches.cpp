@@ -2,22 +2,22 @@
 
 namespace step5::cuda {
 
-History::Keeping Caches::keeping(const Step& history, const Places& latest) const {
+History::Keeping Caches::keeping(const CachedTap& history, const Places& latest) const {
   if (history.reach.kind != Reach::Kind::everything) {
     return {history.reach.earliest(latest.first())};
   }
   // Every query reads all summaries, and only a few of the keys and values.
-  if (history.tap.tap == Tap::summaries) return {0, plan_.tokens / config_.indexer.region};
+  if (history.tap.tap == Tap::summaries) return {0, plan_.tokens / history.tokens_per_row};
   return {0, plan_.tokens, plan_.caches_on_host};
 }
 
-std::optional<Tensor> Caches::reserve(const Step& history, const Places& places, Index width) {
+std::optional<Tensor> Caches::reserve(const CachedTap& history, const Places& places, Index width) {
   const History::Keeping kept = keeping(history, places);
   if (kept.on_host || width * size_of(DType::bf16) % chunk_bytes != 0) return std::nullopt;
   return histories_[history.tap].extend(stream_, places, width, DType::bf16, kept);
 }
 
-void Caches::append(const Step& history, const Tensor& latest) {
+void Caches::append(const CachedTap& history, const Tensor& latest) {
   histories_[history.tap].append(stream_, latest, keeping(history, latest.places));
   if (!plan_.caches_on_host) return;
   Index bytes = 0;
@@ -28,7 +28,7 @@ void Caches::append(const Step& history, const Tensor& latest) {
 }
 
 // Kernels can gather keys from the host. For many queries, one copy of all of them moves less.
-Tensor Caches::read(const Step& history, Index queries) {
+Tensor Caches::read(const CachedTap& history, Index queries) {
   const History& cache = histories_[history.tap];
   Tensor rows = cache.rows();
   if (!cache.on_host()) return rows;

@@ -2,11 +2,18 @@
 
 #include <map>
 
-#include "ref_cuda/engine/program.hpp"
+#include "ref_cpu/model/graph.hpp"
 #include "ref_cuda/memory/history.hpp"
 #include "ref_cuda/memory/plan.hpp"
 
 namespace step5::cuda {
+
+/// A tap that a later op looks back on.
+struct CachedTap {
+  TapId tap;
+  Reach reach;
+  Index tokens_per_row;
+};
 
 /// The histories of one sequence, and where they are kept.
 class Caches {
@@ -18,16 +25,16 @@ class Caches {
   void clear() { histories_.clear(); }
 
   /// Where the next rows of `history` can be written directly; nothing if they must be appended.
-  std::optional<Tensor> reserve(const Step& history, const Places& places, Index width);
-  void append(const Step& history, const Tensor& latest);
+  std::optional<Tensor> reserve(const CachedTap& history, const Places& places, Index width);
+  void append(const CachedTap& history, const Tensor& latest);
   /// All rows, for a pass of `queries` to read.
-  Tensor read(const Step& history, Index queries);
+  Tensor read(const CachedTap& history, Index queries);
 
   /// The most that has been in host memory.
   Index peak_host_bytes() const { return peak_host_bytes_; }
 
  private:
-  History::Keeping keeping(const Step& history, const Places& latest) const;
+  History::Keeping keeping(const CachedTap& history, const Places& latest) const;
 
   const Stream& stream_;
   const Config& config_;

@@ -30,6 +30,8 @@ std::vector<Places> joined(const std::vector<Rows>& passes) {
   return runs;
 }
 
+bool is_logits(const ModelNode& node) { return node.id.tap == Tap::logits; }
+
 class DeviceEngine : public Engine {
  public:
   DeviceEngine(const Model& model, bool emulated, const MemoryOptions& options)
@@ -39,8 +41,8 @@ class DeviceEngine : public Engine {
         budget_(budget_of(options)),
         ops_(emulated, budget_),
         caches_(ops_.stream(), model.config),
-        all_layers_(compile(model, -1, layers_ + 1)),
-        logits_(compile_logits(model)),
+        all_layers_(slice_of(graph_of(model, 0), std::not_fn(is_logits))),
+        logits_(slice_of(graph_of(model, 0), is_logits)),
         answer_(stream().allocate_on_host(model.config.vocabulary * size_of(DType::bf16))) {}
 
   MemoryUse memory_use() const {
@@ -68,13 +70,13 @@ class DeviceEngine : public Engine {
     const bool crowded =
         (end - position()) * model().config.hidden * size_of(DType::f32) > plan_.waiting_bytes;
     for (Index layer = first; layer < layers_; ++layer) {
-      const Program program = begin_layer(layer);
+      const Program program = begin(layer < 0 ? Stage::input : Stage::layers, layer);
       for (Tensor& value : values) {
         const Tensor result = run_pass(program, context, input_for(layer, value));
         value = crowded ? park(result) : result;
       }
     }
-    const Program final_norm = begin_layer(layers_);
+    const Program final_norm = begin(Stage::output);
     Tensor logits;
     for (const Tensor& value : values) {
       logits =
@@ -110,18 +112,20 @@ class DeviceEngine : public Engine {
     return {plan.slot_bytes, slots};
   }
 
-  Program begin_layer(Index layer) {
+  Program begin(Stage stage, Index layer = 0) {
     if (whole_run() != nullptr) caches_.clear();
     if (plan_.weights == Residence::one_layer) {
       ops_.unload();
       model().source->release_pages();
       // Pinning would read the experts that no token uses.
-      if (layer >= 0 && layer < layers_) {
+      if (stage == Stage::layers) {
         ops_.stream_experts(stacks_of(model(), layer, layer + 1), slot_limits(plan_),
                             Transfer::staged);
       }
     }
-    return compile(model(), layer, layer + 1);
+    return Program(slice_of(all_layers_.graph, [&](const ModelNode& node) {
+      return node.stage == stage && (stage != Stage::layers || node.id.layer == layer);
+    }));
   }
 
   /// The tokens of each of the plan's passes, in host memory where the embedding reads them.
@@ -175,7 +179,7 @@ class DeviceEngine : public Engine {
 
   /// Computes the logits that the sink wants, and returns those at `last` if it is in this pass.
   Tensor logits_of(const Tensor& x, Index last, const PassContext& context) const {
-    const TapId tap{layers_, Tap::logits};
+    const TapId tap = logits_.graph.back().id;
     Positions rows;
     if (context.sink.may_want(tap)) rows = context.sink.wanted_among(tap, x.places.on_host());
     const bool has_last = x.places.last() == last;

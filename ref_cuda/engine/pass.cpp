@@ -6,222 +6,251 @@
 namespace step5::cuda {
 namespace {
 
-/// Steps are taken in order, and the sink sees them in order. A step that fuses may compute later
-/// ones ahead of their turn, or leave its work to its only reader.
+/// The sink sees the nodes in order, though a launch may compute some ahead of their turn.
 class Pass {
  public:
-  Pass(const Program& program, const PassContext& context, const Tensor& input)
-      : steps_(program),
+  Pass(const ModelGraph& graph, const PassContext& context, const Tensor& input)
+      : graph_(graph),
         c_(context),
         ops_(context.ops),
         places_(input.places),
-        values_(program.size()) {
-    values_[0] = input;
-  }
+        input_(input),
+        values_(graph.size()),
+        histories_(graph.size()) {}
 
-  Tensor run() {
-    int oldest_held = 0;
-    for (int i = 1; i < std::ssize(steps_); ++i) {
-      if (!steps_[i].op) {
-        look_back(i);
-        continue;
-      }
-      ops_.watch().enter(steps_[i].tap);
-      if (!values_[i]) {
-        std::visit([&](const auto& op) { naming(i, [&] { compute(i, op); }); }, *steps_[i].op);
-      }
-      show(i);
-      for (; steps_[i].supersedes_earlier && oldest_held < i; ++oldest_held) {
-        values_[oldest_held].reset();
-      }
+  Tensor run(const std::vector<Launch>& untapped) {
+    const std::vector<Wanted> wanted = wanted_nodes();
+    const bool is_tapped = std::ranges::max(wanted) != Wanted::none;
+    const std::vector<Launch> tapped =
+        is_tapped ? plan_launches(graph_, wanted) : std::vector<Launch>();
+    std::span<const Launch> launches = is_tapped ? tapped : untapped;
+
+    NodeId oldest_held = 0;
+    NodeId last_reader = 0;  // of the input, and of the nodes before this one
+    for (NodeId node = 0; node < std::ssize(graph_); ++node) {
+      if (graph_[node].inputs.front() == tokens_node) last_reader = node;
     }
-    return value(static_cast<int>(steps_.size()) - 1);
+    for (NodeId node = 0; node < std::ssize(graph_); ++node) {
+      ops_.watch().enter(graph_[node].id);
+      if (!launches.empty() && launches.front().turn == node) {
+        naming(node, [&] { queue(launches.front()); });
+        launches = launches.subspan(1);
+      }
+      show(node);
+      keep_history(node);
+      for (; last_reader <= node && oldest_held < node; ++oldest_held) {
+        values_[oldest_held].reset();
+        histories_[oldest_held].reset();
+      }
+      const std::vector<NodeId>& readers = graph_[node].readers;
+      if (!readers.empty()) last_reader = std::max(last_reader, readers.back());
+    }
+    return values_.back().value();
   }
 
  private:
-  const Tensor& value(int step) const { return values_[step].value(); }
-  const Tensor& input(int step, int which = 0) const { return value(steps_[step].inputs[which]); }
-
-  /// The step's first reader, if its op is of this kind.
-  template <class AnyOp>
-  const AnyOp* next_op(int step) const {
-    return steps_[step].readers.empty() ? nullptr : steps_[next(step)].as<AnyOp>();
+  const Tensor& input(NodeId node, Index which = 0) const {
+    const NodeId source = graph_[node].inputs[which];
+    if (source == tokens_node) return input_;
+    return (graph_[node].reaches[which] ? histories_ : values_)[source].value();
   }
-  int next(int step) const { return steps_[step].readers.front(); }
 
-  Positions wanted(int step, const Places& places) const {
-    const TapId tap = steps_[step].tap;
+  Positions wanted_rows(NodeId node, const Places& places) const {
+    const TapId tap = graph_[node].id;
     return c_.sink.may_want(tap) ? c_.sink.wanted_among(tap, places.on_host()) : Positions{};
   }
-  bool is_wanted(int step) const { return !wanted(step, places_).empty(); }
 
-  void show(int step) {
-    if (!values_[step]) return;
-    const Positions rows = wanted(step, value(step).places);
-    if (rows.empty()) return;
-    ops_.watch().raise(c_.model.name);  // the sink sees nothing that the CPU would not have reached
-    c_.sink.take(steps_[step].tap,
-                 download(ops_.stream(), select(ops_.stream(), value(step), rows)));
+  std::vector<Wanted> wanted_nodes() const {
+    std::vector<Wanted> wanted(graph_.size());
+    for (NodeId node = 0; node < std::ssize(graph_); ++node) {
+      // Rows that stand for regions are never fused away.
+      if (graph_[node].row.tokens_per_row != 1) continue;
+      const Index rows = std::ssize(wanted_rows(node, places_));
+      wanted[node] = rows == 0 ? Wanted::none : rows < places_.size() ? Wanted::some : Wanted::all;
+    }
+    return wanted;
   }
 
-  /// An error names the step at fault, which need not be the one that fuses it.
+  void show(NodeId node) {
+    if (!values_[node]) return;
+    const Positions rows = wanted_rows(node, values_[node]->places);
+    if (rows.empty()) return;
+    ops_.watch().raise(c_.model.name);  // the sink sees nothing that the CPU would not have reached
+    c_.sink.take(graph_[node].id,
+                 download(ops_.stream(), select(ops_.stream(), *values_[node], rows)));
+  }
+
+  /// An error names the node at fault, which need not be the first of its launch.
   template <class Work>
-  void naming(int step, Work work) {
-    const int outer = std::exchange(blamed_, step);
+  void naming(NodeId node, Work work) {
+    const std::optional<NodeId> outer = std::exchange(blamed_, node);
     try {
       work();
     } catch (const InputError& error) {
-      if (outer != 0) throw;
-      throw InputError("{}: {}: {}", c_.model.name, steps_[blamed_].tap.name(), error.what());
+      if (outer) throw;
+      throw InputError("{}: {}: {}", c_.model.name, graph_[*blamed_].id.name(), error.what());
     }
     blamed_ = outer;
   }
 
-  void look_back(int step) {
-    if (!values_[step]) c_.caches.append(steps_[step], input(step));
-    values_[step] = c_.caches.read(steps_[step], places_.size());
-  }
-
-  /// Memory for a step's result: the end of its history, if it has one, which spares a copy.
-  const Tensor& place(int step, Index width) {
-    for (const int reader : steps_[step].readers) {
-      if (steps_[reader].op) continue;
-      values_[step] = values_[reader] = c_.caches.reserve(steps_[reader], places_, width);
+  /// Empty unless a later op looks back on the node.
+  std::optional<CachedTap> cached(NodeId node) const {
+    for (const NodeId reader : graph_[node].readers) {
+      const std::vector<NodeId>& inputs = graph_[reader].inputs;
+      const auto& reach = graph_[reader].reaches[std::ranges::find(inputs, node) - inputs.begin()];
+      if (reach) return CachedTap{graph_[node].id, *reach, graph_[node].row.tokens_per_row};
     }
-    if (!values_[step]) values_[step] = allocate(ops_.stream(), places_, width, DType::bf16);
-    return value(step);
+    return {};
   }
 
-  template <class AnyOp>
-  void compute_alone(int step, const AnyOp& op) {
-    std::vector<const Tensor*> inputs;
-    for (const int source : steps_[step].inputs) inputs.push_back(&value(source));
+  void keep_history(NodeId node) {
+    const std::optional<CachedTap> tap = cached(node);
+    if (!tap) return;
+    if (!histories_[node]) c_.caches.append(*tap, values_[node].value());
+    histories_[node] = c_.caches.read(*tap, places_.size());
+  }
+
+  /// Memory for a node's result: the end of its history, if it has one, which spares a copy.
+  const Tensor& place(NodeId node) {
+    const Index width = graph_[node].row.width();
+    if (const std::optional<CachedTap> tap = cached(node)) {
+      values_[node] = histories_[node] = c_.caches.reserve(*tap, places_, width);
+    }
+    if (!values_[node]) values_[node] = allocate(ops_.stream(), places_, width, DType::bf16);
+    return *values_[node];
+  }
+
+  void queue(const Launch& launch) {
+    const std::vector<NodeId>& nodes = launch.nodes;
+    switch (launch.kind) {
+      case Launch::Kind::single:
+        return compute_alone(nodes[0]);
+      case Launch::Kind::projections:
+        return project(nodes);
+      case Launch::Kind::head_norms:
+        return norm_heads(nodes);
+      case Launch::Kind::selection:
+        return select_regions(nodes[0], nodes[1]);
+      case Launch::Kind::gated_attention:
+        return attend(nodes[0], nodes[1]);
+      case Launch::Kind::routing:
+        return route(nodes[0], nodes[1]);
+      case Launch::Kind::expert_pair:
+        return multiply_experts(nodes[0], nodes[1]);
+      case Launch::Kind::sum:
+        return add(launch.turn, nodes);
+    }
+  }
+
+  void compute_alone(NodeId node) {
+    std::vector<const Tensor*> inputs(graph_[node].inputs.size());
+    for (Index i = 0; i < std::ssize(inputs); ++i) inputs[i] = &input(node, i);
     const auto apply = [&](const auto&... arguments) -> decltype(ops_(arguments...)) {
       return ops_(arguments...);
     };
-    values_[step] = spread(apply, op, inputs);
+    values_[node] =
+        std::visit([&](const auto& op) { return spread(apply, op, inputs); }, graph_[node].op);
   }
 
-  template <class AnyOp>
-  void compute(int step, const AnyOp& op) {
-    compute_alone(step, op);
-  }
-
-  /// All projections of one input go together.
-  void compute(int step, const Linear& /*op*/) {
+  void project(const std::vector<NodeId>& nodes) {
     std::vector<kernels::Projection> projections;
-    std::vector<std::pair<int, Tensor>> unscaled;
-    for (const int sibling : steps_[steps_[step].inputs[0]].readers) {
-      const auto* scaled = steps_[sibling].as<ScaledLinear>();
-      const Linear* linear = scaled != nullptr ? &scaled->linear : steps_[sibling].as<Linear>();
-      if (linear == nullptr) continue;
-      naming(sibling, [&] {
-        const kernels::Matrices weights = ops_.weights().matrix(linear->weight);
-        const Tensor& y = place(sibling, weights.outputs);
-        projections.push_back({weights, y.bf16()});
-        if (scaled != nullptr) unscaled.emplace_back(sibling, y);
+    for (const NodeId node : nodes) {
+      const auto* scaled = graph_[node].as<ScaledLinear>();
+      const Linear* linear = scaled != nullptr ? &scaled->linear : graph_[node].as<Linear>();
+      naming(node, [&] {
+        projections.push_back({ops_.weights().matrix(linear->weight), place(node).bf16()});
       });
     }
-    ops_.project(input(step), projections);
-    for (const auto& [sibling, y] : unscaled) {
-      values_[sibling] = ops_.scaled(y, steps_[sibling].as<ScaledLinear>()->scale);
+    ops_.project(input(nodes[0]), projections);
+    for (const NodeId node : nodes) {
+      if (const auto* scaled = graph_[node].as<ScaledLinear>()) {
+        values_[node] = ops_.scaled(*values_[node], scaled->scale);
+      }
     }
   }
 
-  /// So do the heads of all those projections.
-  void compute(int step, const NormRope& /*op*/) {
+  void norm_heads(const std::vector<NodeId>& nodes) {
     std::vector<DeviceOps::PreparedNorm> norms;
-    for (int i = step; i < std::ssize(steps_) && steps_[i].tap.layer == steps_[step].tap.layer;
-         ++i) {
+    for (const NodeId node : nodes) {
       const auto prepare = [&](const auto* op) {
-        if (op == nullptr || values_[i] || !values_[steps_[i].inputs[0]]) return;
-        naming(i, [&] { norms.push_back(ops_.prepare(*op, input(i), place(i, input(i).width))); });
+        if (op == nullptr) return;
+        naming(node, [&] { norms.push_back(ops_.prepare(*op, input(node), place(node))); });
       };
-      prepare(steps_[i].as<NormRope>());
-      prepare(steps_[i].as<LayerNormRope>());
+      prepare(graph_[node].as<NormRope>());
+      prepare(graph_[node].as<LayerNormRope>());
     }
     ops_.norm_rope(norms, places_.size());
   }
 
-  /// The scores of a long context are too many to hold, so only the wanted rows are kept.
-  void compute(int step, const RegionScores& op) {
-    const Positions rows = wanted(step, places_);
-    if (std::ssize(rows) == places_.size()) return compute_alone(step, op);
-    values_[next(step)] = ops_.choose(op, input(step, 0), input(step, 1), input(step, 2));
+  /// The scores of a long context are too many to hold.
+  void select_regions(NodeId scores, NodeId regions) {
+    const RegionScores& op = *graph_[scores].as<RegionScores>();
+    values_[regions] = ops_.choose(op, input(scores, 0), input(scores, 1), input(scores, 2));
+    const Positions rows = wanted_rows(scores, places_);
     if (rows.empty()) return;
-    values_[step] = ops_(op, select(ops_.stream(), input(step, 0), rows),
-                         select(ops_.stream(), input(step, 1), rows), input(step, 2));
+    values_[scores] = ops_(op, select(ops_.stream(), input(scores, 0), rows),
+                           select(ops_.stream(), input(scores, 1), rows), input(scores, 2));
   }
 
-  void compute(int step, const SlidingAttention& op) {
-    if (is_wanted(step)) return compute_alone(step, op);
-    values_[next(step)] =
-        ops_.gated(op, input(step, 0), input(step, 1), input(step, 2), input(next(step), 1));
-  }
-
-  void compute(int step, const SparseAttention& op) {
-    if (is_wanted(step)) return compute_alone(step, op);
-    values_[next(step)] = ops_.gated(op, input(step, 0), input(step, 1), input(step, 2),
-                                     input(step, 3), input(next(step), 1));
-  }
-
-  void compute(int step, const TopExperts& op) {
-    std::tie(values_[step], values_[next(step)]) =
-        ops_.route(op, next_op<RouterWeights>(step)->scale, input(step));
-  }
-
-  /// Gate and up go together.
-  void compute(int step, const ExpertLinear& op) {
-    const ExpertLinear* twin = steps_[step + 1].as<ExpertLinear>();
-    if (twin == nullptr || steps_[step + 1].inputs != steps_[step].inputs) {
-      return compute_alone(step, op);
-    }
-    if (const auto both = ops_.paired(op, *twin, input(step, 0), input(step, 1))) {
-      std::tie(values_[step], values_[step + 1]) = *both;
+  void attend(NodeId heads, NodeId gate) {
+    const auto in = [&](Index which) -> const Tensor& { return input(heads, which); };
+    if (const auto* sparse = graph_[heads].as<SparseAttention>()) {
+      values_[gate] = ops_.gated(*sparse, in(0), in(1), in(2), in(3), input(gate, 1));
     } else {
-      compute_alone(step, op);
+      values_[gate] =
+          ops_.gated(*graph_[heads].as<SlidingAttention>(), in(0), in(1), in(2), input(gate, 1));
     }
   }
 
-  /// The routed sum and ffn_out are left to the addition that makes the residual.
-  void compute(int step, const RoutedSum& op) {
-    if (is_wanted(step) || is_wanted(next(step))) compute_alone(step, op);
+  void route(NodeId ids, NodeId weights) {
+    std::tie(values_[ids], values_[weights]) = ops_.route(
+        *graph_[ids].as<TopExperts>(), graph_[weights].as<RouterWeights>()->scale, input(ids));
   }
 
-  void compute(int step, const Add& /*op*/) {
-    const auto [left, right] = std::pair(steps_[step].inputs[0], steps_[step].inputs[1]);
-    if (!values_[left]) return;
-    DeviceOps::Sum sum{&value(left)};
-    if (values_[right]) {
-      sum.update = &value(right);
-    } else {
-      const int routed = steps_[right].inputs[0];
-      sum = {&value(left), &input(right, 1), &input(routed, 0), &input(routed, 1)};
-    }
-
-    const auto* final_norm = next_op<FinalNorm>(step);
-    const RmsNorm* norm = final_norm != nullptr ? &final_norm->norm : next_op<RmsNorm>(step);
-    if (norm == nullptr) {
-      values_[step] = ops_.add(sum, {}).first;
+  void multiply_experts(NodeId first, NodeId second) {
+    const auto both =
+        ops_.paired(*graph_[first].as<ExpertLinear>(), *graph_[second].as<ExpertLinear>(),
+                    input(first), input(first, 1));
+    if (both) {
+      std::tie(values_[first], values_[second]) = *both;
       return;
     }
-    kernels::RowNorm prepared{};
-    naming(next(step), [&] { prepared = ops_.prepare(*norm, final_norm != nullptr); });
-    std::tie(values_[step], values_[next(step)]) = ops_.add(sum, prepared);
+    compute_alone(first);
+    naming(second, [&] { compute_alone(second); });
   }
 
-  const Program& steps_;
+  void add(NodeId total, const std::vector<NodeId>& nodes) {
+    const DeviceOps::Sum sum = nodes[0] == total
+                                   ? DeviceOps::Sum{&input(total), &input(total, 1)}
+                                   : DeviceOps::Sum{&input(total), &input(nodes[1], 1),
+                                                    &input(nodes[0]), &input(nodes[0], 1)};
+    const NodeId normed = nodes.back();
+    if (normed == total) {
+      values_[total] = ops_.add(sum, {}).first;
+      return;
+    }
+    const auto* final_norm = graph_[normed].as<FinalNorm>();
+    const RmsNorm& norm = final_norm != nullptr ? final_norm->norm : *graph_[normed].as<RmsNorm>();
+    kernels::RowNorm prepared{};
+    naming(normed, [&] { prepared = ops_.prepare(norm, final_norm != nullptr); });
+    std::tie(values_[total], values_[normed]) = ops_.add(sum, prepared);
+  }
+
+  const ModelGraph& graph_;
   const PassContext& c_;
   DeviceOps& ops_;
   Places places_;
-  std::vector<std::optional<Tensor>> values_;  // empty if not computed, or no longer needed
-  int blamed_ = 0;
+  const Tensor& input_;
+  // Empty if not computed, or no longer needed.
+  std::vector<std::optional<Tensor>> values_;
+  std::vector<std::optional<Tensor>> histories_;
+  std::optional<NodeId> blamed_;
 };
 
 }  // namespace
 
 Tensor run_pass(const Program& program, const PassContext& context, const Tensor& input) {
-  return Pass(program, context, input).run();
+  return Pass(program.graph, context, input).run(program.untapped);
 }
 
 }  // namespace step5::cuda

@@ -9,7 +9,7 @@ namespace step5::cuda::kernels {
 #ifdef STEP5_HOPPER
 
 template <int Stages>
-class Turnstile {
+class RingBarriers {
  public:
   /// By one thread. Follow with a barrier for the block. `helpers` are threads that fill a stage
   /// beside the copy engine, and each arrive at filled().
@@ -57,7 +57,7 @@ class Turnstile {
 #else
 
 template <int Stages>
-class Turnstile {};
+class RingBarriers {};
 
 #endif
 

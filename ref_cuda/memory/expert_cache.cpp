@@ -16,11 +16,11 @@ ExpertCache::ExpertCache(const Stream& stream, StagingRing& ring,
       layouts_(stacks.begin(), stacks.end()),
       table_bytes_(round_up(layouts_.front().count * size_of(DType::i32), chunk_bytes)),
       tables_(stream.allocate_on_host(std::ssize(wave_ends_) * table_bytes_)),
-      courier_(stream, ring, layouts_, transfer) {
+      copier_(stream, ring, layouts_, transfer) {
   for (const MatrixLayout& layout : layouts_) {
     stack_named_.emplace(layout.weight.spec.name, std::ssize(stack_named_));
   }
-  traffic_.pinned = courier_.is_pinned();
+  traffic_.pinned = copier_.is_pinned();
   resize(limits);
 }
 
@@ -50,7 +50,7 @@ void ExpertCache::resize(CacheLimits limits) {
                            stream_.allocate(slots * demand.slot_bytes), std::vector<Index>(slots)});
     traffic_.slots += slots;
   }
-  stream_.wait();  // the courier's stream does not know when the memory's last owner is done
+  stream_.wait();  // the copier's stream does not know when the memory's last owner is done
 }
 
 void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> experts,
@@ -104,9 +104,9 @@ void ExpertCache::run_wave(Index stack, std::span<const int> experts,
   stream_.copy(table, host_table, table_bytes_);
   if (!missing.empty()) {
     if (last_reader > std::max<Index>(wave - std::ssize(wave_ends_), 0)) {
-      courier_.wait_for(end_of(last_reader));
+      copier_.wait_for(end_of(last_reader));
     }
-    courier_.deliver(layout, missing);
+    copier_.deliver(layout, missing);
     traffic_.bytes += std::ssize(missing) * copied_bytes(layout);
   }
   kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);

@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 
-#include "ref_cuda/memory/courier.hpp"
+#include "ref_cuda/memory/expert_copier.hpp"
 #include "ref_cuda/memory/slots.hpp"
 
 namespace step5::cuda {
@@ -53,7 +53,7 @@ class ExpertCache {
   Index table_bytes_;
   Memory tables_;  // on the host: for each event, the slot of each expert
   Index waves_ = 0;
-  Courier courier_;  // last, so that its copies end before the shelves go
+  ExpertCopier copier_;  // last, so that its copies end before the shelves go
 };
 
 }  // namespace step5::cuda

@@ -43,15 +43,12 @@ TEST_CASE("the probe's cases catch tensor cores that add eight products at a tim
   CHECK(cases.mismatches(results) > 100);
 }
 
-TEST_CASE("Hopper's tensor cores pass the probe") {
+TEST_CASE("the start-up probe agrees with a longer one, and Hopper's tensor cores pass it") {
   const cuda::Device device = cuda::describe_device();
-  if (device.name.find("H100") == std::string::npos &&
-      device.name.find("H200") == std::string::npos) {
-    WARN("skipped: " << device.name << " is not known to round as dot16 does");
-    return;
-  }
-  CHECK(device.tensor_cores_match);
-  CHECK(cuda::probe_mismatches(20000) == 0);
+  CHECK(device.tensor_cores_match == (cuda::probe_mismatches(20000) == 0));
+  const bool is_hopper = device.name.find("H100") != std::string::npos ||
+                         device.name.find("H200") != std::string::npos;
+  CHECK((device.tensor_cores_match || !is_hopper));
 }
 
 }  // namespace step5::testing

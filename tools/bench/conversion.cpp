@@ -1,10 +1,10 @@
 // The converter's lines of the benchmark.
 #include "fixtures/fixtures.hpp"
+#include "golden/converter/quantizer.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/formats/nvfp4.hpp"
 #include "tools/bench/bench.hpp"
-#include "tools/converter/quantizer.hpp"
 
 namespace step5::bench {
 namespace {

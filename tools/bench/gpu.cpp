@@ -1,9 +1,9 @@
 #include "tools/bench/gpu.hpp"
 
+#include "conformance/certify/protocol/process.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/scratch.hpp"
-#include "tools/bench/peer_program.hpp"
 #include "tools/cli/bundled.hpp"
 
 namespace step5::bench {
@@ -13,12 +13,11 @@ namespace {
 std::map<std::string, Measurement> time_torch(const std::string& python) {
   constexpr int skipped = 77;
   const ScratchFolder scratch;
-  const Path log = scratch.path() / "log";
   const Path results = scratch.path() / "torch.json";
-  const int status =
-      run_to_file({python, bundled_path("tools/peers/torch_kernels.py"), "--json", results}, log);
-  if (status == skipped || status == not_started) return {};
-  if (status != 0) throw EnvironmentError("timing PyTorch failed: {}", read_file(log));
+  const auto [exit, log] = certify::run_to_end(
+      {python, bundled_path("tools/peers/torch_kernels.py"), "--json", results});
+  if (exit.has_status(skipped) || exit.start_error != 0) return {};
+  if (!exit.is_clean()) throw EnvironmentError("timing PyTorch failed: {}", log);
 
   const Json file = parse_json_object(read_file(results), "torch.json");
   std::map<std::string, Measurement> lines;

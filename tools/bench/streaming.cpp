@@ -1,5 +1,6 @@
 // Decoding at the release's geometry in NVFP4, with the experts on the host.
 #include "fixtures/fixtures.hpp"
+#include "golden/converter/convert.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
@@ -7,7 +8,6 @@
 #include "ref_cuda/cuda.hpp"
 #include "ref_cuda/timings.hpp"
 #include "tools/bench/bench.hpp"
-#include "tools/converter/convert.hpp"
 
 namespace step5::bench {
 namespace {

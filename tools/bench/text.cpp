@@ -3,13 +3,13 @@
 #include <cmath>
 #include <ctime>
 
+#include "conformance/certify/protocol/process.hpp"
 #include "conformance/text/judge.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/text/reply_parser.hpp"
 #include "ref_cpu/text/tokenizer.hpp"
 #include "tools/bench/bench.hpp"
-#include "tools/bench/peer_program.hpp"
 #include "tools/cli/bundled.hpp"
 
 namespace step5::bench {
@@ -61,16 +61,16 @@ std::optional<Measurement> beside_library(const text::TokenizerFile& tokenizer,
                                           const std::string& input, const std::string& python) {
   const ScratchFolder scratch;
   const Path& folder = scratch.path();
-  if (run_to_file({python, "-c", "import tokenizers"}, folder / "probe") != 0) return std::nullopt;
+  if (!certify::run_to_end({python, "-c", "import tokenizers"}).exit.is_clean())
+    return std::nullopt;
   write_file(folder / "tokenizer.json", tokenizer.json);
   write_file(folder / "text", input);
-  const int status = run_to_file(
+  const auto [exit, log] = certify::run_to_end(
       {python, bundled_path("tools/peers/hf_tokenizers.py"), "compare", folder / "text",
        "--tokenizer", folder / "tokenizer.json", "--step5",
-       std::filesystem::read_symlink("/proc/self/exe"), "--json", folder / "speed.json"},
-      folder / "log");
-  if (status != 0) {
-    throw EnvironmentError("the comparison with tokenizers failed: {}", read_file(folder / "log"));
+       std::filesystem::read_symlink("/proc/self/exe"), "--json", folder / "speed.json"});
+  if (!exit.is_clean()) {
+    throw EnvironmentError("the comparison with tokenizers failed: {}", log);
   }
   const text::Value file = text::read_json(read_file(folder / "speed.json"), {"speed.json"});
   const text::Field speeds(file, "speed.json");

@@ -5,7 +5,6 @@
 #include "tools/cli/port_options.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
-#include "tools/converter/convert.hpp"
 
 namespace step5::commands {
 namespace {
@@ -38,7 +37,6 @@ certify::CertifyOptions options_of(const CertifyArguments& arguments) {
                                   .checkpoints = arguments.port.checkpoints};
   if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
   if (!arguments.port.profile.empty()) options.profile = read_profile(arguments.port.profile);
-  options.to_nvfp4 = [](const Path& from, const Path& to) { converter::convert(from, to); };
   validate(options);
   return options;
 }

@@ -1,6 +1,7 @@
 #include "conformance/check.hpp"
 
 #include "conformance/backends.hpp"
+#include "conformance/resume/checking.hpp"
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
@@ -10,7 +11,6 @@
 #include "tools/cli/reports.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
-#include "tools/resume/checking.hpp"
 
 namespace step5::commands {
 namespace {

@@ -1,3 +1,4 @@
+#include "conformance/profile/profile.hpp"
 #include "conformance/vectors/vectors.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/file.hpp"
@@ -12,6 +13,7 @@ struct CheckOpArguments {
   std::string folder;
   std::string outputs;
   std::string backend;
+  std::string profile;
   std::vector<std::string> cases;
   std::string require = "conformant";
   std::string json;
@@ -20,17 +22,19 @@ struct CheckOpArguments {
 
 std::vector<vectors::Result> judge_outputs(const vectors::Folder& folder,
                                            const CheckOpArguments& arguments) {
+  const Profile profile = arguments.profile.empty() ? Profile() : read_profile(arguments.profile);
   StatusLine status;
   if (arguments.backend.empty()) {
-    return folder.check(arguments.outputs.empty() ? arguments.folder : arguments.outputs,
-                        std::ref(status));
+    return folder.check_with(profile,
+                             arguments.outputs.empty() ? arguments.folder : arguments.outputs,
+                             std::ref(status));
   }
   const vectors::Kernel kernel = vectors::backend_kernel(arguments.backend);
   std::vector<vectors::Result> results;
   for (const std::string& id : folder.ids()) {
     status(id, std::ssize(results), std::ssize(folder.ids()));
     const vectors::Case problem = folder.read(id);
-    results.push_back(judge(problem, kernel(problem)));
+    results.push_back(judge(problem, kernel(problem), profile));
   }
   return results;
 }
@@ -45,7 +49,7 @@ ExitStatus run_check_op(const CheckOpArguments& arguments) {
                      arguments.outputs);
   }
   const vectors::Folder folder(arguments.folder, arguments.cases);
-  ResultFile json(arguments.json, {Path(arguments.folder) / "manifest.json"});
+  ResultFile json(arguments.json, {Path(arguments.folder) / "manifest.json", arguments.profile});
 
   const std::vector<vectors::Result> results = judge_outputs(folder, arguments);
   for (const vectors::Result& result : results) {
@@ -70,6 +74,7 @@ Action check_op(Command& command) {
       .value("LIST");
   command.add("--require", o->require, "exact, conformant (default) or approximate")
       .value("VERDICT");
+  command.add("--profile", o->profile, "The kernels' declared choices of precision").value("FILE");
   command.add("--json", o->json, "Write every result as JSON; - for standard output").value("FILE");
   command.add("--backend", o->backend, "Judge this back end in place of files: scalar, cpu or cuda")
       .value("NAME");

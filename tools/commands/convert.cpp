@@ -1,4 +1,4 @@
-#include "tools/converter/convert.hpp"
+#include "golden/converter/convert.hpp"
 
 #include <chrono>
 

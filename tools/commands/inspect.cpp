@@ -1,4 +1,4 @@
-#include "tools/converter/inspect.hpp"
+#include "golden/converter/inspect.hpp"
 
 #include <fmt/core.h>
 

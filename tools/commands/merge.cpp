@@ -1,4 +1,4 @@
-#include "conformance/shards/merge.hpp"
+#include "conformance/report/merge.hpp"
 
 #include "tools/cli/reports.hpp"
 #include "tools/commands/commands.hpp"

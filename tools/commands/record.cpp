@@ -1,4 +1,5 @@
 #include "conformance/backends.hpp"
+#include "conformance/resume/recording.hpp"
 #include "fixtures/fixtures.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
@@ -6,7 +7,6 @@
 #include "tools/cli/lists.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
-#include "tools/resume/recording.hpp"
 
 namespace step5::commands {
 namespace {

@@ -1,16 +1,16 @@
 // The smaller parsers.
 #include "conformance/certify/protocol/job.hpp"
 #include "conformance/check.hpp"
-#include "conformance/shards/merge.hpp"
+#include "conformance/report/merge.hpp"
 #include "conformance/vectors/vectors.hpp"
 #include "fixtures/fixtures.hpp"
 #include "fixtures/text/bundled.hpp"
+#include "golden/converter/journal.hpp"
 #include "golden/digest.hpp"
 #include "golden/import/import.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/text/chat.hpp"
 #include "ref_cpu/text/json_lines.hpp"
-#include "tools/converter/journal.hpp"
 #include "tools/fuzz/target.hpp"
 
 namespace step5::fuzz {

@@ -1,13 +1,13 @@
 // A progress folder, as `record` and `check` read it back.
+#include "conformance/diagnosis/checker.hpp"
 #include "conformance/diff.hpp"
-#include "conformance/replay/checker.hpp"
+#include "conformance/resume/checking.hpp"
+#include "conformance/resume/recording.hpp"
+#include "conformance/resume/terms.hpp"
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "tools/fuzz/target.hpp"
-#include "tools/resume/checking.hpp"
-#include "tools/resume/recording.hpp"
-#include "tools/resume/terms.hpp"
 
 namespace step5::fuzz {
 namespace {

@@ -21,7 +21,8 @@ set(CPACK_DEBIAN_DEVELOPMENT_DESCRIPTION
 math(EXPR next_fmt "${fmt_VERSION_MAJOR} + 1")
 string(JOIN ", " CPACK_DEBIAN_DEVELOPMENT_PACKAGE_DEPENDS
   "step5 (= ${PROJECT_VERSION})" "libfmt-dev (>= ${fmt_VERSION_MAJOR})" "libfmt-dev (<< ${next_fmt})"
-  "libpcre2-dev (>= 10.42)" "libxxhash-dev (>= 0.8)" "nlohmann-json3-dev (>= 3.11)" pkg-config)
+  "libpcre2-dev (>= 10.42)" libpugixml-dev
+  "libxxhash-dev (>= 0.8)" "nlohmann-json3-dev (>= 3.11)" pkg-config)
 set(CPACK_DEBIAN_DEVELOPMENT_PACKAGE_RECOMMENDS "cmake (>= 3.25), g++")
 
 include(CPack)

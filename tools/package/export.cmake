@@ -17,7 +17,7 @@ function(step5_export library set)
       INTERFACE_INCLUDE_DIRECTORIES "$<BUILD_INTERFACE:${folders}>")
   endif()
   install(TARGETS ${library} EXPORT ${set} ARCHIVE COMPONENT development
-    INCLUDES DESTINATION ${header_dir})
+    INCLUDES DESTINATION ${header_dir} ${CMAKE_INSTALL_INCLUDEDIR})
 
   get_target_property(links ${library} INTERFACE_LINK_LIBRARIES)
   string(REGEX MATCHALL "step5_[a-z0-9_]+" links "${links}")
@@ -35,14 +35,32 @@ install(DIRECTORY ../adapters/example/
 target_compile_features(step5_cpu INTERFACE cxx_std_20)
 step5_export(step5_conformance step5-libraries)
 step5_export(step5_vectors step5-libraries)
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-  ../../ref_cpu/*.hpp ../../fixtures/*.hpp ../../golden/*.hpp ../../conformance/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(tests|certify|fp32|noise)/")
-foreach(header ${headers} ref_cuda/cuda.hpp)
+
+# An installed header is the source of its name, if there still is one, and then the file of that
+# name in released/, which keeps the names and paths that programs may have been written with.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS headers.txt)
+file(STRINGS headers.txt entries REGEX "^[a-z]")
+foreach(entry ${entries})
+  string(REGEX REPLACE "^[a-z]+ " "" header ${entry})
+  set(source ${PROJECT_SOURCE_DIR}/${header})
+  set(old_names ${CMAKE_CURRENT_SOURCE_DIR}/released/${header})
+  if(entry MATCHES "^public")
+    set(source ${CMAKE_CURRENT_SOURCE_DIR}/include/step5/${header})
+  elseif(EXISTS ${old_names})
+    set(text "#pragma once\n")
+    if(EXISTS ${source})
+      file(READ ${source} text)
+      set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+    endif()
+    file(READ ${old_names} more)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${old_names})
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/headers/${header})
+    file(CONFIGURE OUTPUT ${source} CONTENT "@text@\n@more@" @ONLY)
+  endif()
   get_filename_component(folder ${header} DIRECTORY)
-  install(FILES ${PROJECT_SOURCE_DIR}/${header}
-    DESTINATION ${header_dir}/${folder} COMPONENT development)
+  install(FILES ${source} DESTINATION ${header_dir}/${folder} COMPONENT development)
 endforeach()
+install(FILES headers.txt DESTINATION ${header_dir} COMPONENT development)
 
 # A user without a matching CUDA Toolkit links this stand-in for the cuda back end.
 set(cuda_version "")

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import tensor_files
-from conftest import ROOT
+from support import ROOT
 
 SMALL = ("mini", "--set", "vocab_size=512")
 ENGINE = """\

@@ -18,6 +18,9 @@ CATALOGUED = (
     "fp8-scale-transposed", "fp8-scale-missing", "fp8-scale-inverted", "shared-scaled",
 )  # fmt: skip
 
+# Those that do.
+OF_NVFP4 = ("nvfp4-nibbles-swapped", "nvfp4-scale-inverted")
+
 # The others, with the fields of `Fault` that each needs.
 UNCATALOGUED = {
     "routed-factor": {"factor"},
@@ -37,6 +40,7 @@ FACTOR_ON_TAP = {
     "mlp_out": "dense-factor",
     "attn_out": "attention-factor",
 }
+E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], F32)
 QK = ("q_rope", "k_rope")
 
 
@@ -52,7 +56,7 @@ class Fault:
     ignored: int | None = None  # how many of its last inputs it leaves out
 
     def __post_init__(self):
-        if self.name not in (*CATALOGUED, *UNCATALOGUED):
+        if self.name not in (*CATALOGUED, *OF_NVFP4, *UNCATALOGUED):
             raise ValueError(f"no fault is called {self.name}")
         given = {key for key, value in vars(self).items() if value is not None} - {"name", "layer"}
         needed = UNCATALOGUED.get(self.name, set())
@@ -80,6 +84,8 @@ class SeededPort(VariedPort):
         if self.has("swiglu-swapped"):
             ours, other = (".gate_", ".up_") if ".gate_" in name else (".up_", ".gate_")
             name = name.replace(ours, other)
+        if f"model.{self.prefix}{name}_scale_2" in self.weights:
+            return self.from_nvfp4(name)
         weight = super().w(name)
         if name.endswith("_scale_inv"):
             experts, rows, columns = weight.shape
@@ -90,6 +96,15 @@ class SeededPort(VariedPort):
             if self.has("fp8-scale-inverted"):
                 return 1 / weight
         return weight
+
+    def from_nvfp4(self, name):
+        packed = super().w(name).astype(np.uint8)
+        order = -1 if self.has("nvfp4-nibbles-swapped") else 1
+        codes = np.stack([packed & 15, packed >> 4][::order], -1).reshape(*packed.shape[:-1], -1)
+        overall = super().w(name + "_scale_2")[..., None, None]
+        if self.has("nvfp4-scale-inverted"):
+            overall = 1 / overall
+        return E2M1[codes] * super().w(name + "_scale").repeat(16, -1) * overall
 
     def round(self, name, value):
         """A factor comes before the rounding, so that the tap still has the right type."""

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from support import ROOT
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from conftest import ROOT
+from support import ROOT
 
-# A file may include from its own folder and from those before it.
+# A file may include from its own folder and from those before it. Some entries are a pair of files.
 FOLDERS = [
     "ref_cpu/base",
     "ref_cpu/formats",
@@ -18,11 +18,27 @@ FOLDERS = [
     "fixtures",
     "ref_cuda",
     "golden",
-    "conformance",
+    "golden/converter",
+    "conformance/verdict",
+    "conformance/outcome",
+    "conformance/backends",
+    "conformance/oracle",
+    "conformance/faults",
+    "conformance/port",
+    "conformance/replay",
+    "conformance/profile",
+    "conformance/shards",
+    "conformance/report",
+    "conformance/weights",
+    "conformance/noise",
+    "conformance/diagnosis",
+    "conformance/check",
+    "conformance/diff",
+    "conformance/text",
+    "conformance/suites",
+    "conformance/resume",
     "conformance/vectors",
     "conformance/certify",
-    "tools/converter",
-    "tools/resume",
     "tools/cli",
     "tools/bench",
     "tools",
@@ -30,7 +46,7 @@ FOLDERS = [
 
 
 def rank(path):
-    holders = [folder for folder in FOLDERS if path.startswith(folder + "/")]
+    holders = [folder for folder in FOLDERS if re.match(rf"{folder}\b", path)]
     assert holders, f"{path} is in no folder that this test lists"
     return FOLDERS.index(max(holders, key=len))
 
@@ -42,7 +58,8 @@ def includes():
     found = {}
     for file in (file for top in tops for file in (ROOT / top).rglob("*")):
         path = file.relative_to(ROOT)
-        if file.suffix in (".cpp", ".hpp", ".cu", ".cuh") and "tests" not in path.parts:
+        is_exempt = "tests" in path.parts or path.is_relative_to("tools/package/released")
+        if file.suffix in (".cpp", ".hpp", ".cu", ".cuh") and not is_exempt:
             named = re.findall(r'^#include "(\w+/.*)"', file.read_text(), re.M)
             found[str(path)] = {header for header in named if header.split("/")[0] in tops}
     assert "ref_cpu/model/ops.hpp" in found["ref_cpu/model/layer.hpp"]

@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import ROOT
+from support import ROOT
 
 MEMORY_CAP = 10**9
 SAMPLES = ROOT / "tools/tests/samples"

@@ -6,8 +6,8 @@ import shutil
 
 import manual
 import pytest
-from conftest import ROOT, Step5
 from manual_files import Files
+from support import ROOT, Step5
 
 ADVICE = """
 Mend the page or, if it names a file that a reader would have, add that to manual_files.py.

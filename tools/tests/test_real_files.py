@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tensor_files
-from conftest import SAMPLES
+from support import SAMPLES
 
 IDS = [5, 6, 7]
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a21\nsize 12345\n"

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from support import ROOT
 
 NOBODY = 65534
 

@@ -8,7 +8,7 @@ of vectors in conformance/vectors/tests.
 import json
 
 import pytest
-from conftest import SAMPLES, fields
+from support import SAMPLES, fields
 
 TRACE = SAMPLES / "trace-v1.safetensors"
 DIGEST = SAMPLES / "digest-v1.json"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import safetensors
-from conftest import ROOT, Step5
+from support import ROOT, Step5
 
 ERASE = "\r\x1b[K"
 MODEL = "synth:mini:1:vocab_size=2048:num_hidden_layers=1"

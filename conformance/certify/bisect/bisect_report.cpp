@@ -27,7 +27,7 @@ std::string next_text(const Sequence& next) {
   std::vector<std::string> patterns{"layers.*.out"};
   for (const TapId id : next.taps) {
     if (id.tap == Tap::attn_norm) patterns.push_back(fmt::format("layers.{}.*", id.layer));
-    if (id.tap == Tap::embed || id.tap > Tap::out) patterns.push_back(id.name());
+    if (stage_of(id.tap) != Stage::layers) patterns.push_back(id.name());
   }
   std::string text = fmt::format("\nDump next: {}\n", fmt::join(patterns, ","));
   if (next.last_layer) text += fmt::format("The run may stop after layer {}.\n", *next.last_layer);

@@ -8,9 +8,8 @@ constexpr Index most_trace_bytes = Index{1} << 30;
 /// The first layer that the fault touches; none if it is outside the layers.
 Positions first_layer_with(const Fault& fault, const Graph& graph) {
   for (NodeId node = 0; node < graph.size(); ++node) {
-    const Index layer = graph[node].id.layer;
-    if (layer < 0 || layer == std::ssize(graph.model().layers)) continue;
-    if (fault.variants.front().recipe_for(graph, node)) return {layer};
+    if (graph[node].stage != Stage::layers) continue;
+    if (fault.variants.front().recipe_for(graph, node)) return {graph[node].id.layer};
   }
   return {};
 }
@@ -24,7 +23,8 @@ void want_layers(Sequence& sequence, const Config& config, const Positions& laye
   sequence.taps.clear();
   for (const TapId id : taps_of(config)) {
     if (id.layer > sequence.last_layer.value_or(id.layer)) break;
-    if (id.tap >= Tap::out || std::ranges::binary_search(layers, std::max<Index>(id.layer, 0))) {
+    if (is_layer_output(id.tap) ||
+        std::ranges::binary_search(layers, std::max<Index>(id.layer, 0))) {
       sequence.taps.insert(id);
     }
   }

@@ -114,7 +114,7 @@ std::vector<std::string> write_reproducer(const Observation& seen, const Positio
     write_expected(trace, config, id, *expected, folder / "expected.safetensors");
   }
   if (seen.gap_before(*seen.finding).empty()) return {"--no-gaps"};
-  if (id.layer == std::ssize(config.layers)) return {};
+  if (stage_of(id.tap) == Stage::output) return {};
   return {"--layers", std::to_string(id.layer)};
 }
 

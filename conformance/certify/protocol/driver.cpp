@@ -1,8 +1,5 @@
 #include "conformance/certify/protocol/driver.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <chrono>
 
 #include "conformance/certify/protocol/log.hpp"
@@ -69,22 +66,17 @@ class Mailbox {
   Stopwatch unchanged_;
 };
 
-Descriptor claim_folder(const Path& folder) {
-  make_folder(folder);
+/// Clears away what an earlier run left.
+void claim_folder(const Path& folder) {
   const Path marker = folder / marker_name;
   for (const char* name : written_names) {
     if (fs::exists(marker) || !fs::exists(folder / name)) continue;
     throw InputError("{}: holds {}, which step5 did not write; expected another folder",
                      folder.string(), name);
   }
-  Descriptor lock(::open(marker.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666));
-  if (!lock.valid()) fail_on_path(folder, "write", errno);
-  if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw InputError("{}: is in use by another run, expected a folder for each", folder.string());
-  }
+  write_file(marker, "");
   for (const char* name : written_names) fs::remove_all(folder / name);
   make_folder(folder / "logs");
-  return lock;
 }
 
 Answer failed_answer(Failure failure, std::string detail) {
@@ -130,7 +122,8 @@ Driver::Driver(CommandLine command, const Path& folder, TimeLimit limit)
   if (folder_.string().find_first_of("\r\n") != std::string::npos) {
     throw InputError("{}: has a line break, expected a path that fits on a line", folder_.string());
   }
-  lock_ = claim_folder(folder_);
+  lock_.emplace(folder_, "run");
+  claim_folder(folder_);
 }
 
 Job Driver::new_job(std::string kind, std::string_view name) {

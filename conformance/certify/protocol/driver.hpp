@@ -6,6 +6,7 @@
 #include "conformance/certify/protocol/interrupts.hpp"
 #include "conformance/certify/protocol/job.hpp"
 #include "conformance/certify/protocol/process.hpp"
+#include "ref_cpu/base/locked_folder.hpp"
 
 namespace step5::certify {
 
@@ -64,7 +65,7 @@ class Driver {
   CommandLine command_;
   Path folder_;
   TimeLimit limit_;
-  Descriptor lock_;
+  std::optional<LockedFolder> lock_;
   Interrupts interrupts_;
   std::unique_ptr<Process> process_;
   Index jobs_ = 0;

@@ -41,6 +41,10 @@ bool is_program(const Path& path) {
 
 }  // namespace
 
+bool Process::Exit::has_status(int status) const {
+  return start_error == 0 && WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == status;
+}
+
 std::string Process::Exit::describe() const {
   if (start_error != 0) return fmt::format("could not be started: {}", std::strerror(start_error));
   if (WIFEXITED(wait_status)) return fmt::format("exited with status {}", WEXITSTATUS(wait_status));
@@ -97,6 +101,14 @@ const std::optional<Process::Exit>& Process::exit() {
   while (::waitpid(warden_, &status, 0) < 0 && errno == EINTR) continue;
   exit_ = has_reported ? reported : Exit{0, status};
   return exit_;
+}
+
+FinishedProcess run_to_end(const CommandLine& command) {
+  Process process(command);
+  process.close_input();
+  std::string output;
+  while (!process.exit()) output += process.read_output();
+  return {process.exit().value(), output + process.read_output()};
 }
 
 void require_program(const CommandLine& command) {

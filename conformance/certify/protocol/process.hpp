@@ -21,6 +21,7 @@ class Process {
     int wait_status = 0;
 
     bool is_clean() const { return start_error == 0 && wait_status == 0; }
+    bool has_status(int status) const;
     /// Such as "exited with status 3".
     std::string describe() const;
   };
@@ -46,6 +47,13 @@ class Process {
   pid_t warden_ = -1;
   std::optional<Exit> exit_;
 };
+
+struct FinishedProcess {
+  Process::Exit exit;
+  std::string output;  ///< on both streams
+};
+
+FinishedProcess run_to_end(const CommandLine& command);
 
 /// An InputError unless the command names a program that can be run.
 void require_program(const CommandLine& command);

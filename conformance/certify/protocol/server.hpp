@@ -2,8 +2,8 @@
 #pragma once
 
 #include "conformance/backends.hpp"
-#include "conformance/catalogue.hpp"
 #include "conformance/certify/protocol/job.hpp"
+#include "conformance/faults/catalogue.hpp"
 
 namespace step5::certify {
 

@@ -1,6 +1,6 @@
 #include "conformance/certify/protocol/wanted.hpp"
 
-#include "conformance/shards/merge.hpp"
+#include "conformance/report/merge.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
@@ -16,7 +16,7 @@ constexpr Index last_rows = 4;
 Positions required_rows(const Config& config, const Sequence& sequence, TapId id) {
   if (id.tap == Tap::final_norm) return {sequence.length() - 1};
   Positions rows = sequence.rows_of(config, id);
-  if (is_indexer_tap(id.tap) && !is_history(id.tap)) {
+  if (is_in_indexer(id.tap) && !is_history(id.tap)) {
     std::erase_if(rows, [&](Index row) { return row < dense_limit(config); });
   }
   return rows;
@@ -71,8 +71,6 @@ Index dense_limit(const Config& config) {
   const IndexerConfig& indexer = config.indexer;
   return indexer.region > 0 ? (indexer.topk + 1) * indexer.region : config.max_positions;
 }
-
-bool is_indexer_tap(Tap tap) { return tap >= Tap::index_q_proj && tap <= Tap::regions; }
 
 std::string_view experts_of(const Model& model) {
   std::string_view narrowest = "bf16";
@@ -166,7 +164,7 @@ Report check_answer(Driver& driver, Answer& answer, const Model& model, const Tr
 }
 
 std::set<TapId> results_among(std::set<TapId> taps) {
-  std::erase_if(taps, [](TapId id) { return id.tap < Tap::out; });
+  std::erase_if(taps, [](TapId id) { return !is_layer_output(id.tap); });
   return taps;
 }
 

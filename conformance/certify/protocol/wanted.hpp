@@ -10,8 +10,6 @@ namespace step5::certify {
 /// The longest sequence for which attention to every key is right: 4,104 in the release.
 Index dense_limit(const Config& config);
 
-bool is_indexer_tap(Tap tap);
-
 /// The narrowest format among the model's experts, as a job names it.
 std::string_view experts_of(const Model& model);
 

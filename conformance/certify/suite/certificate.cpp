@@ -123,7 +123,7 @@ std::vector<Tap> Certificate::missing_taps() const {
       taps.insert(each.missing_taps.begin(), each.missing_taps.end());
     }
   }
-  return {taps.begin(), taps.end()};
+  return in_model_order(taps);
 }
 
 std::string Certificate::shortfall() const {

@@ -32,7 +32,7 @@ OrderedJson case_json(const CaseResult& result) {
           {"first", first},
           {"evidence", text_or_null(result.evidence)},
           {"fixture", text_or_null(result.fixture)},
-          {"missing_taps", names_of({result.missing_taps.begin(), result.missing_taps.end()})},
+          {"missing_taps", names_of(in_model_order(result.missing_taps))},
           {"port_seconds", std::round(result.port_seconds * 1000) / 1000},
           {"log", text_or_null(result.log)},
           {"log_tail", text_or_null(result.log_tail)},

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "conformance/certify/suite/certificate.hpp"
+#include "conformance/report/junit.hpp"
 #include "conformance/report/markup.hpp"
 
 namespace step5::certify {
@@ -34,38 +35,21 @@ std::string failures_text(const Certificate& certificate, const Path& folder) {
   return text;
 }
 
-std::string junit_case(std::string_view area, std::string_view name, double seconds,
-                       std::string_view body) {
-  return fmt::format(
-      "  <testcase classname=\"step5.certify.{}\" name=\"{}\" time=\"{:.3f}\">{}</testcase>\n",
-      area, escaped(name), seconds, body);
-}
-
-std::string junit_outcome(const CaseResult& result) {
-  if (result.status == CaseResult::Status::passed) return "";
-  const std::string message = escaped(one_line(result.detail));
-  if (result.status != CaseResult::Status::failed) {
-    return fmt::format(R"(<skipped message="{}: {}"/>)", result.label(), message);
+JunitCase junit_case(std::string_view area, const CaseResult& result) {
+  JunitCase test{.class_name = fmt::format("step5.certify.{}", area),
+                 .name = result.name,
+                 .message = one_line(result.detail),
+                 .seconds = result.port_seconds};
+  if (result.status == CaseResult::Status::failed) {
+    test.outcome = result.failure ? "error" : "failure";
+    test.type = result.label();
+    test.details = result.evidence;
+    test.output = result.log_tail;
+  } else if (result.status != CaseResult::Status::passed) {
+    test.outcome = "skipped";
+    test.message = fmt::format("{}: {}", result.label(), test.message);
   }
-  return fmt::format(R"(<{0} type="{1}" message="{2}">{3}</{0}><system-out>{4}</system-out>)",
-                     result.failure ? "error" : "failure", result.label(), message,
-                     escaped(result.evidence), escaped(result.log_tail));
-}
-
-std::string junit_suite(const AreaResult& result) {
-  std::string cases;
-  Index failures = 0;
-  Index errors = 0;
-  Index skipped = 0;
-  for (const CaseResult& each : result.cases) {
-    cases += junit_case(result.area->name, each.name, each.port_seconds, junit_outcome(each));
-    if (each.status == CaseResult::Status::passed) continue;
-    ++(each.status != CaseResult::Status::failed ? skipped : each.failure ? errors : failures);
-  }
-  return fmt::format(
-      " <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"{}\" skipped=\"{}\">\n{} "
-      "</testsuite>\n",
-      result.area->name, result.cases.size(), failures, errors, skipped, cases);
+  return test;
 }
 
 }  // namespace
@@ -118,18 +102,19 @@ std::string closing_text(const Certificate& certificate, const Path& folder) {
 
 // A suite for each area, and one for the whole, which fails when skipped areas were required.
 std::string certificate_junit(const Certificate& certificate) {
-  std::string suites;
-  for (const AreaResult& result : certificate.areas) suites += junit_suite(result);
-  const std::string failure =
-      fmt::format(R"(<failure type="certificate" message="{}"/>)", escaped(headline(certificate)));
-  return fmt::format(R"(<?xml version="1.0" encoding="UTF-8"?>
-<testsuites name="step5 certify">
-{} <testsuite name="certificate" tests="1" failures="{}" errors="0" skipped="0">
-{} </testsuite>
-</testsuites>
-)",
-                     suites, certificate.passed() ? 0 : 1,
-                     junit_case("certificate", "required", 0, certificate.passed() ? "" : failure));
+  std::vector<JunitSuite> suites;
+  for (const AreaResult& result : certificate.areas) {
+    JunitSuite& suite = suites.emplace_back(JunitSuite{std::string(result.area->name)});
+    for (const CaseResult& each : result.cases) suite.cases.push_back(junit_case(suite.name, each));
+  }
+  suites.push_back({"certificate",
+                    {{.class_name = "step5.certify.certificate",
+                      .name = "required",
+                      .outcome = certificate.passed() ? "" : "failure",
+                      .type = "certificate",
+                      .message = headline(certificate),
+                      .seconds = 0}}});
+  return junit_xml("step5 certify", suites);
 }
 
 }  // namespace step5::certify

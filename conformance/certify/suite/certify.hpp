@@ -19,7 +19,6 @@ struct CertifyOptions {
   Profile profile;
   std::string tokenizer;  ///< a tokenizer.json; empty for the synthetic one
   Path checkpoints;       ///< where to keep them; empty for nowhere
-  Converter to_nvfp4;
 
   /// Called with the id of each job as it starts, and with each area as it ends.
   std::function<void(std::string_view)> on_job = [](std::string_view /*id*/) {};

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <xxhash.h>
 
+#include "golden/converter/convert.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 
@@ -18,10 +19,9 @@ std::string config_in_bf16(const std::string& fixture) {
 
 }  // namespace
 
-Checkpoints::Checkpoints(const Path& folder, Seed seed, Converter to_nvfp4)
+Checkpoints::Checkpoints(const Path& folder, Seed seed)
     : folder_(std::filesystem::absolute(folder.empty() ? scratch_.emplace().path() : folder)),
-      seed_(seed),
-      to_nvfp4_(std::move(to_nvfp4)) {}
+      seed_(seed) {}
 
 const Checkpoint& Checkpoints::get(const std::string& fixture, const std::string& experts) {
   const std::string name = experts == "fp8" ? fixture : fixture + "-" + experts;
@@ -29,7 +29,7 @@ const Checkpoint& Checkpoints::get(const std::string& fixture, const std::string
 
   const Path folder = folder_ / fmt::format("{}-seed{}", name, seed_);
   if (experts == "nvfp4") {
-    to_nvfp4_(get(fixture, "fp8").folder, folder);
+    converter::convert(get(fixture, "fp8").folder, folder);
   } else if (experts == "bf16") {
     write_synthetic(config_in_bf16(fixture), seed_, folder);
   } else {

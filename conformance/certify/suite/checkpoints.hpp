@@ -1,15 +1,10 @@
 // The checkpoints that a port is given, written when they are first needed.
 #pragma once
 
-#include <functional>
-
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/scratch.hpp"
 
 namespace step5::certify {
-
-/// Writes a checkpoint with NVFP4 experts to the second folder, from that in the first.
-using Converter = std::function<void(const Path&, const Path&)>;
 
 struct FixtureRecord {
   std::string name;  ///< such as "mini-bf16"
@@ -26,7 +21,7 @@ struct Checkpoint {
 class Checkpoints {
  public:
   /// With an empty `folder` they are temporary.
-  Checkpoints(const Path& folder, Seed seed, Converter to_nvfp4);
+  Checkpoints(const Path& folder, Seed seed);
 
   /// `fixture` is one with FP8 experts, and `experts` the format that they are to have.
   const Checkpoint& get(const std::string& fixture, const std::string& experts);
@@ -36,7 +31,6 @@ class Checkpoints {
   std::optional<ScratchFolder> scratch_;
   Path folder_;
   Seed seed_;
-  Converter to_nvfp4_;
   std::map<std::string, Checkpoint> written_;
 };
 

@@ -38,9 +38,7 @@ std::string evidence_of(const text::Judgement& judgement) {
 }  // namespace
 
 Examiner::Examiner(Driver& driver, const CertifyOptions& options)
-    : driver_(driver),
-      options_(options),
-      checkpoints_(options.checkpoints, options.seed, options.to_nvfp4) {
+    : driver_(driver), options_(options), checkpoints_(options.checkpoints, options.seed) {
   check_.fail_fast = true;
   check_.profile = options.profile;
   for (const Fault& fault : catalogue()) {

@@ -17,7 +17,7 @@ Sequence sequence_for(const ModelCase& plan, Length length, const Config& config
       .prefill = length.tokens - length.decoded,
       .last_layer = plan.last_layer};
   for (const TapId id : taps_of(config)) {
-    if (is_indexer_tap(id.tap) && !plan.taps_indexer) continue;
+    if (is_in_indexer(id.tap) && !plan.taps_indexer) continue;
     if (id.layer <= plan.last_layer.value_or(id.layer)) sequence.taps.insert(id);
   }
   if (length.tokens > most_whole_rows) sample_rows(sequence, config);

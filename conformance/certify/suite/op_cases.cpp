@@ -11,8 +11,8 @@ namespace {
 
 using OpStatus = vectors::Result::Status;
 
-/// The vectors are judged by the specification alone, so what a profile may account for can be
-/// neither passed nor failed.
+/// A case stands for one tap of its op. What the profile declares for another can be neither passed
+/// nor failed.
 bool may_be_declared(const vectors::Result& result, const Profile& profile) {
   if (result.verdict == Verdict::approximate && !declarations(profile).empty()) return true;
   return std::ranges::any_of(profile.accepted, [&](const Accepted& accepted) {
@@ -21,9 +21,11 @@ bool may_be_declared(const vectors::Result& result, const Profile& profile) {
 }
 
 /// Empty if the answer is rejected.
-std::vector<vectors::Result> judge_outputs(Driver& driver, const Job& job, Answer& answer) {
+std::vector<vectors::Result> judge_outputs(Driver& driver, const Job& job, const Profile& profile,
+                                           Answer& answer) {
   try {
-    std::vector<vectors::Result> results = vectors::Folder(job.vectors).check(job.out);
+    std::vector<vectors::Result> results =
+        vectors::Folder(job.vectors).check_with(profile, job.out);
     const auto unreadable =
         std::ranges::find(results, OpStatus::unreadable, &vectors::Result::status);
     if (unreadable != results.end()) throw InputError("{}", unreadable->detail);
@@ -49,8 +51,8 @@ CaseResult Examiner::run_op(const std::string& op) {
   make_folder(job.out);
 
   Answer answer = ask(job);
-  const auto results =
-      answer.is_done() ? judge_outputs(driver_, job, answer) : std::vector<vectors::Result>();
+  const auto results = answer.is_done() ? judge_outputs(driver_, job, options_.profile, answer)
+                                        : std::vector<vectors::Result>();
   CaseResult result{.name = op,
                     .status = CaseResult::Status::passed,
                     .detail = fmt::format("{} cases", results.size())};

@@ -46,7 +46,7 @@ Tensor simulated(const Case& problem, const port::Style& style, const Variant* f
     if (recipe.is_choice()) return chosen_ids(task, recipe, rows.front());
     const auto compute = [&]<class Known>(const Known& op) {
       if constexpr (std::is_invocable_v<port::Kernels, Known, Inputs>) {
-        return port::Kernels{style, recipe}(op, inputs);
+        return port::Kernels{style, recipe}.with_edits(op, inputs);
       } else {
         return centres_of(oracle::evaluate({recipe}, operands));
       }

@@ -5,7 +5,7 @@
 //   alone        a block is one warp, which gathers its own keys
 //   spread       for few queries: a block does one segment, and a second kernel merges them
 #include "ref_cuda/kernels/attention/paths.hpp"
-#include "ref_cuda/kernels/attention/sight.cuh"
+#include "ref_cuda/kernels/attention/visible_keys.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(Queries* warp_size)
   const Index first_head = first_row * a.heads.count + group * a.heads.per_group() + head_in_group;
   const int dim = static_cast<int>(a.heads.dim);
 
-  const auto slots_of = [&](int row) { return Sight(a, first_row + row, group).slots(); };
+  const auto slots_of = [&](int row) { return VisibleKeys(a, first_row + row, group).slots(); };
   const SlotRange own = warp_id() < rows ? slots_of(warp_id()) : SlotRange{};
   const SlotRange all = Queries == 1 ? own : SlotRange{slots_of(0).first, slots_of(rows - 1).end};
   const int first_segment = all.first_segment() + spread_index;
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(Queries* warp_size)
     const bool is_key = tile < key_tiles;
     const int first_slot = (first_segment + step / tiles) * segment_size;
     const auto row_of = [&](int i) {
-      return Sight(a, first_row, group).row_in(first_slot + i, all);
+      return VisibleKeys(a, first_row, group).row_in(first_slot + i, all);
     };
     fill_tile<threads>(stage.slots, is_key ? a.keys : a.values, row_of,
                        is_key ? tile : first_tile + tile - key_tiles);

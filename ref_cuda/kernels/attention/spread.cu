@@ -5,7 +5,7 @@
 
 #include "ref_cuda/kernels/attention/loader.cuh"
 #include "ref_cuda/kernels/attention/partials.cuh"
-#include "ref_cuda/kernels/attention/sight.cuh"
+#include "ref_cuda/kernels/attention/visible_keys.cuh"
 #include "ref_cuda/kernels/cluster.cuh"
 
 namespace step5::cuda::kernels {
@@ -17,7 +17,7 @@ constexpr int threads = warps * warp_size;
 static_assert(threads == loader_threads);
 constexpr int largest_cluster = 8;
 
-struct Plan {
+struct SpreadLaunch {
   int segments;
   int groups;
   int group_heads;
@@ -63,7 +63,7 @@ __device__ void request_queries(Layout& shared, const std::byte* first, int grou
   commit_copies();
 }
 
-/// Sight::slots(), by the whole block.
+/// VisibleKeys::slots(), by the whole block.
 __device__ int end_of_slots(Layout& shared, const int* list, int listed, int position) {
   int end = listed * release_region;
 #pragma unroll
@@ -190,7 +190,7 @@ __device__ SlotRange request_segment(const Attention& a, int row, int group, int
     loader.request(shared.values, a.values);
   };
   if constexpr (Listed) {
-    const int* list = Sight(a, row, group).list();
+    const int* list = VisibleKeys(a, row, group).list();
     const int listed = static_cast<int>(a.listed);
     const int slot = nth * segment_size + Loader::first_slot();
     prefetch_line(list + least<int>(threadIdx.x * ceil_div(most_listed, threads), listed - 1));
@@ -219,7 +219,8 @@ __device__ SlotRange request_segment(const Attention& a, int row, int group, int
 /// `partials` is [rows, groups, 16 heads, segments].
 template <bool Listed, bool Clustered>
 __global__ void __launch_bounds__(threads)
-    segment_kernel(const __grid_constant__ Attention a, Plan plan, Partial* partials, Bf16* y) {
+    segment_kernel(const __grid_constant__ Attention a, SpreadLaunch plan, Partial* partials,
+                   Bf16* y) {
 #ifdef STEP5_HOPPER
   admit_next_kernel();
   Layout& shared = shared_memory<Layout>();
@@ -260,7 +261,7 @@ __global__ void __launch_bounds__(threads)
 
 /// A block is a warp, for one tile of one head.
 __global__ void __launch_bounds__(warp_size)
-    merge_kernel(const Partial* partials, Plan plan, const Bf16* gates, Bf16* y) {
+    merge_kernel(const Partial* partials, SpreadLaunch plan, const Bf16* gates, Bf16* y) {
 #ifdef STEP5_HOPPER
   const int head = blockIdx.x / head_tiles;
   const Partial* first =
@@ -275,8 +276,8 @@ __global__ void __launch_bounds__(warp_size)
 }  // namespace
 
 void attend_by_segment(const Queue& queue, const Attention& a, Bf16* y) {
-  const Plan plan{static_cast<int>(a.segments), static_cast<int>(a.heads.groups),
-                  static_cast<int>(a.heads.per_group()), attention_scale(a.heads.dim)};
+  const SpreadLaunch plan{static_cast<int>(a.segments), static_cast<int>(a.heads.groups),
+                          static_cast<int>(a.heads.per_group()), attention_scale(a.heads.dim)};
   const Index blocks = a.rows.count * a.heads.groups * a.segments;
   if (a.regions == nullptr && a.segments <= largest_cluster) {
     return launch(queue, {blocks, threads, sizeof(ClusterLayout), plan.segments},

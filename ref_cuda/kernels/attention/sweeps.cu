@@ -7,8 +7,8 @@
 // factors of each merge in device memory. The second sweeps the values, half a head at a time.
 #include <algorithm>
 
+#include "ref_cuda/kernels/attention/history_ring.cuh"
 #include "ref_cuda/kernels/attention/notes.cuh"
-#include "ref_cuda/kernels/attention/passage.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
@@ -24,16 +24,16 @@ using KeyRegion = PackedRegion<head_chunks>;
 using ValueRegion = PackedRegion<half_chunks>;
 
 struct KeyLayout {
-  Passage<KeyRegion, 8, 8> passage;
+  HistoryRing<KeyRegion, 8, 8> ring;
   RunningTotals running[most_queries * warp_size];  // for want of registers
 };
 
 struct ValueLayout {
-  Passage<ValueRegion, 16, 8> passage;
+  HistoryRing<ValueRegion, 16, 8> ring;
   uint4 notes[most_queries][notes_ahead][warp_size];
 };
 
-struct Plan {
+struct SweepLaunch {
   KeyRegion* keys;      ///< [groups, regions]
   ValueRegion* values;  ///< [groups, halves, regions]
   Note* notes;          ///< [jobs of a launch, queries, most_notes]
@@ -47,7 +47,7 @@ struct Plan {
 };
 
 /// A warp copies one region of one group.
-__global__ void pack_kernel(const __grid_constant__ Attention a, Plan plan) {
+__global__ void pack_kernel(const __grid_constant__ Attention a, SweepLaunch plan) {
   begin_kernel();
   const Index group = warp_item() / plan.regions;
   const Index region = warp_item() % plan.regions;
@@ -77,27 +77,27 @@ struct Task {
 };
 
 /// Calls work(task, sweep) in each warp that has a query. `history_of(group)` is swept.
-template <class AnyPassage, class HistoryOf, class Work>
-__device__ void run_job(const Attention& a, const Plan& plan, int job_in_launch,
-                        AnyPassage& passage, HistoryOf history_of, Work work) {
+template <class AnyRing, class HistoryOf, class Work>
+__device__ void run_job(const Attention& a, const SweepLaunch& plan, int job_in_launch,
+                        AnyRing& ring, HistoryOf history_of, Work work) {
   const int job = plan.first_job + job_in_launch;
   const int group = job / plan.group_jobs;
   const int first_row = job % plan.group_jobs * plan.queries;
   const int queries = least(plan.queries, static_cast<int>(a.rows.count) - first_row);
   const int last_region = static_cast<int>(a.rows.first + first_row + queries - 1) / release_region;
-  const unsigned turns = least(last_region, plan.regions - 1) / AnyPassage::tile_regions + 1;
-  if (threadIdx.x == 0) passage.turnstile.init(queries * warp_size);
+  const unsigned turns = least(last_region, plan.regions - 1) / AnyRing::tile_regions + 1;
+  if (threadIdx.x == 0) ring.barriers.init(queries * warp_size);
   __syncthreads();
   begin_kernel();
   const int query = __shfl_sync(all_lanes, warp_id(), 0);
   if (query < queries) {
     const Task task{first_row + query, group,
                     plan.notes + Index{job_in_launch * plan.queries + query} * plan.most_notes};
-    Sweep sweep(passage, Sight(a, task.row, group));
+    Sweep sweep(ring, VisibleKeys(a, task.row, group));
     work(task, sweep);
     sweep.hold(turns, turns);
   } else if (threadIdx.x == threads - warp_size) {
-    feed(passage, history_of(group), turns);
+    feed(ring, history_of(group), turns);
   }
 }
 
@@ -187,11 +187,12 @@ __device__ void weigh_values(AnySweep& sweep, const ValueRegion* history, const 
 #endif
 
 __global__ void __launch_bounds__(threads, 1)
-    sweep_keys_kernel(const __grid_constant__ Attention a, const __grid_constant__ Plan plan) {
+    sweep_keys_kernel(const __grid_constant__ Attention a,
+                      const __grid_constant__ SweepLaunch plan) {
 #ifdef STEP5_HOPPER
   KeyLayout& shared = shared_memory<KeyLayout>();
   const auto history_of = [&](int group) { return plan.keys + Index{group} * plan.regions; };
-  run_job(a, plan, blockIdx.x, shared.passage, history_of, [&](const Task& task, auto& sweep) {
+  run_job(a, plan, blockIdx.x, shared.ring, history_of, [&](const Task& task, auto& sweep) {
     QueryHeads q;
     load_queries(a, first_head_of(a, task.row, task.group, plan.group_heads), plan.group_heads, q);
     const auto write = [&](int note, const auto& chunk) {
@@ -220,8 +221,8 @@ __global__ void __launch_bounds__(threads, 1)
 }
 
 __global__ void __launch_bounds__(threads, 1)
-    sweep_values_kernel(const __grid_constant__ Attention a, const __grid_constant__ Plan plan,
-                        Bf16* y) {
+    sweep_values_kernel(const __grid_constant__ Attention a,
+                        const __grid_constant__ SweepLaunch plan, Bf16* y) {
 #ifdef STEP5_HOPPER
   ValueLayout& shared = shared_memory<ValueLayout>();
   const int half = blockIdx.x % halves;
@@ -229,7 +230,7 @@ __global__ void __launch_bounds__(threads, 1)
     return plan.values + Index{group * halves + half} * plan.regions;
   };
   run_job(
-      a, plan, blockIdx.x / halves, shared.passage, history_of, [&](const Task& task, auto& sweep) {
+      a, plan, blockIdx.x / halves, shared.ring, history_of, [&](const Task& task, auto& sweep) {
         const int segments = SlotRange{0, sweep.slots()}.end_segment();
         NoteReader notes(shared.notes[warp_id()], task.notes, segments * segment_notes + 1);
         Sums weighted[half_chunks] = {};
@@ -272,8 +273,8 @@ void attend_in_sweeps(const Queue& queue, const Attention& a, Bf16* y) {
       std::min({jobs, 2 * queue.multiprocessors,
                 ceil_div(most_note_bytes, queries * most_notes * sizeof(Note))});
 
-  constexpr Index tile_regions = decltype(ValueLayout::passage)::tile_regions;
-  static_assert(tile_regions % decltype(KeyLayout::passage)::tile_regions == 0);
+  constexpr Index tile_regions = decltype(ValueLayout::ring)::tile_regions;
+  static_assert(tile_regions % decltype(KeyLayout::ring)::tile_regions == 0);
   const Index regions = ceil_div(a.key_count, tile_regions * release_region) * tile_regions;
   const Index scratch_bytes = 2 * groups * regions * sizeof(KeyRegion) +
                               jobs_at_once * queries * most_notes * warp_size * chunk_bytes;
@@ -281,15 +282,15 @@ void attend_in_sweeps(const Queue& queue, const Attention& a, Bf16* y) {
   const auto keys = queue.scratch<uint4>(groups * regions * sizeof(KeyRegion) / chunk_bytes);
   const auto values = queue.scratch<uint4>(groups * regions * sizeof(KeyRegion) / chunk_bytes);
   const auto notes = queue.scratch<uint4>(jobs_at_once * queries * most_notes * warp_size);
-  Plan plan{.keys = reinterpret_cast<KeyRegion*>(keys.get()),
-            .values = reinterpret_cast<ValueRegion*>(values.get()),
-            .notes = reinterpret_cast<Note*>(notes.get()),
-            .most_notes = static_cast<int>(most_notes),
-            .regions = static_cast<int>(regions),
-            .queries = static_cast<int>(queries),
-            .group_jobs = static_cast<int>(group_jobs),
-            .group_heads = static_cast<int>(a.heads.per_group()),
-            .scale = attention_scale(a.heads.dim)};
+  SweepLaunch plan{.keys = reinterpret_cast<KeyRegion*>(keys.get()),
+                   .values = reinterpret_cast<ValueRegion*>(values.get()),
+                   .notes = reinterpret_cast<Note*>(notes.get()),
+                   .most_notes = static_cast<int>(most_notes),
+                   .regions = static_cast<int>(regions),
+                   .queries = static_cast<int>(queries),
+                   .group_jobs = static_cast<int>(group_jobs),
+                   .group_heads = static_cast<int>(a.heads.per_group()),
+                   .scale = attention_scale(a.heads.dim)};
   launch(queue, warp_for_each(groups * regions), pack_kernel, a, plan);
   for (; plan.first_job < jobs; plan.first_job += jobs_at_once) {
     const Index count = least(jobs_at_once, jobs - plan.first_job);

@@ -2,7 +2,7 @@
 // group at a time. Each has a warp, so that four of them are the 64 rows of a wgmma, and one
 // warpgroup's exp overlaps the other's products. A third warpgroup fetches keys and values.
 #include "ref_cuda/kernels/attention/result.cuh"
-#include "ref_cuda/kernels/attention/sight.cuh"
+#include "ref_cuda/kernels/attention/visible_keys.cuh"
 #include "ref_cuda/kernels/ring.cuh"
 #include "ref_cuda/kernels/wgmma.cuh"
 
@@ -17,7 +17,7 @@ struct Maps {
   CUtensorMap queries, keys, values;
 };
 
-struct Plan {
+struct WindowLaunch {
   int jobs;
   int row_tiles;
   int group_heads;
@@ -29,8 +29,8 @@ constexpr int stages = 11;
 struct Layout {
   Tile<block_queries * a_rows, box_row_bytes> queries[head_tiles];
   SlotTile tiles[stages];  // for each segment the keys' tiles, then the values'
-  Turnstile<1> query_turns;
-  Turnstile<stages> tile_turns;
+  RingBarriers<1> query_turns;
+  RingBarriers<stages> tile_turns;
 };
 
 #ifdef STEP5_HOPPER
@@ -43,7 +43,7 @@ struct Job {
     return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   }
 
-  __device__ Job(const Attention& a, const Plan& plan, int round)
+  __device__ Job(const Attention& a, const WindowLaunch& plan, int round)
       : group(number(round) % static_cast<int>(a.heads.groups)),
         first_row((plan.row_tiles - 1 - number(round) / static_cast<int>(a.heads.groups)) *
                   block_queries) {}
@@ -61,7 +61,8 @@ struct Job {
   int first_row;
 };
 
-__device__ void fetch(const Attention& a, const Plan& plan, const Maps& maps, Layout& shared) {
+__device__ void fetch(const Attention& a, const WindowLaunch& plan, const Maps& maps,
+                      Layout& shared) {
   unsigned turn = 0;
   for (int round = 0; Job::number(round) < plan.jobs; ++round) {
     const Job job(a, plan, round);
@@ -153,7 +154,7 @@ __device__ void add_visible_values(Layout& shared, unsigned turn, const SegmentS
 
 /// Only the warpgroup that holds this takes exps. Left to themselves, both would want the tensor
 /// cores at the same time, and then both the ordinary ones.
-struct Baton {
+struct SoftmaxLock {
   __device__ void take() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(warpgroups * warpgroup_threads)
                  : "memory");
@@ -166,11 +167,11 @@ struct Baton {
   int warpgroup;
 };
 
-__device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf16* y) {
+__device__ void compute(const Attention& a, const WindowLaunch& plan, Layout& shared, Bf16* y) {
   const int query = __shfl_sync(all_lanes, warp_id(), 0);
   const int warpgroup = query / warpgroup_warps;
-  const Baton baton{warpgroup};
-  if (warpgroup == 1) baton.hand_over();
+  const SoftmaxLock softmax_lock{warpgroup};
+  if (warpgroup == 1) softmax_lock.hand_over();
   unsigned turn = 0;
   for (int round = 0; Job::number(round) < plan.jobs; ++round) {
     const Job job(a, plan, round);
@@ -190,11 +191,11 @@ __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf
       multiply_keys(shared, turn, warpgroup, dots);
       if (segment + 1 == slots.end_segment()) shared.query_turns.release(round);
       const SlotRange visible = own.within(segment);
-      baton.take();
+      softmax_lock.take();
       pin(dots);
       SegmentSoftmax softmax(dots, visible, plan.scale);
       pin(softmax.weights);
-      baton.hand_over();
+      softmax_lock.hand_over();
       if (visible.none()) {
         for (int tile = head_tiles; tile < 2 * head_tiles; ++tile) {
           shared.tile_turns.await(turn + tile);
@@ -214,13 +215,13 @@ __device__ void compute(const Attention& a, const Plan& plan, Layout& shared, Bf
     writer.write<head_tiles * per_tile>([&](int b) { return weighted[b / per_tile][b % per_tile]; },
                                         running.total, 0);
   }
-  if (warpgroup == 0) baton.take();
+  if (warpgroup == 0) softmax_lock.take();
 }
 
 #endif
 
 __global__ void __launch_bounds__(threads, 1)
-    windows_kernel(const __grid_constant__ Attention a, const __grid_constant__ Plan plan,
+    windows_kernel(const __grid_constant__ Attention a, const __grid_constant__ WindowLaunch plan,
                    const __grid_constant__ Maps maps, Bf16* y) {
 #ifdef STEP5_HOPPER
   Layout& shared = shared_memory<Layout>();
@@ -250,8 +251,8 @@ void attend_to_windows(const Queue& queue, const Attention& a, Bf16* y) {
       box_map(a.queries, a.heads.count, a_rows, a.rows.count, a.heads.count * a.queries.pitch),
       history_map(a.keys), history_map(a.values)};
   const Index row_tiles = ceil_div(a.rows.count, block_queries);
-  const Plan plan{static_cast<int>(row_tiles * a.heads.groups), static_cast<int>(row_tiles),
-                  static_cast<int>(a.heads.per_group()), attention_scale(a.heads.dim)};
+  const WindowLaunch plan{static_cast<int>(row_tiles * a.heads.groups), static_cast<int>(row_tiles),
+                          static_cast<int>(a.heads.per_group()), attention_scale(a.heads.dim)};
   launch(queue, {least<Index>(plan.jobs, queue.multiprocessors), threads, sizeof(Layout)},
          windows_kernel, a, plan, maps, y);
 }

@@ -195,7 +195,7 @@ class DenseBlock {
 
   typename Shape::Stage stages_[Shape::stages];
   Tile<a_rows, box_row_bytes> results_[Shape::warps][2];
-  Turnstile<Shape::stages> turnstile_;
+  RingBarriers<Shape::stages> turnstile_;
 };
 
 #endif

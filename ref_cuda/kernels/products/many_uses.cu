@@ -63,8 +63,8 @@ struct Shared {
   Stage stages[stage_count];
   Results results[tile_groups];
   Job jobs[2];
-  Turnstile<stage_count> stage_turns;
-  Turnstile<2> job_turns;
+  RingBarriers<stage_count> stage_turns;
+  RingBarriers<2> job_turns;
 };
 
 struct Claim {

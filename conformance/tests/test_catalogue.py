@@ -1,0 +1,48 @@
+"""Each `wrong` fault of the catalogue, seeded a second time by the NumPy port's own code."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy_faults import CATALOGUED, OF_NVFP4, SeededPort
+from support import ROOT
+from varied_port import layer_outputs
+
+TOKENS = np.random.default_rng(5).integers(0, 512, 110)
+ROWS = re.findall(r"^\| `(\S+)` \| wrong \| (.+?) \|", (ROOT / "docs/faults.md").read_text(), re.M)
+FIRST_SEEN_AT = {fault: tap.strip("`") for fault, tap in ROWS}
+
+
+@pytest.fixture(scope="module")
+def model(step5, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("catalogue") / "fp8"
+    step5("synth", "mini", "--set", "vocab_size=512", "--out", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def port(model):
+    return SeededPort(model)
+
+
+def test_the_numpy_port_has_every_wrong_fault_of_the_manual():
+    assert set(FIRST_SEEN_AT) == {*CATALOGUED, *OF_NVFP4}
+
+
+@pytest.mark.parametrize("fault", CATALOGUED)
+def test_with_all_taps_it_is_named_at_its_tap(step5, model, port, save, fault):
+    report = step5.check(save(port.run(TOKENS, fault)), "--fail-fast", model=model, status=1)
+    assert (report["verdict"], report["first"]["cause"]) == ("wrong", fault)
+    assert report["first"]["tap"].replace("region_ids", "regions").endswith(FIRST_SEEN_AT[fault])
+
+
+def test_misread_nvfp4_is_named_with_all_taps_and_from_layer_outputs(step5, model, save, tmp_path):
+    converted = tmp_path / "nvfp4"
+    step5("convert", "--model", model, "--out", converted)
+    port = SeededPort(converted)
+    step5.check(save(port.run(TOKENS)), "--layers", 3, model=converted)
+    for fault in OF_NVFP4:
+        taps = port.run(TOKENS, fault)
+        for kept, tap in (taps, "expert_gate"), (layer_outputs(taps, np.float32), "out"):
+            first = step5.check(save(kept), "--fail-fast", model=converted, status=1)["first"]
+            assert (first["tap"], first["cause"]) == (f"layers.3.{tap}", fault)

@@ -1,0 +1,5 @@
+namespace step5::oracle {
+
+using Upset = Inversion;
+
+}  // namespace step5::oracle

@@ -1,0 +1,5 @@
+namespace step5::port {
+
+using Meddler = NodeOverride;
+
+}  // namespace step5::port

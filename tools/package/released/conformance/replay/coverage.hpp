@@ -1,0 +1,1 @@
+#include "conformance/diagnosis/coverage.hpp"

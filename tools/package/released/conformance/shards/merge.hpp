@@ -1,0 +1,1 @@
+#include "conformance/report/merge.hpp"

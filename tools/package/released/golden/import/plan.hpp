@@ -1,0 +1,5 @@
+namespace step5::dumps {
+
+using Plan = ContributionsByTap;
+
+}  // namespace step5::dumps
