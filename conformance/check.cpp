@@ -6,6 +6,7 @@
 #include "conformance/noise/sampling.hpp"
 #include "conformance/profile/draft.hpp"
 #include "conformance/replay/rerun.hpp"
+#include "conformance/weights/conversion.hpp"
 #include "conformance/weights/skipping.hpp"
 #include "conformance/weights/weight_error.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
@@ -27,6 +28,28 @@ Demand all_targets(const Evidence& evidence, const CheckOptions& options) {
                    evidence.trace().path().string(),
                    options.layers ? " in layer " + ranges_text(*options.layers) : "",
                    options.fills_gaps ? "" : " with its inputs");
+}
+
+/// The rows of the chosen layers that --no-gaps or a sample leaves out. They fall to the first
+/// shard.
+Demand left_out(const Evidence& evidence, const CheckOptions& options) {
+  if ((options.fills_gaps && !options.sample) || (options.shard && options.shard->index > 0))
+    return {};
+  Demand rest = all_targets(evidence, {.layers = options.layers});
+  for (const auto& [node, rows] : all_targets(evidence, options))
+    rest[node] = without(rest[node], rows);
+  std::erase_if(rest, [](const auto& entry) { return entry.second.empty(); });
+  return rest;
+}
+
+/// A sample is reported as a whole.
+void report_left_out(const Evidence& evidence, const Demand& rest, Report& report) {
+  for (const auto& [node, rows] : rest) {
+    const Index count = std::ssize(without(rows, evidence.rows_with_inputs(node)));
+    if (count == 0) continue;
+    report.skipped.push_back(
+        {evidence.graph()[node].id, evidence.tap(node)->name(), count, "its inputs"});
+  }
 }
 
 Demand targets_of(const Evidence& evidence, const CheckOptions& options) {
@@ -62,6 +85,15 @@ Report blank_report(const Evidence& evidence, const CheckOptions& options) {
   if (options.shard)
     report.part = {*options.shard, fingerprint(evidence, all_targets(evidence, options))};
   return report;
+}
+
+void fail_implausible_weights(const Graph& graph, const WeightNeeds& needs, Report& report) {
+  for (const WeightError& error : report.weight_errors) {
+    if (!error.is_implausible) continue;
+    const NodeId node =
+        std::ranges::find(needs.weights, error.tensor, &NeededWeight::tensor)->first_use;
+    insert_finding(finding_for(error, graph[node].id), report);
+  }
 }
 
 /// Returns the coverage's trials, if it was asked for.
@@ -109,6 +141,8 @@ Report check(const Model& model, const Trace& trace, const CheckOptions& options
 
   const Overlay* overlay = overlay_of(model);
   Demand targets = targets_of(evidence, options);
+  const Demand unjudged = left_out(evidence, options);
+  if (!options.fills_gaps) report_left_out(evidence, unjudged, report);
   const WeightNeeds needs = overlay != nullptr ? weight_needs(evidence, targets) : WeightNeeds{};
   targets = without_skipped(needs, targets);
   if (targets.empty() && !options.shard) refuse_all_skipped(needs, evidence);
@@ -120,9 +154,14 @@ Report check(const Model& model, const Trace& trace, const CheckOptions& options
 
   const std::vector<FaultTrial> trials = judge_all(evidence, targets, options, report);
   if (skipped_nan) insert_finding(*skipped_nan, report);
+  if (std::ranges::none_of(report.findings, &Finding::is_non_finite)) {
+    if (const std::optional<Finding> nan = non_finite_in(evidence, unjudged))
+      insert_finding(*nan, report);
+  }
   if (overlay != nullptr && overlay->base() != nullptr) {
     const Graph original = options.profile.graph(*overlay->base(), graph.tokens());
-    measure_weight_error(evidence, original, targets, needs, report);
+    measure_weight_error(evidence, original, targets, needs, report, options.profile);
+    if (!options.trusts_weights) fail_implausible_weights(graph, needs, report);
   }
   if (options.drift) report.drift = measure_drift(evidence, targets, options.evaluator);
   if (report.part) {

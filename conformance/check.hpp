@@ -42,6 +42,8 @@ struct CheckOptions {
   std::shared_ptr<fp32::Machine> machine;
   /// Judge only this many rows of each layer.
   std::optional<Index> sample;
+  /// Only warn of a port's weights that quantising the model's cannot explain.
+  bool trusts_weights = false;
 };
 
 /// For a port's own weights, pass a model from ref_cpu/checkpoint/overlay.hpp.

@@ -13,15 +13,36 @@ namespace {
 /// a few percent over one layer.
 constexpr double reordering_error = 0.03;
 
+/// Reordered sums flip a few close choices in a hundred.
+constexpr double reordering_flips = 0.25;
+
+/// Those of `after` that are not in `before`, whatever their order.
+Index new_ids(std::vector<double> before, std::vector<double> after) {
+  std::ranges::sort(before);
+  std::ranges::sort(after);
+  std::vector<double> added;
+  std::ranges::set_difference(after, before, std::back_inserter(added));
+  return std::ssize(added);
+}
+
+bool has_other_positions(const Digest& a, const Digest& b, TapId id) {
+  const auto hash_in = [&](const std::map<TapId, std::string>& hashes) {
+    return hashes.contains(id) ? hashes.at(id) : "";
+  };
+  return a.positions && b.positions && hash_in(*a.positions) != hash_in(*b.positions);
+}
+
 std::optional<Movement> measure(const RawTaps::TapRows& before, const RawTaps::TapRows& after) {
   Movement movement;
   double elements = 0;
   double error = 0;
   double size = 0;
+  Index flips = 0;
   for (const auto& [position, row] : before) {
     if (!after.contains(position) || after.at(position).width != row.width) return std::nullopt;
     const std::vector<double> a = row.values();
     const std::vector<double> b = after.at(position).values();
+    if (!is_float(row.type)) flips += new_ids(a, b);
     for (Index column = 0; column < row.width; ++column) {
       elements += 1;
       size += oracle::square(a[column]);
@@ -37,9 +58,9 @@ std::optional<Movement> measure(const RawTaps::TapRows& before, const RawTaps::T
   if (before.size() != after.size() || movement.positions.empty()) return std::nullopt;
   movement.share /= elements;
   movement.relative_error = std::sqrt(error / size);
-  // A close choice can go either way, so moved ids may be reordering too.
-  movement.may_be_reordering =
-      !is_float(before.begin()->second.type) || movement.relative_error < reordering_error;
+  movement.may_be_reordering = is_float(before.begin()->second.type)
+                                   ? movement.relative_error < reordering_error
+                                   : static_cast<double>(flips) < reordering_flips * elements;
   return movement;
 }
 
@@ -83,21 +104,22 @@ Difference diff(const Path& before, const Path& after) {
       difference.warnings.push_back(origin + " is not a tap and was not compared");
     }
   }
-  for (const auto& [id, hash] : b.digest.taps) {
-    if (!a.digest.taps.contains(id)) difference.only_after.push_back(id.name());
-  }
   for (const auto& [id, hash] : a.digest.taps) {
-    if (!b.digest.taps.contains(id)) {
-      difference.only_before.push_back(id.name());
-      continue;
-    }
-    ++difference.compared;
-    const bool has_nan = b.digest.taps_with_nan.contains(id.name());
-    if (hash == b.digest.taps.at(id) && !has_nan) continue;
+    if (!b.digest.taps.contains(id)) difference.only_before.push_back(id.name());
+  }
+  for (const auto& [id, hash] : b.digest.taps) {
+    const bool is_new = !a.digest.taps.contains(id);
+    is_new ? difference.only_after.push_back(id.name()) : void(++difference.compared);
+    const std::string_view flaw =
+        b.digest.taps_with_nan.contains(id.name())               ? "holds a NaN or an infinity"
+        : !is_new && has_other_positions(a.digest, b.digest, id) ? "has rows at other positions"
+                                                                 : "";
+    if (flaw.empty() && (is_new || hash == a.digest.taps.at(id))) continue;
     if (difference.moved.empty()) {
-      if (has_nan)
-        difference.warnings.push_back(after.string() + ": " + id.name() + " holds a NaN");
-      if (a.trace && b.trace)
+      difference.is_flawed = !flaw.empty();
+      if (difference.is_flawed)
+        difference.warnings.push_back(fmt::format("{}: {} {}", after.string(), id.name(), flaw));
+      if (a.trace && b.trace && !is_new)
         difference.first = measure(a.trace->taps().at(id), b.trace->taps().at(id));
     }
     difference.moved.push_back(id.name());

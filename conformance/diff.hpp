@@ -22,11 +22,12 @@ struct Movement {
 
 struct Difference {
   Index compared = 0;              ///< taps that both runs have
-  std::vector<std::string> moved;  ///< in the model's order; a tap with a NaN counts as moved
+  std::vector<std::string> moved;  ///< in the model's order; so does any that is not finite
   std::vector<std::string> only_before;
   std::vector<std::string> only_after;
   std::optional<Movement> first;
   std::vector<std::string> warnings;
+  bool is_flawed = false;  ///< the first that moved is not finite, or has other positions
 
   /// A tap that the baseline has and the new run lacks is a change; an added tap is not.
   bool is_same() const { return moved.empty() && only_before.empty(); }

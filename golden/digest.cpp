@@ -19,6 +19,14 @@ std::string read_hash(const JsonField& field) {
 
 }  // namespace
 
+void Digest::add(TapId id, const Hasher& values, const Positions& rows) {
+  taps.try_emplace(id, values.hex());
+  if (values.saw_non_finite(id.tap == Tap::region_scores)) taps_with_nan.insert(id.name());
+  if (!positions) positions.emplace();
+  if (rows.empty() || rows.back() + 1 == std::ssize(rows)) return;
+  (*positions)[id] = hash_of(std::vector<std::int32_t>(rows.begin(), rows.end()));
+}
+
 Digest read_digest(const Path& path) {
   const Json json = parse_json_object(read_document(path), path.string());
   const JsonField top(json, path.string());
@@ -28,11 +36,18 @@ Digest read_digest(const Path& path) {
   digest.tokens = top["tokens"].integer(1, INT32_MAX);
   digest.tokens_hash = read_hash(top["tokens_hash"]);
   if (top.has("logits_hash")) digest.logits_hash = read_hash(top["logits_hash"]);
-  for (const auto& [name, ignored] : top["taps"].object().items()) {
-    const std::optional<TapId> id = parse_tap(name);
-    if (!id) throw InputError("{}: taps has {}, expected a tap", path.string(), printable(name));
-    digest.taps[*id] = read_hash(top["taps"][name]);
-  }
+  const auto hashes_in = [&](const std::string& key) {
+    std::map<TapId, std::string> hashes;
+    for (const auto& [name, ignored] : top[key].object().items()) {
+      const std::optional<TapId> id = parse_tap(name);
+      if (!id)
+        throw InputError("{}: {} has {}, expected a tap", path.string(), key, printable(name));
+      hashes[*id] = read_hash(top[key][name]);
+    }
+    return hashes;
+  };
+  digest.taps = hashes_in("taps");
+  if (top.has("positions")) digest.positions = hashes_in("positions");
   for (Index i = 0; top.has("taps_with_nan") && i < top["taps_with_nan"].list_size(); ++i) {
     digest.taps_with_nan.insert(top["taps_with_nan"][i].string());
   }
@@ -52,9 +67,13 @@ std::string to_text(const Digest& digest) {
                    {"logits_hash", nullptr},
                    {"taps", OrderedJson::object()}};
   if (!digest.logits_hash.empty()) json["logits_hash"] = digest.logits_hash;
-  auto& taps = json["taps"].get_ref<OrderedJson::object_t&>();  // a list, which [] would search
-  taps.reserve(digest.taps.size());
-  for (const auto& [id, hash] : digest.taps) taps.emplace_back(id.name(), hash);
+  const auto write = [&](const char* key, const std::map<TapId, std::string>& hashes) {
+    // A list, which [] would search.
+    auto& list = (json[key] = OrderedJson::object()).get_ref<OrderedJson::object_t&>();
+    for (const auto& [id, hash] : hashes) list.emplace_back(id.name(), hash);
+  };
+  write("taps", digest.taps);
+  if (digest.positions) write("positions", *digest.positions);
   if (!digest.taps_with_nan.empty()) json["taps_with_nan"] = digest.taps_with_nan;
   return to_text(json);
 }

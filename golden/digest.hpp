@@ -3,6 +3,8 @@
 
 #include <map>
 
+#include "golden/hash.hpp"
+#include "ref_cpu/model/rows.hpp"
 #include "ref_cpu/model/taps.hpp"
 
 namespace step5 {
@@ -15,9 +17,14 @@ struct Digest {
   std::string logits_hash;  ///< of the last position; empty when the run does not have it
   /// Made without a config, so ids are those of parse_tap()'s default.
   std::map<TapId, std::string> taps;
-  std::set<std::string> taps_with_nan;
+  std::set<std::string> taps_with_nan;  ///< or with an infinity
   /// How the run was made: model, back end, versions. No comparison looks at it.
   Metadata provenance;
+  /// The hash of a tap's positions, unless they count up from 0. Some stored digests do not say.
+  std::optional<std::map<TapId, std::string>> positions;
+
+  /// Adds a tap with these values.
+  void add(TapId id, const Hasher& values, const Positions& rows);
 };
 
 Digest read_digest(const Path& path);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "ref_cpu/formats/dtype.hpp"
@@ -16,10 +17,12 @@ Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_fre
 }
 
 void Hasher::add(std::span<const float> values) {
-  int has_nan = 0;  // no early exit, so that the loop is vectorised
-  for (const float x : values) has_nan |= is_nan(x) ? 1 : 0;
-  if (has_nan == 0) return add_bytes(std::as_bytes(values));
-  saw_nan_ = true;
+  int has_odd = 0;  // no early exit, so that the loop is vectorised
+  for (const float x : values) has_odd |= is_finite(x) ? 0 : 1;
+  if (has_odd == 0) return add_bytes(std::as_bytes(values));
+  saw_nan_ |= std::ranges::any_of(values, is_nan);
+  saw_infinity_ |= std::ranges::count(values, infinity()) > 0;
+  saw_minus_infinity_ |= std::ranges::count(values, -infinity()) > 0;
   std::vector<std::byte> bytes(values.size_bytes());
   encode_floats(DType::f32, values, bytes.data());
   add_bytes(bytes);

@@ -24,12 +24,18 @@ class Hasher {
   void add(std::span<const std::int32_t> ids);
   void add_bytes(std::span<const std::byte> bytes);
   bool saw_nan() const { return saw_nan_; }
+  /// −∞ counts only if it is no mask.
+  bool saw_non_finite(bool may_be_masked) const {
+    return saw_nan_ || saw_infinity_ || (saw_minus_infinity_ && !may_be_masked);
+  }
   /// 16 hexadecimal digits.
   std::string hex() const;
 
  private:
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
   bool saw_nan_ = false;
+  bool saw_infinity_ = false;
+  bool saw_minus_infinity_ = false;
 };
 
 template <class Values>

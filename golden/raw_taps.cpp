@@ -78,9 +78,12 @@ Digest RawTaps::digest() const {
       hash_of(std::vector<std::int32_t>(files_.tokens().begin(), files_.tokens().end()));
   for (const auto& [id, rows] : taps_) {
     Hasher hasher;
-    for (const auto& [position, row] : rows) add_to(hasher, row);
-    digest.taps[id] = hasher.hex();
-    if (hasher.saw_nan()) digest.taps_with_nan.insert(id.name());
+    Positions positions;
+    for (const auto& [position, row] : rows) {
+      add_to(hasher, row);
+      positions.push_back(position);
+    }
+    digest.add(id, hasher, positions);
     if (id.tap == Tap::logits && rows.contains(digest.tokens - 1)) {
       Hasher last;
       add_to(last, rows.at(digest.tokens - 1));

@@ -176,8 +176,7 @@ Digest Recorder::digest_before(Index layer) const {
   digest.tokens_hash = tokens_hash_;
   for (const auto& [id, tap] : taps_) {
     if (id.layer >= layer) break;
-    digest.taps.try_emplace(*parse_tap(id.name()), tap.hasher.hex());
-    if (tap.hasher.saw_nan()) digest.taps_with_nan.insert(id.name());
+    digest.add(*parse_tap(id.name()), tap.hasher, tap.rows.value_or(Positions()));
   }
   return digest;
 }

@@ -235,6 +235,7 @@ Finding Checker::diagnose(NodeId node, const Judgement& failure) {
       rows, [&](Index position) { return failure.rows.at(position).flaw == Flaw::not_finite; });
   finding.verdict = explained.verdict;
   finding.causes = explained.found.causes;
+  finding.measured = explained.measured;
   finding.on_top_of = explained.found.on_top_of;
   std::ranges::copy(explained.notes, std::back_inserter(finding.pattern));
 

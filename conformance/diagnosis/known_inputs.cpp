@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "conformance/faults/parameters.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5 {
@@ -14,8 +15,8 @@ using Flaw = RowScore::Flaw;
 
 /// Faults whose errors are within this factor of the best cannot be told from it across a gap.
 constexpr double equally_good = 1.25;
-/// A cause must leave no more than this share where passing is no proof: across a gap, and on top
-/// of other faults.
+/// Passing is no proof, since a fault can widen the bounds. A cause must leave no more than this
+/// share.
 constexpr double most_left = 0.5;
 /// The same if it makes other rows fail, or is given wider room.
 constexpr double most_left_if_doubtful = 0.25;
@@ -25,6 +26,11 @@ constexpr double most_left_if_loose = 0.01;
 /// An op may have this many faults beside its cause. Each must lower the error to this share.
 constexpr Index most_other_faults = 3;
 constexpr double partial_gain = 0.95;
+
+/// An error has a direction if another value of a parameter leaves no more than this of it, over at
+/// least so many rows. Rounding noise is spread over every element, and gains next to nothing.
+constexpr double most_left_if_directed = 0.75;
+constexpr Index least_directed_rows = 4;
 
 struct Suspect {
   const Fault* fault;
@@ -141,7 +147,7 @@ class CauseSearch {
             ? 4 * std::max(unmended(after, failing), suspect.rows_left) <= std::ssize(failing) &&
                   (is_strict() || leaves(most_left_if_loose))
             : unmended(after, failing) == 0 &&
-                  leaves(is_strict() && suspect.rows_left == 0 ? 1 : most_left_if_doubtful);
+                  leaves(is_strict() && suspect.rows_left == 0 ? most_left : most_left_if_doubtful);
     if (!passes || given.empty()) return passes;
 
     // Each of several faults must be needed.
@@ -189,6 +195,46 @@ class CauseSearch {
   KnownOp::Witnesses witnesses_;
 };
 
+/// Adds the parameter of the op that accounts for most of the error. Says whether there is one.
+bool measure_parameter(const KnownOp& op, const Judgement& failure, Explanation& result) {
+  const KnownOp::Witnesses witnesses = op.witnesses_among(failure.failing);
+  if (witnesses.failing.empty()) return false;
+  const Positions& few = witnesses.screened.empty() ? witnesses.failing : witnesses.screened;
+  const auto errors_under = [&](const std::vector<Variant>& variants) {
+    std::vector<double> errors(variants.size(), HUGE_VAL);
+    for (std::size_t i = 0; i < variants.size(); ++i) {
+      if (op.chance_of(variants[i], witnesses) != KnownOp::Chance::worth_trying) continue;
+      errors[i] = op.compare(few, &variants[i], Tolerance::conformant).total(few).squared_error;
+    }
+    return errors;
+  };
+  std::optional<ParameterFit> best;
+  for (const Parameter& parameter : parameters()) {
+    if (std::ranges::count(parameter.taps, op.tap()) == 0) continue;
+    const std::optional<ParameterFit> fit = fit_parameter(parameter, op.recipe(), errors_under);
+    if (fit && (!best || fit->error_left < best->error_left)) best = fit;
+  }
+  if (!best) return false;
+
+  const Variant supposed = best->parameter->at(best->found);
+  const Judgement after = op.compare(witnesses.all, &supposed, Tolerance::conformant);
+  const double left =
+      after.total(witnesses.failing).squared_error / failure.total(witnesses.failing).squared_error;
+  const bool is_all = after.failing.empty() && left < most_left_if_doubtful;
+  if (!is_all &&
+      (left > most_left_if_directed || std::ssize(witnesses.failing) < least_directed_rows))
+    return false;
+  if (is_all) {
+    result.measured.push_back(
+        {std::string(best->parameter->name), {}, best->expected, best->found, best->uncertainty});
+  } else {
+    result.notes.push_back(
+        fmt::format("another {} would remove {:.0f}% of the squared error, but not all of it",
+                    best->parameter->name, 100 * (1 - left)));
+  }
+  return true;
+}
+
 /// Whether other roundings, and nothing else, could explain the failure.
 bool is_imprecision(const KnownOp& op, const Judgement& failure) {
   const bool magnifies =
@@ -228,9 +274,9 @@ Explanation explain(const KnownOp& op, const Judgement& failure) {
   found = find_causes(op, failure, Tolerance::conformant);
   if (!found.causes.empty()) {
     result.verdict = found.causes.front()->verdict;
-  } else if (is_imprecision(op, failure)) {
+  } else if (!measure_parameter(op, failure, result) && is_imprecision(op, failure)) {
     result.verdict = Verdict::approximate;
-  } else {
+  } else if (result.measured.empty()) {
     found = find_causes(op, failure, Tolerance::approximate);
   }
   for (const Fault* fault : found.untried) {

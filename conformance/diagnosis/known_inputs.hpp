@@ -3,6 +3,7 @@
 #pragma once
 
 #include "conformance/replay/judge.hpp"
+#include "conformance/report/report.hpp"
 
 namespace step5 {
 
@@ -22,6 +23,8 @@ class KnownOp {
   virtual ~KnownOp() = default;
 
   virtual Tap tap() const = 0;
+  /// Of the op that makes the tap.
+  virtual oracle::Recipe recipe() const = 0;
   /// Those of the rows whose inputs are all given.
   virtual Positions with_inputs(const Positions& rows) const = 0;
   virtual Witnesses witnesses_among(const Positions& failing) const = 0;
@@ -46,6 +49,7 @@ struct Explanation {
   Verdict verdict = Verdict::wrong;
   Judgement failure;  ///< only the failing rows that have this verdict
   Causes found;
+  std::vector<Measurement> measured;
   std::vector<std::string> notes;
 };
 

@@ -11,6 +11,7 @@ class ReplayedOp : public KnownOp {
       : replay_(replay), evidence_(replay.evidence()), node_(node) {}
 
   Tap tap() const override { return evidence_.graph()[node_].id.tap; }
+  oracle::Recipe recipe() const override { return evidence_.graph()[node_].recipe; }
   Positions with_inputs(const Positions& rows) const override {
     return evidence_.rows_with_inputs(node_, rows);
   }

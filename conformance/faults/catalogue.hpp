@@ -44,6 +44,9 @@ std::vector<Tap> product_taps();
 /// In the order of the taps where they are first seen.
 const std::vector<Fault>& catalogue();
 
+/// What a conversion of weights can get wrong. These have no variants.
+const std::vector<Fault>& conversion_faults();
+
 /// An InputError for an unknown id.
 const Fault& fault_named(std::string_view id);
 

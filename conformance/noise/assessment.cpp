@@ -8,6 +8,7 @@ namespace {
 using Flaw = RowScore::Flaw;
 
 constexpr Index most_witnesses = 128;
+constexpr Index most_further_witnesses = 512;
 constexpr Index second_look_rows = 4;
 
 /// The noise along a direction is measured from about this many rows, counting each rerun's.
@@ -101,6 +102,23 @@ void judge_parts(const PartFits& fits, bool is_loose, Assessment& found) {
   std::ranges::stable_sort(found.scaled_parts, std::greater(), &PartFactor::deviations);
 }
 
+/// Late rows look back on the most, and the others are spread over the sequence.
+Positions late_and_spread(const Positions& rows, Index late, Index spread) {
+  if (std::ssize(rows) <= late + spread) return rows;
+  return united(sample(rows, spread), {rows.end() - late, rows.end()});
+}
+
+/// What the witnesses only hint at is tested again, on more rows and on none of theirs.
+void follow_hints(const Gap& gap, const Supposition& supposed, const Positions& others,
+                  Directions& found) {
+  if (found.hinted.empty() || others.empty()) return;
+  constexpr Index reruns = 2;
+  const Index count = std::min(most_further_witnesses, gap.block_rows(2 * reruns + 2));
+  Study study(gap, supposed, reruns);
+  study.measure(late_and_spread(others, count - count / 4, count / 4));
+  found.leads = test_directions(study, found.hinted).leads;
+}
+
 }  // namespace
 
 Positions Assessment::failing() const {
@@ -130,8 +148,7 @@ double Assessment::median_error(const Positions& positions) const {
 }
 
 Positions witness_rows(const Positions& rows) {
-  if (std::ssize(rows) <= most_witnesses) return rows;
-  return united(sample(rows, most_witnesses / 2), {rows.end() - most_witnesses / 2, rows.end()});
+  return late_and_spread(rows, most_witnesses / 2, most_witnesses / 2);
 }
 
 Assessment assess(const Gap& gap, const Supposition& supposed, const Positions& rows,
@@ -166,7 +183,9 @@ Assessment assess(const Gap& gap, const Supposition& supposed, const Positions& 
   if (!supposed.is_loose) found.flipped = too_many_flips(found.rows);
   if (!found.oversized.empty() || !scope.tests_directions) return found;
 
-  found.directions = test_directions(study);
+  found.directions = test_directions(study, wrong_suspects(gap));
+  if (found.failing().empty())
+    follow_hints(gap, supposed, without(rows, witnesses), found.directions);
   if (found.failing().empty() && !scope.imprecisions.empty()) {
     std::ranges::copy(too_large_to_miss(study, scope.imprecisions),
                       std::back_inserter(found.directions.ruled_out));

@@ -17,9 +17,10 @@ constexpr double runs_of_each_row = 3;
 constexpr double rows_for_directions = 200;
 /// A pass over few rows costs as much as one over this many, and a gap takes several passes.
 constexpr double least_rows_of_all_passes = 80;
-/// The oracle's multiply-adds a second on one thread, and the rows that widening a weight is worth.
+/// A tapped product takes its sum and its terms' squares.
+constexpr double runs_of_tapped_products = 2;
+/// The oracle's multiply-adds a second in attention, on one thread.
 constexpr double oracle_rate = 4e9;
-constexpr double oracle_least_rows = 8;
 
 /// Less work than this takes a few seconds anywhere.
 constexpr double small_work = 1e12;
@@ -97,7 +98,10 @@ double seconds_for(const Evidence& evidence, const Demand& targets,
     const Positions indirect = without(rows, evidence.rows_with_inputs(node, rows));
     if (!indirect.empty() && is_far(evidence, node, indirect)) far[node] = indirect;
     const Work direct = work_of(graph, node, far.contains(node) ? without(rows, indirect) : rows);
-    if (direct.sums > 0) oracle_sums += direct.sums + oracle_least_rows * direct.weights;
+    if (direct.weights == 0) oracle_sums += direct.sums;
+    if (direct.weights == 0 || direct.sums == 0) continue;
+    reruns.weights += direct.weights;
+    reruns.sums += runs_of_tapped_products * direct.sums;
   }
   Demand computed = evidence.gaps_before(far);
   computed.insert(far.begin(), far.end());
@@ -111,7 +115,7 @@ double seconds_for(const Evidence& evidence, const Demand& targets,
   const double oracle_seconds = oracle_sums / oracle_rate / thread_count();
   if (reruns.sums < small_work) return oracle_seconds;
   const Index layers = std::ssize(graph.model().layers);
-  const Index layer = std::clamp<Index>(graph[computed.begin()->first].id.layer, 0, layers - 1);
+  const Index layer = std::clamp<Index>(graph[targets.begin()->first].id.layer, 0, layers - 1);
   try {
     const Work each = time_machine(machine, graph.model().layers[layer].q);
     return oracle_seconds + reruns.weights * each.weights + reruns.sums * each.sums;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "conformance/faults/parameters.hpp"
 #include "conformance/noise/limits.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
@@ -73,7 +74,9 @@ class Inquiry {
         failure_(failure),
         failing_(failure.failing()),
         witnesses_(sample(failing_, confirming_rows)),
-        rows_(united(witnesses_, sample(rows, confirming_rows / 4))) {}
+        // Where few rows fail, many faults mend them by chance, and only the other rows tell.
+        rows_(united(witnesses_,
+                     is_confined() ? witness_rows(rows) : sample(rows, confirming_rows / 4))) {}
 
   /// The suspects that leave no more than noise: the best, and those that cannot be told from it.
   std::vector<Suspect> causes_among(const std::vector<Suspect>& suspects) {
@@ -100,15 +103,72 @@ class Inquiry {
 
   /// A wrong rule of choice may give the port's rows only together with flips, which screening does
   /// not follow. It fails some rows and leaves the others alone.
-  std::vector<Suspect> rules_among(std::vector<Suspect> suspects) {
-    if (2 * failing_.size() > failure_.rows.size() || !failure_.scaled_parts.empty()) return {};
-    std::erase_if(suspects, [&](const Suspect& suspect) {
+  void add_rules_of_choice(const std::vector<Suspect>& suspects, std::vector<Suspect>& causes) {
+    if (!is_confined() || !failure_.scaled_parts.empty()) return;
+    for (const Suspect& suspect : suspects) {
       const auto edits_it = [&](NodeId node) {
         return gap_.rerunner.is_edited(suspect.edits, node);
       };
-      return std::ranges::none_of(gap_.followed, edits_it) || !is_confirmed(suspect);
-    });
-    return suspects;
+      const bool is_new = std::ranges::count(causes, suspect.fault, &Suspect::fault) == 0;
+      if (is_new && std::ranges::any_of(gap_.followed, edits_it) && is_confirmed(suspect))
+        causes.push_back(suspect);
+    }
+  }
+
+  /// The parameter whose value alone leaves no more than noise. Given a cause, only those of its op
+  /// are tried.
+  std::optional<ParameterFit> parameter_beside(const Suspect* cause) {
+    const auto errors_under = [&](const std::vector<Variant>& variants) {
+      std::vector<Suspect> suspects(variants.size());
+      for (std::size_t i = 0; i < variants.size(); ++i) suspects[i].edits.faults = {&variants[i]};
+      std::vector<double> errors(suspects.size(), HUGE_VAL);
+      compare_with_base(suspects,
+                        [&](Index i, double left, const Rerun&) { errors[i] = left * left; });
+      return errors;
+    };
+    double most = oracle::square(limits::error_left);
+    std::optional<ParameterFit> best;
+    for (const Parameter& parameter : parameters()) {
+      const std::optional<NodeId> node = node_with(parameter, cause);
+      if (!node) continue;
+      const auto fit = fit_parameter(parameter, gap_.rerunner.graph()[*node].recipe, errors_under);
+      if (!fit || fit->error_left >= most) continue;
+      best = fit;
+      most = fit->error_left;
+    }
+    if (!best) return {};
+    const Variant supposed = best->parameter->at(best->found);
+    return is_confirmed({nullptr, {{&supposed}}}) ? best : std::nullopt;
+  }
+
+  /// A cause may be an extreme value of a parameter, and fit all but the rows that tell them apart.
+  std::optional<ParameterFit> parameter_in_place_of(const Suspect& cause) {
+    const auto touches = [&](const Parameter& parameter) {
+      return node_with(parameter, &cause).has_value();
+    };
+    if (std::ranges::none_of(parameters(), touches)) return {};
+    const Positions rows = witness_rows(failing_);
+    Assessment telling = failure_;
+    telling.oversized.clear();
+    const Assessment with_cause = assess(gap_, with(cause.edits), rows, by_size_and_parts);
+    for (const RowMeasure& row : with_cause.rows) {
+      if (row.ratio() > limits::size(INT32_MAX)) telling.oversized.push_back(row.position);
+    }
+    if (telling.oversized.empty()) return {};
+    const auto fit = Inquiry(gap_, supposed_, rows, telling).parameter_beside(&cause);
+    if (!fit) return {};
+    const Variant supposed = fit->parameter->at(fit->found);
+    const Assessment with_fit = assess(gap_, with({{&supposed}}), rows, by_size_and_parts);
+    // Those rows were picked for their error, which almost any change lowers. The others must agree.
+    Index nearer = 0;
+    Index further = 0;
+    for (const RowMeasure& row : with_fit.rows) {
+      nearer += row.error < with_cause.at(row.position).error;
+      further += row.error > with_cause.at(row.position).error;
+    }
+    const bool is_better = with_fit.median_error(telling.oversized) <
+                           limits::error_left * with_cause.median_error(telling.oversized);
+    return is_better && nearer > 3 * further ? fit : std::nullopt;
   }
 
   /// A fault that is no larger than the noise cannot lower the error much. It is the cause if all
@@ -152,8 +212,19 @@ class Inquiry {
   }
 
  private:
+  bool is_confined() const { return 2 * failing_.size() <= failure_.rows.size(); }
+
   Supposition with(const Edits& more) const {
     return {supposed_.edits.with(more), supposed_.is_loose, supposed_.roughness};
+  }
+
+  /// The first that has the parameter, and that the cause edits if there is one.
+  std::optional<NodeId> node_with(const Parameter& parameter, const Suspect* cause) const {
+    for (const NodeId node : gap_.nodes) {
+      if (std::ranges::count(parameter.taps, gap_.rerunner.graph()[node].id.tap) == 0) continue;
+      if (cause == nullptr || gap_.rerunner.is_edited(cause->edits, node)) return node;
+    }
+    return {};
   }
 
   bool has_flaw(Flaw flaw) const {
@@ -161,22 +232,20 @@ class Inquiry {
                                [&](Index position) { return failure_.at(position).flaw == flaw; });
   }
 
-  /// Those that bring a few failing rows nearer to the port's, best first.
-  std::vector<Candidate> screen(const std::vector<Suspect>& suspects) {
-    if (suspects.empty()) return {};
+  /// Shows each suspect's rerun of a few failing rows, with its error as a share of the base's.
+  void compare_with_base(const std::vector<Suspect>& suspects,
+                         const std::function<void(Index, double, const Rerun&)>& visit) {
+    if (suspects.empty()) return;
     // Early rows look back on little, and so tell few faults apart.
     const Positions few =
         sample({failing_.begin() + std::ssize(failing_) / 3, failing_.end()}, screened_rows);
     if (!study_) study_.emplace(gap_, supposed_, 2).measure(few);
     Rerun& base = study_->family().base();
     const std::vector<double> before = study_->distances(base, few);
-    const int digits = gap_.rerunner.recipe(base, gap_.target).actual_output().digits;
-    const bool is_mistyped = has_flaw(Flaw::too_wide) || has_flaw(Flaw::too_narrow);
 
     std::vector<Rerun> children;
     children.reserve(suspects.size());
     for (const Suspect& suspect : suspects) children.push_back(base.child(suspect.edits));
-    std::vector<Candidate> candidates;
     study_->run_children(children, std::vector(children.size(), few), [&](Index i, Rerun& child) {
       std::vector<double> shares = study_->distances(child, few);
       for (std::size_t row = 0; row < few.size(); ++row) {
@@ -184,10 +253,19 @@ class Inquiry {
       }
       // The port may have a flip in any one of them.
       std::ranges::sort(shares);
-      const double left = (shares.front() + shares[(shares.size() - 1) / 2]) / 2;
-      const bool retypes =
-          gap_.rerunner.recipe(child, gap_.target).actual_output().digits != digits;
-      if (is_mistyped ? retypes : left < 1) {
+      visit(i, (shares.front() + shares[(shares.size() - 1) / 2]) / 2, child);
+    });
+  }
+
+  /// Those that bring those rows nearer to the port's, best first.
+  std::vector<Candidate> screen(const std::vector<Suspect>& suspects) {
+    const auto digits_in = [&](const Rerun& rerun) {
+      return gap_.rerunner.recipe(rerun, gap_.target).actual_output().digits;
+    };
+    const bool is_mistyped = has_flaw(Flaw::too_wide) || has_flaw(Flaw::too_narrow);
+    std::vector<Candidate> candidates;
+    compare_with_base(suspects, [&](Index i, double left, const Rerun& child) {
+      if (is_mistyped ? digits_in(child) != digits_in(*child.parent) : left < 1) {
         candidates.push_back(
             {suspects[i], is_mistyped ? std::min(left, limits::error_left) : left});
       }
@@ -200,7 +278,8 @@ class Inquiry {
     try {
       const Assessment after = assess(gap_, with(suspect.edits), rows_, by_size_and_parts);
       // A few rows may have a flip that was not found, or a rare rounding.
-      if (8 * std::ssize(after.failing()) > std::ssize(rows_)) return false;
+      const Index most_failing = std::ssize(witnesses_) / 8 + std::ssize(rows_) / 48;
+      if (std::ssize(after.failing()) > most_failing) return false;
       if (has_flaw(Flaw::too_wide) || has_flaw(Flaw::too_narrow) || has_flaw(Flaw::invalid_choice))
         return true;
       // Coarser arithmetic has more noise, which must not be what lets the rows pass.
@@ -252,7 +331,7 @@ class Diagnoser {
   }
 
  private:
-  /// By a wrong function, or by a factor on one part.
+  /// By a wrong function, a factor on one part, or the value of a parameter.
   bool explain_as_wrong(Inquiry& inquiry, const Assessment& failure) {
     found_.verdict = Verdict::wrong;
     found_.rows = failure.failing();
@@ -263,9 +342,12 @@ class Diagnoser {
       return true;
     }
     std::vector<Suspect> causes = inquiry.causes_among(wrong_suspects(gap_));
-    if (causes.empty()) causes = inquiry.rules_among(wrong_suspects(gap_));
+    inquiry.add_rules_of_choice(wrong_suspects(gap_), causes);
+    if (!causes.empty() && note_parameter(inquiry.parameter_in_place_of(causes.front())))
+      return true;
     if (!causes.empty()) name(causes);
-    if (failure.scaled_parts.empty()) return !causes.empty();
+    if (failure.scaled_parts.empty())
+      return !causes.empty() || note_parameter(inquiry.parameter_beside(nullptr));
 
     Measurement measured;
     const bool is_all = inquiry.measure(failure.scaled_parts.front(), measured);
@@ -273,10 +355,19 @@ class Diagnoser {
     if (!causes.empty()) return true;
     if (is_all) {
       found_.notes.emplace_back("the measured factor leaves no more than noise");
-    } else {
-      list_scaled_parts(failure);
+      return true;
     }
-    return is_all;
+    if (note_parameter(inquiry.parameter_beside(nullptr))) return true;
+    list_scaled_parts(failure);
+    return false;
+  }
+
+  bool note_parameter(const std::optional<ParameterFit>& fit) {
+    if (!fit) return false;
+    found_.measured.push_back(
+        {std::string(fit->parameter->name), {}, fit->expected, fit->found, fit->uncertainty});
+    found_.notes.emplace_back("the measured value leaves no more than noise");
+    return true;
   }
 
   /// Where no one factor is the whole error, the clearest part of each kind still narrows it down.

@@ -52,9 +52,8 @@ class DirectionTest {
     }
   }
 
-  Directions run() {
+  Directions run(const std::vector<Suspect>& all) {
     if (rows_.empty()) return {};
-    const std::vector<Suspect> all = wrong_suspects(study_.gap());
     const Positions few = screening_rows(rows_);
     std::vector<Suspect> open;
     std::vector<Positions> rows;
@@ -137,7 +136,10 @@ class DirectionTest {
         limits::choice_evidence(std::ssize(study_.gap().rerunner.graph().model().layers));
     const double evidence = rerun.evidence - mistaken_evidence(rerun);
     if (-evidence > enough) rule_out(suspect);
-    if (evidence <= enough) return;
+    if (evidence <= enough) {
+      if (is_hinted(effect)) found_.hinted.push_back(suspect);
+      return;
+    }
     const double deviations = std::sqrt(2 * evidence);
     found_.leads.push_back({suspect, {1, 0, 1 / deviations}, deviations, true, rows_});
   }
@@ -211,7 +213,9 @@ std::vector<Suspect> wrong_suspects(const Gap& gap) {
   return suspects;
 }
 
-Directions test_directions(Study& study) { return DirectionTest(study).run(); }
+Directions test_directions(Study& study, const std::vector<Suspect>& suspects) {
+  return DirectionTest(study).run(suspects);
+}
 
 std::vector<const Fault*> too_large_to_miss(Study& study, const std::vector<const Fault*>& faults) {
   if (study.is_of_choice()) return {};

@@ -26,13 +26,14 @@ struct Directions {
   std::vector<const Fault*> ruled_out;
   /// Those that change nothing in them.
   std::vector<const Fault*> idle;
+  std::vector<Suspect> hinted;  ///< more rows might make leads of them
 };
 
 /// The first form of each wrong function that can occur in the gap, and the lost blocks of K.
 std::vector<Suspect> wrong_suspects(const Gap& gap);
 
 /// In the study's present rows, whose errors must be of the noise's size.
-Directions test_directions(Study& study);
+Directions test_directions(Study& study, const std::vector<Suspect>& suspects);
 
 /// Those of `faults` that would make the study's present rows fail by size, or by their type.
 std::vector<const Fault*> too_large_to_miss(Study& study, const std::vector<const Fault*>& faults);

@@ -1,6 +1,6 @@
 #include "ref_cpu/base/json.hpp"
 
-#include "conformance/report/report.hpp"
+#include "conformance/report/json_values.hpp"
 
 namespace step5 {
 namespace {
@@ -95,6 +95,14 @@ std::vector<Verdict> possible_verdicts(const Report& report) {
 
 }  // namespace
 
+OrderedJson weight_error_json(const WeightError& error) {
+  return {{"tensor", error.tensor},
+          {"relative_error", error.relative_error},
+          {"implausible", error.is_implausible},
+          {"cause", error.cause != nullptr ? OrderedJson(error.cause->id) : nullptr},
+          {"detail", error.is_implausible ? OrderedJson(error.detail) : nullptr}};
+}
+
 std::string json_report(const Report& report, Verdict required) {
   const auto tap = [&](const TapResult& each) {
     return OrderedJson{{"tap", each.tap},
@@ -114,14 +122,9 @@ std::string json_report(const Report& report, Verdict required) {
                        {"rows", each.rows},
                        {"lacks", each.lacks}};
   };
-  const auto weight = [](const WeightError& each) {
-    return OrderedJson{{"tensor", each.tensor},
-                       {"relative_error", each.relative_error},
-                       {"implausible", each.is_implausible}};
-  };
   const OrderedJson profile{{"name", report.profile}, {"declares", report.declared}};
   const OrderedJson weights{{"path", report.weights},
-                            {"errors", list_of(report.weight_errors, weight)},
+                            {"errors", list_of(report.weight_errors, weight_error_json)},
                             {"missing", report.missing_weights}};
   const auto drift = [](const LayerDrift& each) {
     return OrderedJson{{"layer", each.layer},

@@ -31,9 +31,11 @@ Verdict verdict_in(const JsonField& field) {
 }
 
 const Fault* fault_in(const JsonField& field) {
-  const auto found = std::ranges::find(catalogue(), field.string(), &Fault::id);
-  if (found == catalogue().end()) field.fail("a fault that this version knows");
-  return &*found;
+  for (const std::vector<Fault>* faults : {&catalogue(), &conversion_faults()}) {
+    const auto found = std::ranges::find(*faults, field.string(), &Fault::id);
+    if (found != faults->end()) return &*found;
+  }
+  field.fail("a fault that this version knows");
 }
 
 Tap kind_in(const JsonField& field) {
@@ -120,8 +122,9 @@ FaultTrial trial_in(const JsonField& json) {
 }
 
 WeightError weight_error_in(const JsonField& json) {
-  return {json["tensor"].string(), number_in(json, "relative_error"),
-          json["implausible"].boolean()};
+  return {json["tensor"].string(), number_in(json, "relative_error"), json["implausible"].boolean(),
+          json.has("detail") ? json["detail"].string() : "",
+          json.has("cause") ? fault_in(json["cause"]) : nullptr};
 }
 
 }  // namespace

@@ -80,6 +80,9 @@ Report merge_reports(const std::vector<Path>& files) {
     append_findings(whole, report);
     continue_trials(trials, report.part->trials);
   }
+  // The first shard may have found something in rows that no shard judges.
+  std::ranges::stable_sort(whole.findings, {}, &Finding::id);
+  std::ranges::stable_sort(whole.taps, {}, &TapResult::id);
   if (whole.taps.empty()) {
     throw InputError("{}: no tap has its weights in any shard, expected at least one", whole.trace);
   }

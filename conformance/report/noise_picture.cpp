@@ -13,13 +13,13 @@ struct Shade {
   std::string_view colour;
 };
 
-/// They get darker, so that the order shows without colour.
-constexpr std::array<Shade, 6> shades{{{1, "under 1", "#e3f1e9"},
-                                       {1.5, "1–1.5", "#b5dcc7"},
-                                       {2.5, "1.5–2.5", "#f2d06b"},
-                                       {4, "2.5–4", "#ee9440"},
-                                       {16, "4–16", "#d1342f"},
-                                       {HUGE_VAL, "over 16", "#5c0d2e"}}};
+/// They get darker, so that the order shows without colour. Correct rows seldom pass 2.5.
+constexpr std::array<Shade, 6> shades{{{1.5, "under 1.5", "#e3f1e9"},
+                                       {2.5, "1.5–2.5", "#b5dcc7"},
+                                       {4, "2.5–4", "#f2d06b"},
+                                       {8, "4–8", "#ee9440"},
+                                       {32, "8–32", "#d1342f"},
+                                       {HUGE_VAL, "over 32", "#5c0d2e"}}};
 
 constexpr double picture_width = 1100;
 constexpr double label_width = 130;

@@ -86,7 +86,9 @@ struct WeightError {
   std::string tensor;
   double relative_error = 0;
   bool is_implausible =
-      false;  ///< it, or one of its experts, is further off than quantising explains
+      false;           ///< it, or one of its experts, is further off than quantising explains
+  std::string detail;  ///< if it is implausible, such as "is off by 141%"
+  const Fault* cause = nullptr;
 };
 
 /// Errors in a layer's output, each relative to its size.
@@ -188,6 +190,9 @@ std::string terms_text(const Report& report, bool verbose);
 std::map<std::string, double> smallest_seen(const Report& report);
 /// The same in a sentence; empty if no tap was judged against noise.
 std::string sensitivity_text(const Report& report);
+
+/// Such as "head 37 contributes 0.00 ± 0.01 of what it should", to the digits that are known.
+std::string measurement_text(const Measurement& measured);
 
 /// A finding in a few labelled lines: where, what, cause, fix.
 std::string finding_text(const Finding& finding);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "conformance/faults/parameters.hpp"
 #include "conformance/report/report.hpp"
 #include "ref_cpu/base/ranges.hpp"
 
@@ -19,18 +20,6 @@ std::string causes_of(const Finding& finding) {
   std::vector<std::string_view> ids;
   for (const Fault* fault : finding.causes) ids.push_back(fault->id);
   return fmt::format("{}", fmt::join(ids, " or "));
-}
-
-/// Such as "head 37 contributes 0.00 ± 0.01 of what it should", to the digits that are known.
-std::string measurement_text(const Measurement& measured) {
-  const double leading = std::floor(std::log10(measured.uncertainty));
-  const int digits = std::isfinite(leading) ? static_cast<int>(std::clamp(-leading, 2.0, 6.0)) : 2;
-  const double unit = std::pow(10.0, -digits);
-  return fmt::format("{} contributes {:.{}f} ± {:.{}f} of what it should",
-                     measured.index ? fmt::format("{} {}", measured.name, *measured.index)
-                                    : "the " + measured.name,
-                     std::round(measured.found / unit) * unit + 0.0, digits,
-                     std::max(measured.uncertainty, unit), digits);
 }
 
 /// A fault recurs in every layer, so findings are grouped by cause, or else by tap.
@@ -135,8 +124,10 @@ std::string skipped_text(const Report& report, bool verbose) {
                  fmt::format("{} rows of {}, for lack of {}", tap.rows, tap.tap, tap.lacks));
   }
   if (shown == report.skipped.size()) return text;
-  return text + line("", fmt::format("and {} more taps; --list-weights names every weight needed",
-                                     report.skipped.size() - shown));
+  return text + line("", fmt::format("and {} more taps{}", report.skipped.size() - shown,
+                                     report.missing_weights.empty()
+                                         ? ""
+                                         : "; --list-weights names every weight needed"));
 }
 
 }  // namespace
@@ -188,6 +179,27 @@ std::string sensitivity_text(const Report& report) {
   if (parts.empty()) return "";
   return fmt::format("The smallest error that would have shown in every layer: {}.",
                      fmt::join(parts, ", "));
+}
+
+std::string measurement_text(const Measurement& measured) {
+  const auto parameter = std::ranges::find(parameters(), measured.name, &Parameter::name);
+  const bool is_part = parameter == parameters().end();
+  if (!is_part && parameter->kind != Parameter::Kind::factor) {
+    const std::string doubt =
+        measured.uncertainty > 0 ? fmt::format(" ± {:.1g}", measured.uncertainty) : "";
+    return fmt::format("the {} is {:.4g}{}, expected {:.4g}", measured.name, measured.found, doubt,
+                       measured.expected);
+  }
+  const double leading = std::floor(std::log10(measured.uncertainty));
+  const int digits = std::isfinite(leading) ? static_cast<int>(std::clamp(-leading, 2.0, 6.0)) : 2;
+  const double unit = std::pow(10.0, -digits);
+  const std::string factor =
+      fmt::format("{:.{}f} ± {:.{}f}", std::round(measured.found / unit) * unit + 0.0, digits,
+                  std::max(measured.uncertainty, unit), digits);
+  const std::string name = measured.index ? fmt::format("{} {}", measured.name, *measured.index)
+                                          : "the " + measured.name;
+  return is_part ? fmt::format("{} contributes {} of what it should", name, factor)
+                 : fmt::format("{} is {} times what it should be", name, factor);
 }
 
 std::string finding_text(const Finding& finding) {

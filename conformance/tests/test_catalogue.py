@@ -46,3 +46,12 @@ def test_misread_nvfp4_is_named_with_all_taps_and_from_layer_outputs(step5, mode
         for kept, tap in (taps, "expert_gate"), (layer_outputs(taps, np.float32), "out"):
             first = step5.check(save(kept), "--fail-fast", model=converted, status=1)["first"]
             assert (first["tap"], first["cause"]) == (f"layers.3.{tap}", fault)
+
+
+@pytest.mark.parametrize("fault", ["attn-scale-ssmax", "rope-one-theta", "swiglu-no-clamp"])
+def test_a_fault_that_is_also_a_parameters_value_keeps_its_name(step5, save, tmp_path, fault):
+    """With these weights, a fitted value does better than the fault in a few rows by chance."""
+    model = tmp_path / "model"
+    step5("synth", "mini", "--seed", 9001, "--set", "vocab_size=512", "--out", model)
+    trace = save(layer_outputs(SeededPort(model).run(TOKENS, fault), np.float32))
+    assert step5.check(trace, "--fail-fast", model=model, status=1)["first"]["cause"] == fault

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,9 +177,12 @@ def test_the_page_pictures_the_error_by_layer_and_position(step5, campaign, tmp_
 
 
 def test_a_wrong_tie_rule_is_named_though_it_shows_only_beside_a_flip(step5, folder):
+    """Stored, since it is one row's luck: the port with FP8 inputs and `regions-tie-high`."""
     campaign = Campaign(step5.program, folder, seed=1001, precision="fp8")
-    report = campaign.check(campaign.trace("regions-tie-high"))
-    assert (report["verdict"], report["first"]["cause"]) == ("wrong", "regions-tie-high")
+    first = campaign.check(
+        Path(__file__).with_name("tie-beside-a-flip.safetensors"), "--layers", 7
+    )["first"]
+    assert (first["verdict"], first["causes"]) == ("wrong", ["regions-tie-high"])
 
 
 def test_a_fault_that_hides_in_the_noise_is_not_ruled_out(step5, folder):
@@ -189,3 +193,20 @@ def test_a_fault_that_hides_in_the_noise_is_not_ruled_out(step5, folder):
 def test_a_flip_is_followed_where_a_wrong_swap_would_bring_it_about(step5, folder):
     campaign = drawn_campaign(step5.program, folder, 4119, harsh=True, bf16_dump=True)
     assert campaign.check(campaign.trace(), "--layers", 3)["verdict"] == "conformant"
+
+
+def test_one_region_too_few_of_512_is_found_though_128_rows_only_hint_at_it(step5, tmp_path):
+    model, trace = "synth:mini:1:vocab_size=512:num_hidden_layers=4:topk=", tmp_path / "trace"
+    step5(
+        "record",
+        "--model",
+        model + "511",
+        "--random-tokens",
+        4400,
+        "--taps",
+        "layers.[23].out",
+        "--out",
+        trace,
+    )
+    first = step5.check(trace, "--layers", 3, model=model + "512", status=1)["first"]
+    assert (first["verdict"], first["cause"]) == ("wrong", "regions-current-in-budget")

@@ -1,4 +1,6 @@
 // From a kernel's output to a verdict and a cause, by the rules of `check`.
+#include <fmt/core.h>
+
 #include "conformance/diagnosis/known_inputs.hpp"
 #include "conformance/profile/permitted.hpp"
 #include "conformance/vectors/trial.hpp"
@@ -15,6 +17,9 @@ class KernelOp : public KnownOp {
   KernelOp(const Trial& trial, Positions rows) : trial_(trial), rows_(std::move(rows)) {}
 
   Tap tap() const override { return trial_.task().tap(); }
+  oracle::Recipe recipe() const override {
+    return declared_recipe(trial_.task(), trial_.task().steps.back());
+  }
   Positions with_inputs(const Positions& rows) const override { return rows; }
   Witnesses witnesses_among(const Positions& failing) const override {
     return {{}, failing, rows_};
@@ -31,6 +36,18 @@ class KernelOp : public KnownOp {
   const Trial& trial_;
   Positions rows_;
 };
+
+/// A stored value stands for all that round to it, so a narrower type would hide a kernel's error.
+void note_narrow_storage(const Task& task, DType stored, Result& result) {
+  if (!is_float(stored)) return;
+  const std::map<Tap, oracle::Format>& declared = task.profile.tap_types;
+  const oracle::Format own = declared.contains(task.tap()) ? declared.at(task.tap())
+                                                           : oracle::format_of(type_of(task.tap()));
+  if (oracle::format_of(stored).digits >= own.digits) return;
+  result.verdict = Verdict::approximate;
+  result.detail = fmt::format("the output is stored as {}, which is narrower than the op's {}",
+                              name_of(stored), name_of(type_of(own)));
+}
 
 Result judge_output(const Case& problem, const Tensor& output, const Profile& profile,
                     bool tries_exact) {
@@ -58,12 +75,17 @@ Result judge_output(const Case& problem, const Tensor& output, const Profile& pr
   }
   result.verdict = Verdict::conformant;
   result.relative_error = judgement.total().relative_error();
-  if (judgement.failing.empty()) return result;
+  if (judgement.failing.empty()) {
+    note_narrow_storage(task, output.type, result);
+    return result;
+  }
 
   const Explanation explained = explain(KernelOp(trial, judgement.positions()), judgement);
   describe_failure(task, explained.failure, result);
   result.verdict = explained.verdict;
   std::ranges::copy(explained.notes, std::back_inserter(result.pattern));
+  for (const Measurement& measured : explained.measured)
+    result.pattern.push_back(measurement_text(measured));
   for (const Fault* cause : explained.found.causes) result.causes.emplace_back(cause->id);
   for (const Fault* other : explained.found.on_top_of) {
     result.pattern.push_back("it also has the fault " + std::string(other->id));

@@ -20,12 +20,6 @@ Site site_of(const Step& step) {
       {std::ranges::find(layers, full, &LayerConfig::full_attention) - layers.begin(), step.tap}};
 }
 
-Recipe declared_recipe(const Task& task, const Step& step) {
-  Recipe recipe = oracle::recipe_of(step.op, step.tap, task.tokens);
-  task.profile.adapt(recipe, site_of(step));
-  return recipe;
-}
-
 Estimates exact_estimates(const Rows& rows) {
   Estimates estimates(rows.positions(), rows.width());
   std::ranges::copy(rows.values(), estimates.values().begin());
@@ -62,6 +56,12 @@ RowScore score_contests(const oracle::Arithmetic& a, std::span<const oracle::Unc
 }
 
 }  // namespace
+
+Recipe declared_recipe(const Task& task, const Step& step) {
+  Recipe recipe = oracle::recipe_of(step.op, step.tap, task.tokens);
+  task.profile.adapt(recipe, site_of(step));
+  return recipe;
+}
 
 std::optional<Recipe> faulty_recipe(const Task& task, const Step& step, const Variant* fault) {
   if (fault == nullptr) return std::nullopt;

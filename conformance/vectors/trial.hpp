@@ -6,6 +6,9 @@
 
 namespace step5::vectors {
 
+/// The step's recipe under the task's profile.
+oracle::Recipe declared_recipe(const Task& task, const Step& step);
+
 /// The step's recipe with the fault; empty if there is none, or it leaves the step alone.
 std::optional<oracle::Recipe> faulty_recipe(const Task& task, const Step& step,
                                             const Variant* fault);

@@ -19,19 +19,26 @@ void refuse_all_skipped(const WeightNeeds& needs, const Evidence& evidence) {
 }
 
 std::optional<Finding> non_finite_in(const Evidence& evidence, const Demand& rows) {
+  constexpr Index scanned_elements = Index{1} << 22;
   for (const auto& [node, positions] : rows) {
-    if (evidence.graph()[node].recipe.is_choice()) continue;
-    for (const Index position : positions) {
-      if (evidence.usable_rows(node, {position}).size() > 0) continue;
-      return Finding{.id = evidence.graph()[node].id,
+    const Node& op = evidence.graph()[node];
+    if (op.recipe.is_choice()) continue;
+    for (const Positions& block :
+         in_blocks(positions, ceil_div(scanned_elements, op.row.width() + 1))) {
+      const Rows stored = evidence.tap(node)->read(block);
+      evidence.trace().release_pages();
+      const Index at =
+          std::ranges::find_if_not(stored.values(), is_finite) - stored.values().begin();
+      if (at == std::ssize(stored.values())) continue;
+      return Finding{.id = op.id,
                      .tap = evidence.tap(node)->name(),
                      .possible = {Verdict::wrong},
-                     .positions = {position},
+                     .positions = {block[at / stored.width()]},
                      .is_non_finite = true,
                      .expected = NAN,
-                     .found = NAN,
+                     .found = stored.values()[at],
                      .detail = "a value is not finite",
-                     .replayed_from = {"nothing: a weight is missing"}};
+                     .replayed_from = {"nothing: the row was not replayed"}};
     }
   }
   return std::nullopt;

@@ -1,83 +1,13 @@
 #include "conformance/weights/weight_error.hpp"
 
 #include "conformance/replay/replay.hpp"
-#include "ref_cpu/base/parallel.hpp"
+#include "conformance/weights/conversion.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5 {
 namespace {
 
 constexpr Index weighed_rows = 4;
-constexpr Index compared_elements = Index{1} << 22;
-
-/// The best 2-bit code of normal values is off by 34%, and unrelated values by 141%.
-constexpr double beyond_quantising = 0.6;
-
-struct Distance {
-  double error = 0;
-  double size = 0;
-
-  void add(double found, double expected) {
-    error += oracle::square(found - expected);
-    size += oracle::square(expected);
-  }
-  void add(const Matrix& found, const Matrix& expected) {
-    for (Index row = 0; row < found.rows; ++row) {
-      const std::vector<float> a = found.row(row);
-      const std::vector<float> b = expected.row(row);
-      for (Index i = 0; i < found.columns; ++i) add(a[i], b[i]);
-    }
-  }
-  double relative() const { return error == 0 ? 0 : std::sqrt(error / size); }
-};
-
-Distance distance_of(const NeededWeight& weight, const Op& port, const Op& original) {
-  Distance distance;
-  if (weight.expert) {
-    const auto expert_of = [&](const Op& op) {
-      return std::get<ExpertLinear>(op).stack.dequantized(*weight.expert);
-    };
-    distance.add(expert_of(port), expert_of(original));
-    return distance;
-  }
-  const auto weight_in = [&](const Op& op) {
-    const std::vector<Weight> all = weights_of(op);
-    return *std::ranges::find(all, weight.tensor, [](const Weight& w) { return w.spec.name; });
-  };
-  const Weight ours = weight_in(original);
-  const Weight theirs = weight_in(port);
-  const Index step = ceil_div(compared_elements, ours.spec.columns());
-  for (Index first = 0; first < ours.spec.rows(); first += step) {
-    const Index rows = std::min(step, ours.spec.rows() - first);
-    distance.add(theirs.dequantized(first, rows), ours.dequantized(first, rows));
-  }
-  return distance;
-}
-
-void compare_tensors(const Graph& graph, const Graph& original, const WeightNeeds& needs,
-                     Report& report) {
-  const Overlay& overlay = *overlay_of(graph.model());
-  std::vector<NeededWeight> given = needs.weights;
-  std::erase_if(given, [&](const NeededWeight& w) {
-    return !overlay.supplies(w.tensor, w.expert.value_or(0));
-  });
-  std::vector<Distance> distances(given.size());
-  parallel_for(std::ssize(given), [&](Index i) {
-    distances[i] =
-        distance_of(given[i], graph[given[i].first_use].op, original[given[i].first_use].op);
-  });
-
-  // A stack's experts are listed together.
-  Distance tensor;
-  bool is_implausible = false;
-  for (std::size_t i = 0; i < given.size(); ++i) {
-    is_implausible |= distances[i].relative() > beyond_quantising;
-    tensor = {tensor.error + distances[i].error, tensor.size + distances[i].size};
-    if (i + 1 < given.size() && given[i + 1].tensor == given[i].tensor) continue;
-    report.weight_errors.push_back({given[i].tensor, std::exchange(tensor, {}).relative(),
-                                    std::exchange(is_implausible, false)});
-  }
-}
 
 bool reads_overlay(const Evidence& evidence, NodeId node, const Positions& rows) {
   const Overlay& overlay = *overlay_of(evidence.graph().model());
@@ -96,8 +26,8 @@ bool reads_overlay(const Evidence& evidence, NodeId node, const Positions& rows)
 }  // namespace
 
 void measure_weight_error(const Evidence& evidence, const Graph& original, const Demand& targets,
-                          const WeightNeeds& needs, Report& report) {
-  compare_tensors(evidence.graph(), original, needs, report);
+                          const WeightNeeds& needs, Report& report, const Profile& profile) {
+  report.weight_errors = judge_conversion(evidence.graph().model(), needs.weights, profile);
 
   Demand sampled;
   for (const auto& [node, rows] : targets) {
@@ -115,11 +45,13 @@ void measure_weight_error(const Evidence& evidence, const Graph& original, const
     with_original.advance_to(node);
     const oracle::Estimates found = with_port.predict(node, rows, {});
     const oracle::Estimates expected = with_original.predict(node, rows, {});
-    Distance distance;
+    double error = 0;
+    double size = 0;
     for (std::size_t i = 0; i < found.values().size(); ++i) {
-      distance.add(found.values()[i].value, expected.values()[i].value);
+      error += oracle::square(found.values()[i].value - expected.values()[i].value);
+      size += oracle::square(expected.values()[i].value);
     }
-    result->weight_error = distance.relative();
+    result->weight_error = error == 0 ? 0 : std::sqrt(error / size);
   }
 }
 

@@ -153,3 +153,53 @@ def test_scores_without_summaries_do_not_pass_on_their_empty_rows(step5, own_tap
     taps = ("index_q", "index_weights", "region_scores")
     trace = save({name: own_taps[name] for name in ["tokens", *(f"layers.3.{t}" for t in taps)]})
     assert "nothing to check" in step5.refusal("check", "--model", "synth:mini", trace, "--no-gaps")
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_diff_fails_on_a_value_that_is_not_finite(step5, own_taps, save, tmp_path, value):
+    own_taps["layers.5.out"][3, 7] = value
+    spoilt = save(own_taps, "spoilt.safetensors")
+    assert "NaN or an infinity" in step5("diff", spoilt, spoilt, status=1).stderr
+    assert "infinity" in step5.refusal("diff", tmp_path / "baseline.json", spoilt, "--accept")
+    del own_taps["layers.5.out"]
+    done = step5("diff", save(own_taps), spoilt, status=1)
+    assert "first layers.5.out" in done.stdout
+    assert "mere reordering" not in done.stdout
+
+
+def test_diff_lets_minus_infinity_mask_scores(step5, own_taps, save):
+    own_taps["layers.3.region_scores"][0] = -np.inf
+    step5("diff", save(own_taps), save(own_taps))
+
+
+def test_diff_fails_on_equal_values_at_other_positions(step5, own_taps, save, tmp_path):
+    def at(*positions):
+        taps = {"tokens": own_taps["tokens"], "layers.0.out": own_taps["layers.0.out"][:2]}
+        taps["layers.0.out.positions"] = np.array(positions, np.int32)
+        return save(taps, f"at-{positions[1]}.safetensors")
+
+    baseline = tmp_path / "baseline.json"
+    step5("diff", baseline, at(0, 1), "--accept")
+    step5("diff", baseline, at(0, 1))
+    for before in baseline, at(0, 1), at(0, 9):
+        assert "other positions" in step5("diff", before, at(0, 5), status=1).stderr
+
+
+def test_diff_takes_few_moved_experts_for_reordering_and_not_most(step5, own_trace, own_taps, save):
+    ids = own_taps["layers.3.router_ids"]
+    ids[:] = ids[:, ::-1]
+    assert "mere reordering" in step5("diff", own_trace, save(own_taps), status=1).stdout
+    ids[:] = (ids + 5) % 24
+    assert "more than reordered" in step5("diff", own_trace, save(own_taps), status=1).stdout
+
+
+@pytest.mark.parametrize("options", [["--no-gaps"], ["--sample", 2]])
+def test_an_infinity_fails_in_rows_that_are_not_judged(step5, own_taps, save, options):
+    kept = ("tokens", "embed", "layers.0.attn_norm", "layers.1.q_proj", "layers.1.out")
+    taps = {name: own_taps[name] for name in kept}
+    skipped = step5.check(save(taps), *options)["skipped"]
+    if options == ["--no-gaps"]:
+        assert [(tap["tap"], tap["rows"]) for tap in skipped] == [(name, 44) for name in kept[3:]]
+    taps["layers.1.q_proj"][17, 0, 3] = np.inf
+    first = step5.check(save(taps), *options, status=1)["first"]
+    assert (first["tap"], first["position"], first["non_finite"]) == ("layers.1.q_proj", 17, True)

@@ -131,6 +131,7 @@ void Command::add_threads() {
 ExitStatus run_program(int argc, char** argv, const std::vector<Subcommand>& subcommands) {
   reserve_standard_streams();
   handle_signals();
+  const ForeignExitGuard guard;
   try {
     const ExitStatus status = parse_and_run(argc, argv, subcommands);
     write_out("");  // output that was lost must not pass

@@ -5,8 +5,10 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 
 #include "ref_cpu/base/temporaries.hpp"
+#include "tools/cli/command.hpp"
 #include "tools/cli/output.hpp"
 #include "tools/cli/status_line.hpp"
 
@@ -14,6 +16,16 @@ namespace step5 {
 namespace {
 
 std::atomic<const char*> interrupt_advice = nullptr;
+
+std::atomic<bool> is_exit_foreign = false;
+
+void end_if_foreign() {
+  if (!is_exit_foreign) return;
+  remove_temporaries();
+  write_error(
+      "step5: a library gave up; if it could not start threads, try fewer with --threads\n");
+  ::_exit(exit_environment);
+}
 
 void end_by_signal(int number) {
   // The main thread makes the files, so it is the one to stop.
@@ -57,6 +69,9 @@ void handle_signals() {
     if (!is_under_nohup) ::sigaction(number, &ending, nullptr);
   }
 }
+
+ForeignExitGuard::ForeignExitGuard() { is_exit_foreign = std::atexit(end_if_foreign) == 0; }
+ForeignExitGuard::~ForeignExitGuard() { is_exit_foreign = false; }
 
 void advise_on_interrupt(const char* advice) { interrupt_advice = advice; }
 

@@ -21,6 +21,7 @@ struct CertifyArguments {
   std::string junit;
   std::string html;
   bool fail_fast = false;
+  bool trust_weights = false;
 };
 
 certify::CertifyOptions options_of(const CertifyArguments& arguments) {
@@ -36,6 +37,7 @@ certify::CertifyOptions options_of(const CertifyArguments& arguments) {
                                   .tokenizer = arguments.tokenizer,
                                   .checkpoints = arguments.port.checkpoints};
   if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
+  options.trusts_weights = arguments.trust_weights;
   if (!arguments.port.profile.empty()) options.profile = read_profile(arguments.port.profile);
   validate(options);
   return options;
@@ -95,6 +97,8 @@ Action certify(Command& command) {
   command.add("--json", o->json, "Also write the JSON here; - for standard output").value("FILE");
   command.add("--junit", o->junit, "Also write the JUnit XML here").value("FILE");
   command.add("--html", o->html, "Also write the page here").value("FILE");
+  command.flag("--trust-weights", o->trust_weights,
+               "Only warn of a port's weights that quantising cannot explain");
   command.flag("--fail-fast", o->fail_fast, "Stop at the first case that fails");
   o->port.declare(command, "step5-certificate");
   return [o] { return run(*o); };

@@ -29,6 +29,7 @@ struct CheckArguments {
   std::optional<Index> sample;
   bool memory_report = false;
   bool list_weights = false;
+  bool trust_weights = false;
   bool no_gaps = false;
   bool fail_fast = false;
   bool drift = false;
@@ -171,8 +172,10 @@ Shard take_shard(CheckArguments& options) {
 }
 
 ExitStatus run(CheckArguments options) {
-  CheckOptions settings{
-      .fills_gaps = !options.no_gaps, .fail_fast = options.fail_fast, .sample = options.sample};
+  CheckOptions settings{.fills_gaps = !options.no_gaps,
+                        .fail_fast = options.fail_fast,
+                        .sample = options.sample,
+                        .trusts_weights = options.trust_weights};
   if (!options.shard.empty()) settings.shard = take_shard(options);
   const Model model = model_to_check(options);
   const Trace trace(options.trace, model.config);
@@ -229,6 +232,8 @@ Action check(Command& command) {
       .add("--weights", o->weights,
            "The port's dequantised weights; MODEL may then be a config.json")
       .value("DIR");
+  command.flag("--trust-weights", o->trust_weights,
+               "Only warn of weights that quantising cannot explain");
   command.flag("--list-weights", o->list_weights,
                "Print the tensors that the check needs, and stop");
   command.add("--shard", o->shard, "Judge one share of the layers, for `merge`: I/N, or auto")

@@ -7,6 +7,7 @@ namespace step5::commands {
 
 Action bench(Command& command);
 Action check(Command& command);
+Action check_weights(Command& command);
 Action conform(Command& command);
 Action diff(Command& command);
 Action matrix(Command& command);

@@ -65,7 +65,7 @@ std::string as_text(const Difference& d, const DiffArguments& options) {
   }
   if (d.is_same()) return text;
   if (!d.moved.empty()) {
-    text += d.first && !d.first->may_be_reordering
+    text += d.is_flawed || (d.first && !d.first->may_be_reordering)
                 ? "That is more than reordered sums explain. `step5 check` on the new trace looks "
                   "for the cause.\n"
                 : "This may be mere reordering of sums. `step5 check` on the new trace tells that "
@@ -87,8 +87,8 @@ ExitStatus accept(const DiffArguments& options) {
   }
   const Digest digest = digest_of(options.after);
   if (!digest.taps_with_nan.empty()) {
-    throw InputError("{}: {} holds a NaN, expected a baseline without one", options.after,
-                     *digest.taps_with_nan.begin());
+    throw InputError("{}: {} holds a NaN or an infinity, expected a baseline without one",
+                     options.after, *digest.taps_with_nan.begin());
   }
   write_file(options.before, to_text(digest));
   print_out("accepted {} taps of {} as {}\n", digest.taps.size(), options.after, options.before);

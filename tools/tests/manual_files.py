@@ -58,6 +58,7 @@ class Files:
                 "ci/tokens.json": self.text(json.dumps(self.taps()["tokens"].tolist())),
                 "ci/baseline.json": everywhere["baseline.json"],
             },
+            "step5 check-weights --help": {"dump": self.overlay},
             "step5 merge --help": {"part-*.json": self.shard_report},
             "step5 check-op --help": {"vectors": self.answered_vectors},
         }

@@ -1,6 +1,7 @@
 """The NumPy port behind the port protocol, with faults and limits on request."""
 
 import argparse
+import copy
 import functools
 import itertools
 import json
@@ -13,6 +14,7 @@ from numpy_port import F32, Port
 from quantised_port import QuantisedPort
 
 COMMAND = (sys.executable, "-B", __file__)
+NORM = "model.layers.0.input_layernorm.weight"
 FUSED = ("layers.1.mlp_gate", "layers.1.mlp_up")
 
 
@@ -81,6 +83,9 @@ def load(folder, fault, quantised):
 
 def run_model(job, options, reply):
     port = load(job["model"], options.fault, options.quantised)
+    if options.norm_without_one:
+        port = copy.copy(port)
+        port.weights = port.weights | {NORM: port.weights[NORM] - 1}
     tokens = job["tokens"]
     port.prefill, port.length, port.wanted = job["prefill"], len(tokens), job["taps"]
     layers = len(port.config["layer_types"])
@@ -101,9 +106,12 @@ def run_model(job, options, reply):
     if options.quantised:
         reply["weights"] = "own.safetensors"
         tensor_files.save(port.matrices, Path(job["out"]).with_name(reply["weights"]))
+    if options.norm_without_one:
+        reply["weights"] = "own.safetensors"
+        tensor_files.save({NORM: port.weights[NORM]}, Path(job["out"]).with_name(reply["weights"]))
     if options.spoilt_weights:
         reply["weights"] = "own.safetensors"
-        spoilt = {"model.layers.0.input_layernorm.weight": np.full(256, np.nan, F32)}
+        spoilt = {NORM: np.full(256, np.nan, F32)}
         tensor_files.save(spoilt, Path(job["out"]).with_name(reply["weights"]))
 
 
@@ -113,7 +121,7 @@ def main():
     parser.add_argument("--fault", choices=FAULTS)
     parser.add_argument("--taps", type=lambda text: text.split(","), default=[""])
     parser.add_argument("--max-tokens", type=int, default=600)
-    for flag in ("quantised", "partial", "other-tokens", "spoilt-weights"):
+    for flag in ("quantised", "partial", "other-tokens", "spoilt-weights", "norm-without-one"):
         parser.add_argument("--" + flag, action="store_true")
     options = parser.parse_args()
 

@@ -17,7 +17,7 @@ def blocks_of(x, size):
 
 def four_bit(matrix):
     blocks, largest = blocks_of(matrix, 32)
-    scale = through(np.float16, largest / 7)
+    scale = np.maximum(through(np.float16, largest / 7), 1e-30)
     return (np.round(blocks / scale).clip(-8, 7) * scale).reshape(matrix.shape)
 
 
@@ -32,7 +32,7 @@ def eight_bit(x):
 
 def nvfp4(x):
     blocks, largest = blocks_of(x, 16)
-    outer = np.abs(x).max(-1)[..., None, None] / F32(6 * 448)
+    outer = np.maximum(np.abs(x).max(-1), 1e-30)[..., None, None] / F32(6 * 448)
     scale = through(E4M3, (largest / 6 / outer).clip(0, 448)) * outer
     ratios = (blocks / np.maximum(scale, 1e-30)).clip(-6, 6)
     return (through(ml_dtypes.float4_e2m1fn, ratios) * scale).reshape(x.shape)
@@ -48,7 +48,7 @@ class QuantisedPort(Port):
         self.matrices = {
             name: four_bit(value.astype(F32))
             for name, value in self.weights.items()
-            if value.ndim > 1
+            if value.ndim > 1 and not name.endswith("moe.gate.weight")
         }
         self.weights |= self.matrices
 

@@ -25,6 +25,7 @@ QUICK = {
     "synth": "mini --set vocab_size=512 --set num_hidden_layers=1 --out out",
     "record": f"--model {MODEL} --random-tokens 9 --out out",
     "check": f"--model {MODEL} ../trace.safetensors --html out",
+    "check-weights": "--model ../model ../model --json out",
     "merge": "../part.json --json out",
     "diff": "../trace.safetensors ../trace.safetensors --json out",
     "bisect": f"--model {MODEL} --random-tokens 9 --out out -- {Step5.program} serve",
@@ -272,3 +273,9 @@ def test_an_interrupted_bisection_removes_its_checkpoint(here, twice):
         assert "interrupted" in process.communicate()[0]
         assert process.returncode == 1
     assert not list(here.glob("step5-*"))
+
+
+def test_threads_that_cannot_start_are_the_machines_failure(step5, here):
+    environment = os.environ | {"OMP_STACKSIZE": "1000000G"}
+    options = "--model", MODEL, "../trace.safetensors", "--threads", 2
+    assert "--threads" in step5("check", *options, status=3, env=environment).stderr

@@ -46,6 +46,7 @@ std::optional<Observation> Prober::observe(std::string_view purpose, std::string
   if (answer.is_done()) {
     CheckOptions settings = options_.check;
     settings.layers = layers;
+    settings.trusts_weights = true;  // finer taps say nothing more of them
     seen.report = check_answer(driver_, answer, seen.model, *seen.trace, seen.asked, settings);
   }
   was_refused_ = answer.is_unsupported();

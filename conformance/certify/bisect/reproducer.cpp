@@ -81,6 +81,7 @@ Positions fewest_failing_rows(const Observation& seen, Verdict required,
                               const CheckOptions& options) {
   const Finding& finding = *seen.finding;
   CheckOptions narrow = options;
+  narrow.trusts_weights = true;
   narrow.layers = Positions{finding.id.layer};
   narrow.fills_gaps = !seen.gap_before(finding).empty();
   narrow.fail_fast = false;

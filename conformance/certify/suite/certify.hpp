@@ -15,6 +15,7 @@ struct CertifyOptions {
   std::set<std::string> skipped;
   bool real_widths = false;
   bool fail_fast = false;
+  bool trusts_weights = false;
   Seed seed = default_seed;
   Profile profile;
   std::string tokenizer;  ///< a tokenizer.json; empty for the synthetic one

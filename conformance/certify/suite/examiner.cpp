@@ -41,6 +41,7 @@ Examiner::Examiner(Driver& driver, const CertifyOptions& options)
     : driver_(driver), options_(options), checkpoints_(options.checkpoints, options.seed) {
   check_.fail_fast = true;
   check_.profile = options.profile;
+  check_.trusts_weights = options.trusts_weights;
   for (const Fault& fault : catalogue()) {
     not_ruled_out_.emplace(fault.id, "no case that could show it has passed");
   }

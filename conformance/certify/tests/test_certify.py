@@ -70,3 +70,11 @@ def test_too_few_taps_are_no_pass(certify):
     assert areas["fp8"]["summary"] == "incomplete: the trace lacks layers.0.out"
     assert (areas["fp8"]["status"], certificate["verdict"]) == ("not certified", None)
     assert {"q_proj", "out", "logits"} <= set(certificate["coverage"]["missing_taps"])
+
+
+def test_a_port_whose_own_weights_are_wrong_is_not_certified(certify):
+    command = *COMMAND, "--norm-without-one"
+    _, areas = certify(command, "--areas", "bf16", status=1)
+    assert areas["bf16"]["cases"][0]["first"]["cause"] == "weight-one-missing"
+    certificate, _ = certify(command, "--areas", "bf16", "--trust-weights")
+    assert "input_layernorm" in str(certificate["warnings"])

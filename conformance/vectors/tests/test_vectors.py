@@ -142,3 +142,13 @@ def test_a_profile_declares_what_a_kernel_does_and_no_more(step5, tmp_path):
     assert report_of(step5, folder, plain, "--profile", profile)["passed"]
     doubled = answer(folder, tmp_path / "doubled", lambda *case: kernel(*case, factor=2))
     assert report_of(step5, folder, doubled, "--profile", profile, status=1)["verdict"] == "wrong"
+
+
+def test_an_output_that_is_stored_too_narrow_is_reported(step5, tmp_path):
+    step5("vectors", "router-logits", "--size", "small", "--out", tmp_path)
+    for path in tmp_path.rglob("expected.safetensors"):
+        (expected,) = tensor_files.load(path).values()
+        tensor_files.save({"output": expected.astype(BF16)}, path.with_name("output.safetensors"))
+    report = report_of(step5, tmp_path, status=1)
+    assert report["verdict"] == "approximate"
+    assert "stored as BF16" in report["first"]["detail"]
