@@ -124,6 +124,12 @@ Finding describe(const Gap& gap, const Edits& given, const Assessment& failure,
     finding.pattern.push_back(
         fmt::format("their error is {:.3g} times a correct port's noise", quantile(ratios, 0.5)));
   }
+  const std::vector<Lead>& leads = failure.directions.leads;
+  if (!leads.empty() && diagnosis.rows == leads.front().rows &&
+      witness_rows(judgement.positions()).size() < failure.rows.size()) {
+    finding.pattern.emplace_back(
+        "only a sample of the rows was tested for this, so others may have it too");
+  }
   std::ranges::copy(diagnosis.notes, std::back_inserter(finding.pattern));
   finding.verdict = diagnosis.verdict;
   finding.possible = {diagnosis.verdict};

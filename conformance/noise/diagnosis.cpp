@@ -354,6 +354,7 @@ class Diagnoser {
     if (is_all) found_.measured.push_back(measured);
     if (!causes.empty()) return true;
     if (is_all) {
+      if (failure.oversized.empty()) found_.rows = failure.scaled_parts.front().rows;
       found_.notes.emplace_back("the measured factor leaves no more than noise");
       return true;
     }

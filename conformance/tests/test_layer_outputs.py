@@ -72,6 +72,15 @@ def test_a_measurement_is_put_in_words(step5, campaign):
     assert re.search(r"head 5 contributes -?0\.00\d* ± 0\.00\d+ of what it should", text)
 
 
+def test_the_rows_that_faults_are_tried_in_are_not_taken_for_the_failing_ones(step5, folder):
+    longer = Campaign(step5.program, folder, seed=1, length=200)
+    trace = longer.trace(Fault("routed-factor", 4, factor=0.99))
+    assert "at every position checked" in longer.check(trace, "--layers", 4)["first"]["pattern"]
+    noisy = Campaign(step5.program, folder, seed=1, length=200, precision="fp8")
+    first = noisy.check(noisy.trace("norm-eps"), "--layers", 0)["first"]
+    assert any("only a sample of the rows" in note for note in first["pattern"])
+
+
 def test_a_stale_cache_row_is_wrong_from_its_position_on(campaign):
     first = campaign.check(campaign.trace(Fault("stale-cache-row", 4, position=30)))["first"]
     assert (first["verdict"], first["layer"], first["position"]) == ("wrong", 4, 30)
