@@ -180,7 +180,7 @@ class Inquiry {
           failure_.scaled_parts.front().deviations() > equally_good * lead.deviations;
       const bool is_whole =
           std::abs(lead.estimate.share - 1) < limits::least_fault_share + 3 * lead.estimate.error;
-      if (is_whole && !is_outdone) return &lead;
+      if (is_whole && !is_outdone && (!lead.is_by_choices || leaves_nothing(lead))) return &lead;
     }
     return nullptr;
   }
@@ -216,6 +216,11 @@ class Inquiry {
 
   Supposition with(const Edits& more) const {
     return {supposed_.edits.with(more), supposed_.is_loose, supposed_.roughness};
+  }
+
+  /// Choices may be likelier under a fault than without it, and still come from a third rule.
+  bool leaves_nothing(const Lead& lead) const {
+    return assess(gap_, with(lead.suspect.edits), lead.rows).failing().empty();
   }
 
   /// The first that has the parameter, and that the cause edits if there is one.

@@ -112,6 +112,12 @@ def test_faint_faults_are_named_under_quantised_inputs(step5, folder, precision,
     assert first["layer"] == quantised.first_changed_layer(name)
 
 
+def test_a_rule_of_choice_that_is_only_likelier_than_none_is_not_the_cause(step5, folder):
+    quantised = Campaign(step5.program, folder, seed=9003, length=100, precision="nvfp4")
+    first = quantised.check(quantised.trace("score-all-heads"), "--layers", 3)["first"]
+    assert first["cause"] == "score-all-heads"
+
+
 @pytest.mark.parametrize(
     ("seed", "choices"),
     [
