@@ -1,5 +1,6 @@
 #include "ref_cpu/model/graph.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "ref_cpu/model/layer.hpp"
