@@ -159,7 +159,8 @@ class Inquiry {
     if (!fit) return {};
     const Variant supposed = fit->parameter->at(fit->found);
     const Assessment with_fit = assess(gap_, with({{&supposed}}), rows, by_size_and_parts);
-    // Those rows were picked for their error, which almost any change lowers. The others must agree.
+    // Those rows were picked for their error, which almost any change lowers. The others must
+    // agree.
     Index nearer = 0;
     Index further = 0;
     for (const RowMeasure& row : with_fit.rows) {

@@ -10,7 +10,7 @@ namespace {
 namespace mustache = kainjow::mustache;
 
 mustache::data data_of(const Json& value) {
-  if (value.is_null() || value == "") return false;
+  if (value.is_null() || (value.is_string() && value.get<std::string>().empty())) return false;
   if (value.is_boolean()) return value.get<bool>();
   if (value.is_primitive()) return value.is_string() ? value.get<std::string>() : value.dump();
   mustache::data all(value.is_array() ? mustache::data::type::list : mustache::data::type::object);

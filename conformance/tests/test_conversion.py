@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import tensor_files
 from harsh_weights import make_harsh
 from numpy_port import F32, Port
 from quantised_port import blocks_of, eight_bit, four_bit, nvfp4, through
