@@ -24,6 +24,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missi
 if(STEP5_SANITIZE OR STEP5_FUZZ)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+  # A loop with checks in it cannot be vectorised, whatever its pragma asks.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-pass-failed>")
   add_compile_definitions(_GLIBCXX_ASSERTIONS)  # bounds inside a buffer, and empty optionals
   add_link_options(${sanitizers})
 endif()
