@@ -25,6 +25,19 @@ Finding gravest_of(const std::vector<Finding>& findings) {
   return gravest;
 }
 
+/// Any small change of the router's scores turns the closest choices. So a cause that rests on one
+/// or two of them is withdrawn if the experts' weights then show a change that it would not make.
+void withdraw_faint_cause(std::vector<Finding>& findings) {
+  if (findings.size() < 2) return;
+  const Finding& weights = findings.back();
+  Finding& choice = findings.end()[-2];
+  if (weights.id.tap == Tap::router_weights && weights.causes.empty() &&
+      choice.id == TapId{weights.id.layer, Tap::router_ids} && choice.verdict != Verdict::wrong &&
+      choice.positions.size() <= 2) {
+    choice.causes.clear();
+  }
+}
+
 }  // namespace
 
 Checker::Checker(const Evidence& evidence, const Demand& targets, const Profile& profile,
@@ -115,6 +128,7 @@ void Checker::judge_tap(NodeId node, const Positions& rows, bool with_coverage) 
   if (!outcome.findings.empty()) {
     report_.findings.push_back(gravest_of(outcome.findings));
     result.verdict = report_.findings.back().verdict;
+    withdraw_faint_cause(report_.findings);
   }
   if (outcome.inherits_non_finite) result.verdict = Verdict::wrong;
   report_.taps.push_back(result);

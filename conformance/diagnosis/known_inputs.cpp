@@ -2,7 +2,11 @@
 
 #include <fmt/core.h>
 
+#include "conformance/diagnosis/errors.hpp"
+#include "conformance/diagnosis/measuring.hpp"
+#include "conformance/diagnosis/precision.hpp"
 #include "conformance/faults/parameters.hpp"
+#include "conformance/report/pattern.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5 {
@@ -13,8 +17,6 @@ using Flaw = RowScore::Flaw;
 
 // Errors are compared by their squares.
 
-/// Faults whose errors are within this factor of the best cannot be told from it across a gap.
-constexpr double equally_good = 1.25;
 /// Passing is no proof, since a fault can widen the bounds. A cause must leave no more than this
 /// share.
 constexpr double most_left = 0.5;
@@ -27,10 +29,8 @@ constexpr double most_left_if_loose = 0.01;
 constexpr Index most_other_faults = 3;
 constexpr double partial_gain = 0.95;
 
-/// An error has a direction if another value of a parameter leaves no more than this of it, over at
-/// least so many rows. Rounding noise is spread over every element, and gains next to nothing.
-constexpr double most_left_if_directed = 0.75;
-constexpr Index least_directed_rows = 4;
+/// The rows before a fault count as merely imprecise only if there are this many to tell by.
+constexpr Index least_imprecise_rows = 4;
 
 struct Suspect {
   const Fault* fault;
@@ -43,15 +43,9 @@ struct Suspect {
 using Suspects = std::vector<Suspect>;
 
 Variant together(const Suspects& suspects) {
-  Variant all{{}, [=](oracle::Recipe& recipe, const Site& site) {
-                bool is_changed = false;
-                for (const Suspect& each : suspects)
-                  is_changed |= each.variant->apply(recipe, site);
-                return is_changed;
-              }};
-  for (const Suspect& each : suspects)
-    std::ranges::copy(each.variant->taps, std::back_inserter(all.taps));
-  return all;
+  std::vector<const Variant*> variants;
+  for (const Suspect& each : suspects) variants.push_back(each.variant);
+  return step5::together(variants);
 }
 
 Suspects joined(Suspects given, const Suspect& suspect) {
@@ -195,52 +189,66 @@ class CauseSearch {
   KnownOp::Witnesses witnesses_;
 };
 
-/// Adds the parameter of the op that accounts for most of the error. Says whether there is one.
-bool measure_parameter(const KnownOp& op, const Judgement& failure, Explanation& result) {
-  const KnownOp::Witnesses witnesses = op.witnesses_among(failure.failing);
-  if (witnesses.failing.empty()) return false;
-  const Positions& few = witnesses.screened.empty() ? witnesses.failing : witnesses.screened;
-  const auto errors_under = [&](const std::vector<Variant>& variants) {
-    std::vector<double> errors(variants.size(), HUGE_VAL);
-    for (std::size_t i = 0; i < variants.size(); ++i) {
-      if (op.chance_of(variants[i], witnesses) != KnownOp::Chance::worth_trying) continue;
-      errors[i] = op.compare(few, &variants[i], Tolerance::conformant).total(few).squared_error;
-    }
-    return errors;
-  };
-  std::optional<ParameterFit> best;
-  for (const Parameter& parameter : parameters()) {
-    if (std::ranges::count(parameter.taps, op.tap()) == 0) continue;
-    const std::optional<ParameterFit> fit = fit_parameter(parameter, op.recipe(), errors_under);
-    if (fit && (!best || fit->error_left < best->error_left)) best = fit;
+/// Empty if the fault reads a weight that was not given.
+Judgement judged_with(const Variant& fault, const KnownOp& op, const Judgement& failure) {
+  const bool across_gap = op.witnesses_among(failure.failing).across_gap;
+  try {
+    return op.compare(across_gap ? failure.positions() : op.with_inputs(failure.positions()),
+                      &fault, Tolerance::conformant);
+  } catch (const MissingWeight&) {
+    return {};
   }
-  if (!best) return false;
-
-  const Variant supposed = best->parameter->at(best->found);
-  const Judgement after = op.compare(witnesses.all, &supposed, Tolerance::conformant);
-  const double left =
-      after.total(witnesses.failing).squared_error / failure.total(witnesses.failing).squared_error;
-  const bool is_all = after.failing.empty() && left < most_left_if_doubtful;
-  if (!is_all &&
-      (left > most_left_if_directed || std::ssize(witnesses.failing) < least_directed_rows))
-    return false;
-  if (is_all) {
-    result.measured.push_back(
-        {std::string(best->parameter->name), {}, best->expected, best->found, best->uncertainty});
-  } else {
-    result.notes.push_back(
-        fmt::format("another {} would remove {:.0f}% of the squared error, but not all of it",
-                    best->parameter->name, 100 * (1 - left)));
-  }
-  return true;
 }
 
-/// Whether other roundings, and nothing else, could explain the failure.
-bool is_imprecision(const KnownOp& op, const Judgement& failure) {
-  const bool magnifies =
-      op.with_inputs(failure.failing) != failure.failing || op.tap() == Tap::attn_heads;
-  return looks_like_rounding(failure, magnifies) &&
-         op.compare(failure.failing, nullptr, Tolerance::approximate).failing.empty();
+/// The others fail for their precision alone.
+void keep_rows_changed(const Judgement& with_fault, Judgement& failure) {
+  Positions changed = shared(failure.failing, with_fault.positions());
+  std::erase_if(changed, [&](Index position) {
+    return with_fault.rows.at(position).tally.squared_error ==
+           failure.rows.at(position).tally.squared_error;
+  });
+  if (!changed.empty()) failure.failing = changed;
+}
+
+/// In a port with other roundings every row fails. Those before the first that is objected to are
+/// dropped, if another precision explains them.
+void drop_imprecise_rows(const KnownOp& op, const Positions& objected_to, Judgement& failure) {
+  if (objected_to.empty()) return;
+  Judgement before = failure;
+  before.rows.erase(before.rows.lower_bound(objected_to.front()), before.rows.end());
+  before.failing = shared(failure.failing, before.positions());
+  const bool is_everywhere = std::ssize(before.failing) >= least_imprecise_rows &&
+                             10 * before.failing.size() >= 9 * before.rows.size();
+  if (is_everywhere && !objection_to_precision(op, before))
+    failure.failing = without(failure.failing, before.failing);
+}
+
+/// For a failure that no catalogued fault explains to the last rounding.
+void explain_uncatalogued(const KnownOp& op, Explanation& result) {
+  Judgement& failure = result.failure;
+  const Measuring measuring = measure(op, failure);
+  const std::optional<Objection> objection = objection_to_precision(op, failure);
+  if (!objection && !measuring.shows_other_function()) {
+    result.verdict = Verdict::approximate;
+    return;
+  }
+  Causes found = find_causes(op, failure, Tolerance::approximate);
+  if (found.causes.empty() && objection && objection->fault != nullptr)
+    found = {{objection->fault}, {}, objection->fault->variants.front()};
+  if (!found.causes.empty() && measuring.measured.empty()) {
+    const Judgement after = judged_with(found.supposed, op, failure);
+    if (!after.rows.empty() && !objection_to_precision(op, after, &found.supposed)) {
+      keep_rows_changed(after, failure);
+      result.found = found;
+      result.notes.emplace_back("the port also rounds otherwise than it declares");
+      return;
+    }
+  }
+  result.measured = measuring.measured;
+  result.notes = measuring.notes;
+  if (!objection) return;
+  if (result.measured.empty() && !objection->note.empty()) result.notes.push_back(objection->note);
+  drop_imprecise_rows(op, objection->rows, failure);
 }
 
 /// Keeps the failing rows that a mild cause cannot account for. Across a gap, that is certain only
@@ -274,10 +282,17 @@ Explanation explain(const KnownOp& op, const Judgement& failure) {
   found = find_causes(op, failure, Tolerance::conformant);
   if (!found.causes.empty()) {
     result.verdict = found.causes.front()->verdict;
-  } else if (!measure_parameter(op, failure, result) && is_imprecision(op, failure)) {
-    result.verdict = Verdict::approximate;
-  } else if (result.measured.empty()) {
-    found = find_causes(op, failure, Tolerance::approximate);
+    const auto is_milder = [&](const Fault* other) { return other->verdict < result.verdict; };
+    if (!found.on_top_of.empty() && std::ranges::all_of(found.on_top_of, is_milder))
+      keep_rows_changed(judged_with(found.causes.front()->variants.front(), op, failure),
+                        result.failure);
+  } else {
+    explain_uncatalogued(op, result);
+  }
+  if (!found.causes.empty()) {
+    for (const ParameterFit& change :
+         parameters_changed(op.tap(), op.recipe(), op.recipe_with(found.supposed)))
+      result.measured.push_back(measurement_of(change));
   }
   for (const Fault* fault : found.untried) {
     result.notes.push_back(fmt::format(

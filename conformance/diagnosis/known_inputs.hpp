@@ -2,37 +2,10 @@
 // It depends on that op alone. Gaps that are too long for bounds go to noise/diagnosis.hpp.
 #pragma once
 
-#include "conformance/replay/judge.hpp"
+#include "conformance/diagnosis/known_op.hpp"
 #include "conformance/report/report.hpp"
 
 namespace step5 {
-
-/// A tap of a trace, or one kernel's output.
-class KnownOp {
- public:
-  /// The rows on which causes are tried.
-  struct Witnesses {
-    Positions screened;  ///< a few failing ones, to be tried first; may be empty
-    Positions failing;
-    Positions all;  ///< those, and some that pass
-    bool across_gap = false;
-  };
-
-  enum class Chance { none, worth_trying, too_costly };
-
-  virtual ~KnownOp() = default;
-
-  virtual Tap tap() const = 0;
-  /// Of the op that makes the tap.
-  virtual oracle::Recipe recipe() const = 0;
-  /// Those of the rows whose inputs are all given.
-  virtual Positions with_inputs(const Positions& rows) const = 0;
-  virtual Witnesses witnesses_among(const Positions& failing) const = 0;
-  virtual Chance chance_of(const Variant& fault, const Witnesses& witnesses) const = 0;
-  /// `fault` may be null. The result has at least these rows.
-  virtual Judgement compare(const Positions& rows, const Variant* fault,
-                            oracle::Tolerance tolerance) const = 0;
-};
 
 struct Causes {
   std::vector<const Fault*> causes;     ///< any one of them will do; best first

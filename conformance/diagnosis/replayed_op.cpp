@@ -53,7 +53,7 @@ KnownOp::Chance ReplayedOp::chance_of(const Variant& fault, const Witnesses& wit
   const Demand gaps =
       witnesses.across_gap ? evidence_.gaps_before(node_, witnesses.failing) : Demand();
   if (!replay_.is_touched(node_, gaps, fault)) return Chance::none;
-  const oracle::Recipe edited = replay_.recipe(node_, {&fault});
+  const oracle::Recipe edited = recipe_with(fault);
   const auto* op = std::get_if<oracle::ops::Attention>(&edited.op);
   const bool reads_too_much = op != nullptr && !op->region && !op->window &&
                               witnesses.failing.front() * values_per_token(*op) > longest_history;
@@ -64,6 +64,14 @@ Judgement ReplayedOp::compare(const Positions& rows, const Variant* fault,
                               oracle::Tolerance tolerance) const {
   const bool doubts_choices = fault == nullptr && tolerance == oracle::Tolerance::approximate;
   return judge(replay_, node_, rows, {fault, tolerance, doubts_choices});
+}
+
+std::optional<Rows> ReplayedOp::experts(const Positions& rows) const {
+  const Node& node = evidence_.graph()[node_];
+  if (!node.row.by_slot && node.id.tap != Tap::routed_out) return {};
+  const TraceTap* ids = evidence_.trace().find({node.id.layer, Tap::router_ids});
+  if (ids == nullptr || !std::ranges::includes(ids->positions(), rows)) return {};
+  return ids->read(rows);
 }
 
 }  // namespace step5

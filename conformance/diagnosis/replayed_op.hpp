@@ -12,6 +12,9 @@ class ReplayedOp : public KnownOp {
 
   Tap tap() const override { return evidence_.graph()[node_].id.tap; }
   oracle::Recipe recipe() const override { return evidence_.graph()[node_].recipe; }
+  oracle::Recipe recipe_with(const Variant& fault) const override {
+    return replay_.recipe(node_, {&fault});
+  }
   Positions with_inputs(const Positions& rows) const override {
     return evidence_.rows_with_inputs(node_, rows);
   }
@@ -19,6 +22,17 @@ class ReplayedOp : public KnownOp {
   Chance chance_of(const Variant& fault, const Witnesses& witnesses) const override;
   Judgement compare(const Positions& rows, const Variant* fault,
                     oracle::Tolerance tolerance) const override;
+
+  Shape shape() const override { return evidence_.graph()[node_].row.shape; }
+  Rows found(const Positions& rows) const override { return evidence_.tap(node_)->read(rows); }
+  oracle::Estimates predict(const Positions& rows, const Variant* fault,
+                            oracle::Tolerance tolerance) const override {
+    return replay_.predict(node_, rows, {fault, tolerance});
+  }
+  std::vector<oracle::Estimates> inputs(const Positions& rows) const override {
+    return replay_.inputs(node_, rows);
+  }
+  std::optional<Rows> experts(const Positions& rows) const override;
 
  private:
   Replay& replay_;

@@ -62,12 +62,28 @@ inline Edit rope_with(Index (*span)(const ops::Norm&), Index (*over)(const ops::
     std::vector<float> frequencies =
         RopeTable({over(op), theta > 0 ? theta : op.rope.theta}).frequencies();
     frequencies.resize(span(op) / 2);
+    op.rope = {span(op), theta > 0 ? theta : op.rope.theta};
     return std::exchange(op.frequencies, frequencies) != frequencies;
   };
 }
 
 inline Index rope_span(const ops::Norm& op) { return op.rope.span; }
 inline Index head_dim(const ops::Norm& op) { return op.weight.spec.columns(); }
+inline Index half_head(const ops::Norm& op) { return head_dim(op) / 4 * 2; }
+
+/// Scalable softmax: ssmax_s · log n for a query at position n − 1, with or without head_dim^−½.
+inline Edit scaling_by_log_length(bool keeps_usual_scale) {
+  return [=](Recipe& recipe, const Site& site) {
+    auto& op = std::get<ops::Attention>(recipe.op);
+    op.head_scales = site.weights().indexer.ssmax;
+    const float usual = keeps_usual_scale ? attention_scale(op.heads.dim) : 1;
+    recipe.row_edits.push_back(
+        {0, [=](Index position, Index column) {
+           return RowEdit::Source{column, usual * std::log1p(static_cast<float>(position))};
+         }});
+    return true;
+  };
+}
 
 template <class Field, class Value>
 Edit scoring_with(Field RouterScoring::*field, Value value) {
@@ -113,12 +129,57 @@ inline bool interleave_groups(Recipe& recipe, const Site& /*site*/) {
   return true;
 }
 
+/// A factor on an input, or on the result.
+inline Edit scaling(std::optional<Index> input, float factor) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    recipe.row_edits.push_back({input, [=](Index /*position*/, Index column) {
+                                  return RowEdit::Source{column, factor};
+                                }});
+    return true;
+  };
+}
+
 inline bool scale_shared_expert(Recipe& recipe, const Site& site) {
-  recipe.row_edits.push_back(
-      {1, [scale = site.model.config.routed_scale](Index /*position*/, Index column) {
-         return RowEdit::Source{column, scale};
-       }});
+  return scaling(1, site.model.config.routed_scale)(recipe, site);
+}
+
+/// The port's tap of the shared expert may come before the sum over its ranks, or after it.
+inline std::vector<Variant> shared_on_each_rank() {
+  std::vector<Variant> variants;
+  for (const float ranks : {2.0F, 4.0F, 8.0F, 16.0F}) {
+    variants.push_back({{ffn_out}, scaling(1, ranks)});
+  }
+  for (const float ranks : {2.0F, 4.0F, 8.0F, 16.0F}) {
+    variants.push_back({{shared_out}, scaling({}, ranks)});
+  }
+  return variants;
+}
+
+inline bool raise_scales_to_powers(Recipe& recipe, const Site& /*site*/) {
+  std::get<ops::ExpertLinear>(recipe.op).scale_edit = {
+      1, [](float scale, Index /*matrix*/) { return std::exp2(std::ceil(std::log2(scale))); }};
   return true;
+}
+
+inline bool take_scale_of_gate(Recipe& recipe, const Site& site) {
+  const LayerWeights& w = site.weights();
+  auto* experts = std::get_if<ops::ExpertLinear>(&recipe.op);
+  const FeedForward<Weight> weights =
+      experts != nullptr ? FeedForward<Weight>{w.experts.gate.values, w.experts.up.values}
+      : site.layer().moe ? w.shared
+                         : w.mlp;
+  const auto scales_of = [](const Weight& weight) {
+    if (!weight.nvfp4) return std::vector<float>();
+    const TensorSpec scales = nvfp4_tensors(weight.spec).global_scales;
+    return weight.source->contains(scales.name) ? weight.source->read(scales, 0, 1).floats()
+                                                : std::vector<float>();
+  };
+  const std::vector<float> of_gate = scales_of(weights.gate);
+  const std::vector<float> of_up = scales_of(weights.up);
+  ScaleEdit& edit =
+      experts != nullptr ? experts->scale_edit : std::get<ops::Linear>(recipe.op).scale_edit;
+  edit = {2, [=](float /*scale*/, Index matrix) { return of_gate[matrix]; }};
+  return of_gate != of_up && of_gate.size() == of_up.size();
 }
 
 inline Edit inputs_in(const Coding& coding) {
@@ -142,8 +203,34 @@ inline Edit misreading_nvfp4(bool Nvfp4Reading::*mistake) {
   };
 }
 
-inline Edit cache_in(const Coding& coding) {
-  return both(set(&ops::Attention::keys, coding), set(&ops::Attention::values, coding));
+inline Edit cache_in(const Coding& keys, const Coding& values) {
+  return [=](Recipe& recipe, const Site& /*site*/) {
+    auto& op = std::get<ops::Attention>(recipe.op);
+    if (op.heads.dim % std::max({keys.hadamard, values.hadamard, Index{1}}) != 0) return false;
+    const bool is_new = op.keys != keys || op.values != values;
+    op.keys = keys;
+    op.values = values;
+    return is_new;
+  };
+}
+
+inline Edit cache_in(const Coding& coding) { return cache_in(coding, coding); }
+
+inline std::vector<Variant> four_bit_caches() {
+  std::vector<Variant> variants;
+  for (const Coding& coding : four_bit_codings())
+    variants.push_back({{attn_heads}, cache_in(coding)});
+  const Coding q4 = q4_0_blocks.rotated(ggml_hadamard);
+  for (const auto& [keys, values] :
+       {std::pair(q4, q4),
+        {q4_1_blocks.rotated(ggml_hadamard), q4_1_blocks.rotated(ggml_hadamard)},
+        {q8_0_blocks.rotated(ggml_hadamard), q4},
+        {q4, {}},
+        {q8_0_blocks, q4_0_blocks},
+        {q4_0_blocks, {}}}) {
+    variants.push_back({{attn_heads}, cache_in(keys, values)});
+  }
+  return variants;
 }
 
 inline bool keep_stored_weights(Recipe& recipe, const Site& /*site*/) {

@@ -63,6 +63,21 @@ std::vector<Parameter> make_parameters() {
        [](const Recipe& recipe) { return std::get<ops::SwiGlu>(recipe.op).limit; },
        [](Recipe& recipe, double value) { std::get<ops::SwiGlu>(recipe.op).limit = value; },
        factors},
+      {"routed scale",
+       Kind::real,
+       {router_weights},
+       [](const Recipe& recipe) { return std::get<ops::RouterWeights>(recipe.op).scale; },
+       [](Recipe& recipe, double value) { std::get<ops::RouterWeights>(recipe.op).scale = value; },
+       factors},
+      {"scale of RoPE's positions",
+       Kind::factor,
+       {q_rope, k_rope},
+       [](const Recipe&) { return 1.0; },
+       [](Recipe& recipe, double value) {
+         for (float& frequency : std::get<ops::Norm>(recipe.op).frequencies)
+           frequency *= static_cast<float>(value);
+       },
+       factors},
       {"eps",
        Kind::real,
        {attn_norm, q_rope, k_rope, index_q, index_k, ffn_norm, final_norm},
@@ -185,6 +200,32 @@ std::optional<ParameterFit> fit_parameter(const Parameter& parameter, const Reci
                                           const ErrorsUnder& errors_under) {
   const double expected = parameter.specified(recipe);
   return expected > 0 ? ParameterSearch(parameter, errors_under).run(expected) : std::nullopt;
+}
+
+std::optional<ParameterFit> best_parameter(
+    const std::function<const Recipe*(const Parameter&)>& recipe_with,
+    const ErrorsUnder& errors_under) {
+  std::optional<ParameterFit> best;
+  for (const Parameter& parameter : parameters()) {
+    const Recipe* recipe = recipe_with(parameter);
+    if (recipe == nullptr) continue;
+    const std::optional<ParameterFit> fit = fit_parameter(parameter, *recipe, errors_under);
+    if (fit && (!best || fit->error_left < best->error_left)) best = fit;
+  }
+  return best;
+}
+
+std::vector<ParameterFit> parameters_changed(Tap tap, const Recipe& specified,
+                                             const Recipe& faulty) {
+  std::vector<ParameterFit> changes;
+  for (const Parameter& parameter : parameters()) {
+    if (std::ranges::count(parameter.taps, tap) == 0) continue;
+    const double expected = parameter.specified(specified);
+    const double found = parameter.specified(faulty);
+    if (expected > 0 && found != expected && std::isfinite(found))
+      changes.push_back({&parameter, expected, found, 0, 0});
+  }
+  return changes;
 }
 
 }  // namespace step5

@@ -37,4 +37,17 @@ using ErrorsUnder = std::function<std::vector<double>(const std::vector<Variant>
 std::optional<ParameterFit> fit_parameter(const Parameter& parameter, const oracle::Recipe& recipe,
                                           const ErrorsUnder& errors_under);
 
+/// The one that leaves the least error. `recipe_with` gives the op that has a parameter, or null
+/// for one that is not to be tried.
+std::optional<ParameterFit> best_parameter(
+    const std::function<const oracle::Recipe*(const Parameter&)>& recipe_with,
+    const ErrorsUnder& errors_under);
+
+/// The finite values that a fault gives to parameters of the op that makes `tap`.
+std::vector<ParameterFit> parameters_changed(Tap tap, const oracle::Recipe& specified,
+                                             const oracle::Recipe& faulty);
+
+/// Faults whose errors are within this factor of the best cannot be told from it.
+constexpr double equally_good = 1.25;
+
 }  // namespace step5

@@ -48,6 +48,20 @@ bool is_overwhelming(std::vector<RowMeasure>& rows, const Positions& failing) {
   return count >= limits::overwhelming_rows && 2 * count > std::ssize(failing);
 }
 
+/// The first few failing rows, as long as a passing one follows each. They would be taken for the
+/// place where the fault begins.
+Positions stragglers(const std::vector<RowMeasure>& rows, const Positions& failing) {
+  Positions few;
+  for (const Index position : failing) {
+    const auto next = std::ranges::upper_bound(rows, position, {}, &RowMeasure::position);
+    if (next == rows.end() || std::ranges::binary_search(failing, next->position) ||
+        std::ssize(few) == second_look_rows)
+      break;
+    few.push_back(position);
+  }
+  return few;
+}
+
 /// Measures failing rows again, until some of them fail for certain or none is left.
 Positions oversized_on_second_look(Study& witnesses, const Supposition& supposed,
                                    std::vector<RowMeasure>& rows) {
@@ -56,9 +70,10 @@ Positions oversized_on_second_look(Study& witnesses, const Supposition& supposed
     const auto [failing, has_run] = find_oversized(rows);
     const Positions unseen = without(failing, seen);
     if (unseen != failing || failing.empty()) return failing;
-    if (seen.empty() && is_overwhelming(rows, failing)) return failing;
+    const bool is_certain = seen.empty() && is_overwhelming(rows, failing);
+    const Positions few = is_certain ? stragglers(rows, failing) : sample(unseen, second_look_rows);
+    if (few.empty()) return failing;
 
-    const Positions few = sample(unseen, second_look_rows);
     Study study(witnesses.gap(), supposed, limits::second_look_reruns, true);
     std::vector<double> growths;
     for (RowMeasure again : study.measure(few)) {
@@ -70,6 +85,7 @@ Positions oversized_on_second_look(Study& witnesses, const Supposition& supposed
       if (again.error <= row.error) row = again;
     }
     witnesses.adopt(study);
+    if (is_certain) return find_oversized(rows).rows;
     // What lifts a whole run is an error in something that its rows share.
     const double growth = has_run && seen.empty() ? std::max(quantile(growths, 0.5), 1.0) : 1;
     for (const Index position : without(unseen, few)) row_at(rows, position).noise *= growth;

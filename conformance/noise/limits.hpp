@@ -28,6 +28,9 @@ constexpr float least_noise = 0.25F;
 /// where they cannot be followed.
 constexpr float doubt_share = 0.5F;
 
+/// A row that is further off than a row of zeros fails, if its noise is under this share of it.
+constexpr double related_noise = 0.5;
+
 /// Elements count less from this multiple of the geometric mean on, which is 4.2 deviations.
 constexpr float element_cap = 8;
 
@@ -42,6 +45,9 @@ constexpr Index overwhelming_rows = 8;
 
 /// Standard errors. A trace has 45,000 parts and faults, and each passes this 8 times in 10^11.
 constexpr double deviations = 6.5;
+
+/// Student's t with so many samples reaches as far as that at about this multiple of it.
+inline double widening(double samples) { return 1 + 14 / samples; }
 
 /// No factor counts that rounding one shared constant to BF16 could cause.
 constexpr double precision_factor = 0x1p-8;
@@ -91,10 +97,17 @@ constexpr double logistic_slope = 1.5;
 
 // Precisions that were not declared
 
-/// The roughness of a port that rounds everything to BF16 somewhere else, and of one that
-/// quantises every product's inputs and its cache to 8 bits. No larger error is `approximate`.
+/// The roughness of a port that rounds everything to BF16 somewhere else; of one that also keeps
+/// partial sums in BF16, or has 8-bit integer inputs; and of one with 4-bit inputs and caches.
 constexpr float least_roughness = 0x1p-8F;
-constexpr float most_roughness = 0x1p-5F;
+constexpr float roughness_of_roundings = 0x1p-7F;
+constexpr float most_roughness = 0x1p-3F;
+/// That which stands for BF16 scores, in a port whose error lies in attention's scores alone.
+constexpr float roughness_of_scores = 0x1p-9F;
+
+/// A quantiser's effect is in the error if they correlate this well in rows of this width: by 5
+/// deviations, of which some 400 unrelated quantisers reach 3. Rows share values, so count as one.
+inline double quantiser_correlation(double width) { return std::max(0.2, 5 / std::sqrt(width)); }
 
 // Causes
 

@@ -56,9 +56,8 @@ Estimate Projection::estimate(std::optional<double> concentration) const {
   for (const double signal : noise_signals_) scatter += square(signal - mean) / reruns;
   const double variance = std::max(
       {even_variance_ * std::max(concentration.value_or(1), 1.0), measured_variance_, scatter});
-  // Student's t reaches as far as 6.5 normal deviations at about 1 + 14 / n times that.
   const double samples = reruns * square(power_) / squared_powers_;
-  const double widening = concentration ? 1 : 1 + 14 / samples;
+  const double widening = concentration ? 1 : limits::widening(samples);
   return {signal_ / power_, mean / power_, widening * std::sqrt(variance) / power_};
 }
 

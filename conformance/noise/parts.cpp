@@ -2,28 +2,9 @@
 
 #include "conformance/noise/limits.hpp"
 #include "conformance/noise/steps.hpp"
+#include "conformance/report/pattern.hpp"
 
 namespace step5::noise {
-namespace {
-
-std::string_view part_name(Tap tap) {
-  switch (tap) {
-    case Tap::attn_out:
-      return "attention output";
-    case Tap::mlp_out:
-      return "dense MLP";
-    case Tap::routed_out:
-      return "routed sum";
-    case Tap::shared_out:
-      return "shared expert";
-    case Tap::ffn_out:
-      return "MoE output";
-    default:
-      return name_of(tap);
-  }
-}
-
-}  // namespace
 
 double PartFactor::threshold(double precision_factor) const {
   return precision_factor + limits::deviations * estimate.error;

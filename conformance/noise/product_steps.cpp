@@ -16,7 +16,8 @@ struct Factors {
       reduce = op->reduce;
       rounding = step.rounding(op->weights);
       reading = op->reading;
-      grid = [op](Index /*matrix*/) { return op->reading.scales_of(op->weight, 0, oracle::f32); };
+      variety = op->scale_edit.id;
+      grid = [op](Index /*matrix*/) { return op->scales(oracle::f32); };
     } else {
       const auto* experts = &std::get<oracle::ops::ExpertLinear>(recipe.op);
       stack = experts->stack;
@@ -24,7 +25,8 @@ struct Factors {
       reduce = experts->reduce;
       rounding = step.rounding(pinned(experts->dequantized));
       reading = experts->reading;
-      variety = 3 * (1 - experts->scale_power) + static_cast<int>(experts->scale_order);
+      variety = 9 * experts->scale_edit.id + 3 * (1 - experts->scale_power) +
+                static_cast<int>(experts->scale_order);
       grid = [experts](Index matrix) { return experts->scales_of(matrix); };
     }
     variety =

@@ -263,12 +263,39 @@ Step Rerunner::step(const Rerun& rerun, NodeId node, const oracle::Recipe& recip
   return step;
 }
 
+Rows Rerunner::slot_factors(const Rerun& rerun, const Gain& gain, const Value& weights) {
+  const NodeId choice = graph().find({graph()[gain.node].id.layer, Tap::router_ids});
+  const Rows ids = bench_.download(gather(rerun, choice, weights.positions));
+  Rows ranks = bench_.download(weights);
+  if (gain.last == Gain::Last::by_score) {
+    const auto& op = std::get<oracle::ops::TopExperts>(graph()[choice].recipe.op);
+    const std::vector<float> bias = op.scoring.bias.floats();
+    const Rows logits =
+        bench_.download(gather(rerun, graph()[choice].inputs[0], weights.positions));
+    for (Index row = 0; row < ids.size(); ++row) {
+      const std::vector<float> affinities = affinities_of(op.scoring, logits[row]);
+      std::ranges::transform(ids[row], ranks[row].begin(), [&](float id) {
+        return affinities[static_cast<Index>(id)] + bias[static_cast<Index>(id)];
+      });
+    }
+  }
+  Rows factors(ids.positions(), ids.width());
+  for (Index row = 0; row < ids.size(); ++row) {
+    const Index last = std::ranges::min_element(ranks[row]) - ranks[row].begin();
+    for (Index slot = 0; slot < ids.width(); ++slot) {
+      const bool is_picked =
+          gain.last ? slot == last : static_cast<Index>(ids[row][slot]) == gain.expert;
+      factors[row][slot] = is_picked ? gain.factor : 1;
+    }
+  }
+  return factors;
+}
+
 Value Rerunner::scaled(const Rerun& rerun, const Gain& gain, const Value& x) {
+  const bool is_by_slot = gain.expert || gain.last;
   Rows factors({0}, gain.period);
-  if (gain.expert) {
-    const NodeId ids = graph().find({graph()[gain.node].id.layer, Tap::router_ids});
-    factors = bench_.download(gather(rerun, ids, x.positions));
-    for (float& id : factors.values()) id = static_cast<Index>(id) == gain.expert ? gain.factor : 1;
+  if (is_by_slot) {
+    factors = slot_factors(rerun, gain, x);
   } else {
     std::ranges::fill(factors.values(), 1.0F);
     std::ranges::fill(factors[0].subspan(gain.first, gain.end - gain.first), gain.factor);
@@ -276,7 +303,7 @@ Value Rerunner::scaled(const Rerun& rerun, const Gain& gain, const Value& x) {
   const Value by = bench_.upload(factors);
   Value y = bench_.blank(x.positions, x.width);
   bench_.run(fp32::ScaleColumns{bench_.source(x),
-                                {by.data(), gain.expert ? by.width : 0},
+                                {by.data(), is_by_slot ? by.width : 0},
                                 y.data(),
                                 static_cast<int>(x.width),
                                 static_cast<int>(by.width)},

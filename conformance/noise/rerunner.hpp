@@ -9,6 +9,8 @@ namespace step5::noise {
 
 /// A factor on some of one op's input.
 struct Gain {
+  enum class Last { by_score, by_weight };
+
   NodeId node = 0;
   Index input = 0;
   Index period = 1;  ///< the columns from `first` to `end` of every so many are scaled
@@ -16,6 +18,7 @@ struct Gain {
   Index end = 1;
   std::optional<Index> expert;  ///< in place of columns: the slots that hold it
   float factor = 1;
+  std::optional<Last> last;  ///< in place of columns: the slot of each row's least expert
 };
 
 /// What a port may do other than its profile says.
@@ -117,6 +120,7 @@ class Rerunner {
   class Pass;
 
   Positions needed(const oracle::Recipe& recipe, Index input, const Positions& positions) const;
+  Rows slot_factors(const Rerun& rerun, const Gain& gain, const Value& weights);
   Value scaled(const Rerun& rerun, const Gain& gain, const Value& x);
 
   const Evidence& evidence_;

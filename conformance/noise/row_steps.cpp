@@ -182,6 +182,12 @@ void settle(Workbench& bench, Step& step, fp32::Shake shake, Index part_width) {
 Value coded(Workbench& bench, const Step& step, const Coding& coding, const Value& x,
             Index part_width) {
   if (coding.is_none() || step.manner.is_smooth || x.size() == 0) return x;
+  if (!coding.is_plain()) {  // the machine has no task for these, so the host codes them
+    Rows rows = bench.download(x);
+    parallel_for(std::ssize(rows.values()) / part_width,
+                 [&](Index i) { encode_exact(coding, part(rows.values(), i, part_width)); });
+    return bench.upload(rows);
+  }
   Value y = bench.blank(x.positions, x.width);
   // Only a scale can be reached by several routes, and so send a tie either way.
   const bool is_scaled = coding.block != 0 || coding.global_scale != 1.0F;

@@ -9,7 +9,7 @@ namespace {
 using Flaw = RowScore::Flaw;
 
 /// Flips replace only parts of the residual, so a correct port's stays related to the reference's
-/// however long the gap is, and so does what is read off it.
+/// over many layers, and so does what is read off it.
 bool stays_related(Tap tap) {
   using enum Tap;
   return tap == attn_norm || tap == attn_residual || tap == ffn_norm || tap == out ||
@@ -173,8 +173,10 @@ void Study::count_flips(RowMeasure& row, NodeId node) const {
 Flaw Study::flaw_in(const RowMeasure& row, double port_squares) {
   const Tap tap = gap_.rerunner.graph()[gap_.target].id.tap;
   const bool is_empty = port_squares == 0 && row.tally.squared_expected > 0;
-  if (stays_related(tap) ? row.tally.relative_error() >= 1 || is_empty
-                         : is_empty && tap != Tap::region_scores) {
+  // Over enough layers two correct ports have nothing in common.
+  const bool is_related = row.noise < limits::related_noise * std::sqrt(row.tally.squared_expected);
+  if (is_empty ? tap != Tap::region_scores
+               : stays_related(tap) && is_related && row.tally.relative_error() >= 1) {
     return Flaw::too_far;
   }
   if (supposed_.is_loose || !recipe_.cached.is_none()) return Flaw::none;

@@ -40,6 +40,8 @@ constexpr Format e4m3{4, -6, 448};
 constexpr Format e5m2{3, -14};
 constexpr Format e2m1{2, 0, 6};
 constexpr Format int8{7, 6, 127};
+constexpr Format int5{4, 3, 15};
+constexpr Format int4{3, 2, 7};
 
 /// The format itself, even in a port that works in another type where the model has BF16 or E4M3.
 constexpr Format pinned(Format format) {

@@ -95,6 +95,12 @@ ScaleGrid Nvfp4Reading::scales_of(const Weight& weight, Index matrix, Format sca
       .scales = {inverts_global_scale ? 1 / g : g}, .scaled = scaled, .swaps_pairs = swaps_nibbles};
 }
 
+ScaleGrid ScaleEdit::operator()(ScaleGrid grid, Index matrix) const {
+  if (id == 0) return grid;
+  for (float& scale : grid.scales) scale = changed(scale, matrix);
+  return grid;
+}
+
 bool ops::ExpertLinear::has_fp8_inputs(const Recipe& recipe) const {
   return input_coding(recipe) == fp8_blocks;
 }
@@ -105,10 +111,11 @@ Coding ops::ExpertLinear::input_coding(const Recipe& recipe) const {
 }
 
 ScaleGrid ops::ExpertLinear::scales_of(Index expert) const {
-  if (!stack.is_fp8()) return reading.scales_of(stack.values, expert, dequantized);
+  if (!stack.is_fp8())
+    return scale_edit(reading.scales_of(stack.values, expert, dequantized), expert);
   const Index rows = stack.scales.spec.shape[1];
   const Index columns = stack.scales.spec.shape[2];
-  std::vector<float> stored = stack.scales_of(expert);
+  std::vector<float> stored = scale_edit({stack.scales_of(expert)}, expert).scales;
   for (float& scale : stored) scale = static_cast<float>(std::pow(scale, scale_power));
   if (scale_order == ScaleOrder::indexed_by_column) return {stored, 1, rows, dequantized};
   ScaleGrid grid{stored, columns, 1, dequantized};

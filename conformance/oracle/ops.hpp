@@ -50,6 +50,14 @@ struct Nvfp4Reading {
   ScaleGrid scales_of(const Weight& weight, Index matrix, Format scaled) const;
 };
 
+/// Changes each scale of a weight as it is read.
+struct ScaleEdit {
+  int id = 0;  ///< edits of one weight with the same id are the same; 0 for none
+  std::function<float(float scale, Index matrix)> changed;
+
+  ScaleGrid operator()(ScaleGrid grid, Index matrix) const;
+};
+
 /// A grid can be mixed up with its transpose in either direction.
 enum class ScaleOrder { row_major, indexed_by_column, listed_by_column };
 
@@ -96,6 +104,11 @@ struct Linear {
   Coding input;
   AllReduce reduce;
   Nvfp4Reading reading;
+  ScaleEdit scale_edit;
+
+  ScaleGrid scales(Format scaled) const {
+    return scale_edit(reading.scales_of(weight, 0, scaled), 0);
+  }
 };
 
 struct ExpertLinear {
@@ -107,6 +120,7 @@ struct ExpertLinear {
   std::optional<Coding> input;  ///< in place of what the stack's format calls for
   AllReduce reduce;
   Nvfp4Reading reading;
+  ScaleEdit scale_edit;
 
   bool has_fp8_inputs(const Recipe& recipe) const;
   Coding input_coding(const Recipe& recipe) const;

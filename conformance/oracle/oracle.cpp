@@ -38,7 +38,11 @@ void Arithmetic::quantized(std::span<Uncertain> x) const {
   for (const Uncertain& value : x) largest = std::max(largest, std::abs(value.value));
   const double int8_step = largest / 127;
   for (Uncertain& value : x) {
-    value = value.off_by(std::max(scaled_e4m3.step(value.value), int8_step) / 2);
+    const double half_step = std::max(scaled_e4m3.step(value.value), int8_step) / 2;
+    // Under another scale the value may lie where the steps are widest.
+    const double widest = std::ldexp(std::abs(value.value), -e4m3.digits);
+    value = value.off_by(half_step);
+    value.reach += std::max(widest - half_step, 0.0);
   }
 }
 

@@ -69,8 +69,7 @@ Estimates apply(const ops::Embed& op, const Arithmetic& /*a*/, const Estimates& 
 
 Estimates apply(const ops::Linear& op, const Arithmetic& a, const Estimates& x) {
   Estimates y(x.positions(), op.weight.spec.rows());
-  std::vector<Projection> batches{
-      {0, op.reading.scales_of(op.weight, 0, a.recipe.actual(op.weights))}};
+  std::vector<Projection> batches{{0, op.scales(a.recipe.actual(op.weights))}};
   Projection& batch = batches.front();
   batch.inputs.resize(x.size());
   batch.outputs.resize(x.size());

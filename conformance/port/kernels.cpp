@@ -66,6 +66,7 @@ float largest_magnitude(Floats x) {
 
 /// Code · scale for each value. Integer codes round their ties away from zero, as C's roundf does.
 void encode(const oracle::Coding& coding, std::span<float> x) {
+  if (!coding.is_plain()) return oracle::encode_exact(coding, x);
   const auto top = static_cast<float>(coding.codes.saturation);
   const float global = coding.global_scale.value_or(largest_magnitude(x) / top /
                                                     static_cast<float>(coding.scale.saturation));
@@ -125,7 +126,7 @@ float Kernels::fp8_dot(Floats a, Floats b) const {
 Rows Kernels::operator()(const oracle::ops::Linear& op, const Inputs& in) const {
   const Matrix w = op.weight.read();
   const Rows x = encoded(op.input, *in[0], w.columns);
-  const oracle::ScaleGrid grid = op.reading.scales_of(op.weight, 0, oracle::f32);
+  const oracle::ScaleGrid grid = op.scales(oracle::f32);
   Rows y(x.positions(), w.rows);
   parallel_for(ceil_div(w.rows, 64), [&](Index task) {
     for (Index n = 64 * task; n < std::min(64 * task + 64, w.rows); ++n) {

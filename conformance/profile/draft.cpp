@@ -103,7 +103,8 @@ class Drafter {
                                                     const Fit& so_far) const {
     std::vector<std::pair<Profile, Fit>> tried;
     for (const Profile& guess : guesses) {
-      if (outruns_trace(guess)) continue;
+      const Index rotated = guess.keys.hadamard;
+      if (outruns_trace(guess) || (rotated > 0 && model_.config.heads.dim % rotated != 0)) continue;
       const Fit fit = fit_of(guess, node, rows);
       if (fit.passes && !fit.is_loose && keeps_what_passed(guess)) return {{guess, fit}};
       if (fit.beats(so_far)) tried.emplace_back(guess, fit);

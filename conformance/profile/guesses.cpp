@@ -16,6 +16,7 @@ std::vector<Coding> block_codings() {
   codings.push_back({e4m3, whole_row});
   codings.push_back({e2m1, 16, e4m3, true});
   codings.push_back(nvfp4_blocks);
+  codings.insert(codings.end(), {fp8_e8m0_blocks, mxfp8_blocks, mxfp4_blocks});
   return codings;
 }
 
@@ -89,9 +90,18 @@ class Guesser {
   void guess_cache() {
     std::vector<Coding> codings{{f16}, {bf16}, {e4m3}, {e5m2}};
     std::ranges::copy(block_codings(), std::back_inserter(codings));
+    std::ranges::copy(four_bit_codings(), std::back_inserter(codings));
     for (const Coding& coding : codings) {
       another().keys = coding;
       guesses_.back().values = coding;
+    }
+    // ggml multiplies quantised keys by queries in Q8_0.
+    for (const Coding& coding : {q8_0_blocks, q5_0_blocks, q5_1_blocks, q4_0_blocks, q4_1_blocks}) {
+      for (const Index size : {Index{0}, ggml_hadamard}) {
+        Profile& ggml = another();
+        ggml.keys = ggml.values = coding.rotated(size);
+        ggml.queries = q8_0_blocks.rotated(size);
+      }
     }
     for (const Coding& coding : codings) {
       for (Coding Profile::*operand : {&Profile::keys, &Profile::values, &Profile::queries}) {

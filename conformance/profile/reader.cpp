@@ -47,11 +47,12 @@ class ProfileReader {
 
   static oracle::Coding coding(const JsonField& field) {
     if (!field.value().is_object()) return named_coding(field);
-    field.allow_keys({"type", "block", "scale", "scale_rounded_first", "global_scale"});
+    field.allow_keys(
+        {"type", "block", "scale", "scale_rounded_first", "global_scale", "fit", "hadamard"});
     oracle::Coding result = named_coding(field["type"]);
-    for (const std::string key : {"block", "scale", "scale_rounded_first"}) {
+    for (const std::string key : {"block", "scale", "scale_rounded_first", "fit"}) {
       if (field.has(key) && result.block == 0)
-        field["type"].fail("int8, fp8 or nvfp4, to go with " + key);
+        field["type"].fail("a type with blocks, such as int8, fp8 or nvfp4, to go with " + key);
     }
     if (field.has("block")) {
       result.block =
@@ -68,7 +69,29 @@ class ProfileReader {
     if (!result.global_scale && result.scale != oracle::e4m3) {
       field.fail("e4m3 block scales, or a number as global_scale");
     }
+    if (field.has("fit")) result.fit = scale_fit(field["fit"], result.codes);
+    if (result.has_power_scales()) {
+      if (field.has("scale") || field.has("scale_rounded_first"))
+        field.fail("neither scale nor scale_rounded_first, to go with powers of two");
+      result.scale = oracle::f32;
+      result.codes_follow_rounding = true;  // the other way is the fault fp8-scale-rounded-up
+    }
+    if (result.fit != oracle::ScaleFit::peak && result.global_scale != 1.0F)
+      field.fail("a global_scale of 1, to go with this fit");
+    if (field.has("hadamard")) {
+      if (result.is_none()) field["type"].fail("a narrow type, to go with hadamard");
+      result.hadamard = field["hadamard"].integer(2, 1 << 12);
+      if (!std::has_single_bit(static_cast<std::size_t>(result.hadamard)))
+        field["hadamard"].fail("a power of two");
+    }
     return result;
+  }
+
+  static oracle::ScaleFit scale_fit(const JsonField& field, oracle::Format codes) {
+    Words names(profile_file::scale_fits.begin(), profile_file::scale_fits.end());
+    if (codes == oracle::e4m3 || codes == oracle::e2m1)
+      names.resize(static_cast<std::size_t>(oracle::ScaleFit::signed_peak));
+    return static_cast<oracle::ScaleFit>(field.one_of(names));
   }
 
   static std::optional<float> global_scale(const JsonField& field) {

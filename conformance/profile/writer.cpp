@@ -14,17 +14,27 @@ std::string_view format_word(oracle::Format format) {
 
 OrderedJson coding_json(const InputCoding& coding) {
   if (!coding) return "default";
-  const auto& [name, plain] = *std::ranges::find_if(profile_file::codings, [&](const auto& named) {
-    return named.coding.codes == coding->codes && (named.coding.block == 0) == (coding->block == 0);
-  });
+  // A name is used whole, but int8 with an F16 scale is spelled as in the first release.
+  const auto* whole = std::ranges::find(profile_file::codings, coding->rotated(0),
+                                        &profile_file::NamedCoding::coding);
+  const bool is_named = whole != profile_file::codings.end() && *coding != oracle::q8_0_blocks;
+  const auto& [name, plain] =
+      is_named ? *whole : *std::ranges::find_if(profile_file::codings, [&](const auto& named) {
+        return named.coding.codes == coding->codes &&
+               (named.coding.block == 0) == (coding->block == 0);
+      });
   if (plain == *coding) return name;
   OrderedJson json{{"type", name}};
-  if (coding->block != 0) {
+  if (coding->block != 0 && !is_named) {
     json["block"] =
         coding->block == oracle::whole_row ? OrderedJson("row") : OrderedJson(coding->block);
   }
-  if (coding->scale != plain.scale) json["scale"] = format_word(coding->scale);
-  if (coding->codes_follow_rounding != plain.codes_follow_rounding) {
+  if (coding->fit != plain.fit)
+    json["fit"] = profile_file::scale_fits.at(static_cast<std::size_t>(coding->fit));
+  if (coding->hadamard != 0) json["hadamard"] = coding->hadamard;
+  const bool has_scale_type = !coding->has_power_scales();
+  if (has_scale_type && coding->scale != plain.scale) json["scale"] = format_word(coding->scale);
+  if (has_scale_type && coding->codes_follow_rounding != plain.codes_follow_rounding) {
     json["scale_rounded_first"] = coding->codes_follow_rounding;
   }
   if (coding->global_scale != plain.global_scale) {

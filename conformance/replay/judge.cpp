@@ -99,7 +99,8 @@ bool looks_like_rounding(const Judgement& failure, bool magnifies) {
       return false;
     local_rows += row.is_local ? 1 : 0;
   }
-  if (magnifies ? local_rows == std::ssize(failure.failing) : local_rows > 0) return false;
+  // Sums that are rounded on the way can also put an element or two of a row far off.
+  if ((magnifies ? 1 : 4) * local_rows >= std::ssize(failure.failing)) return false;
   const std::optional<double> factor = failure.total(failure.failing).constant_factor();
   return std::abs(factor.value_or(1) - 1) <= oracle::bf16.step(1);
 }

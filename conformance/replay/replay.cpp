@@ -48,8 +48,15 @@ class Replay::Pass {
   Estimates compute(NodeId node, const Positions& positions) {
     const oracle::Recipe recipe = replay_.recipe(node, scenario_);
     if (recipe.is_choice()) return choose(node, recipe, positions);
+    const std::vector<Estimates> inputs = inputs_of(node, recipe, positions);
+    oracle::Operands operands;
+    for (const Estimates& input : inputs) operands.push_back(&input);
+    return oracle::evaluate({recipe, scenario_.tolerance, replay_.projector_}, operands);
+  }
+
+  std::vector<Estimates> inputs_of(NodeId node, const oracle::Recipe& recipe,
+                                   const Positions& positions) {
     std::vector<Estimates> inputs(graph_[node].inputs.size());
-    oracle::Operands operands(inputs.size());
     const auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op);
     for (Index i = std::ssize(inputs) - 1; i >= 0; --i) {  // the regions before the history
       Positions wanted = rows_needed(recipe, i, positions);
@@ -57,9 +64,8 @@ class Replay::Pass {
         keep_visible(wanted, *attention, inputs.back());
       }
       inputs[i] = rows(graph_[node].inputs[i], wanted);
-      operands[i] = &inputs[i];
     }
-    return oracle::evaluate({recipe, scenario_.tolerance, replay_.projector_}, operands);
+    return inputs;
   }
 
   std::vector<std::vector<Contest>> contests(NodeId node, const Positions& positions) {
@@ -198,6 +204,10 @@ oracle::Recipe Replay::recipe(NodeId node, const Scenario& scenario) const {
 Estimates Replay::predict(NodeId node, const Positions& positions, const Scenario& scenario) {
   trim_baseline();
   return Pass(*this, scenario, node).compute(node, positions);
+}
+
+std::vector<Estimates> Replay::inputs(NodeId node, const Positions& positions) {
+  return Pass(*this, {}, node).inputs_of(node, recipe(node, {}), positions);
 }
 
 std::vector<std::vector<Contest>> Replay::contests(NodeId node, const Positions& positions,

@@ -55,6 +55,8 @@ class Replay {
   oracle::Recipe recipe(NodeId node, const Scenario& scenario) const;
   /// The node's rows before their last rounding.
   oracle::Estimates predict(NodeId node, const Positions& positions, const Scenario& scenario);
+  /// What the node's op reads for those rows.
+  std::vector<oracle::Estimates> inputs(NodeId node, const Positions& positions);
   /// For a choice: its contests at each position.
   std::vector<std::vector<oracle::Contest>> contests(NodeId node, const Positions& positions,
                                                      const Scenario& scenario);

@@ -14,7 +14,7 @@ std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
       spots.push_back({trial.fault, "it was not tried in rows with so long a history", {}});
     } else if (trial.tries > 0 || (trial.idle_across_gap && !trial.behind_gap)) {
       spots.push_back(
-          {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}});
+          {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}, true});
     } else {
       spots.push_back({trial.fault,
                        trial.behind_gap
@@ -45,9 +45,39 @@ void continue_trials(std::vector<FaultTrial>& trials, const std::vector<FaultTri
   }
 }
 
+WrongFunctions wrong_functions(const Report& report) {
+  WrongFunctions count;
+  for (const Fault* fault : report.applicable) {
+    if (fault->verdict != Verdict::wrong || !report.blind_spots) continue;
+    ++count.applicable;
+    count.ruled_out +=
+        std::ranges::count(*report.blind_spots, fault, &BlindSpot::fault) == 0 ? 1 : 0;
+  }
+  return count;
+}
+
+bool has_required_coverage(const Report& report) {
+  const auto [ruled_out, applicable] = wrong_functions(report);
+  return 100 * ruled_out >= report.required_coverage * applicable;
+}
+
+bool passes(const Report& report, Verdict required) {
+  return report.verdict <= required && has_required_coverage(report);
+}
+
+std::string thin_coverage_text(const Report& report) {
+  const auto [ruled_out, applicable] = wrong_functions(report);
+  if (2 * ruled_out >= applicable && has_required_coverage(report)) return "";
+  return fmt::format(
+      "only {} of {} wrong functions ruled out{}", ruled_out, applicable,
+      report.required_coverage > 0 ? fmt::format(" ({}% required)", report.required_coverage) : "");
+}
+
 void conclude(Report& report, const std::vector<FaultTrial>& trials) {
-  if (!trials.empty() && report.verdict != Verdict::wrong)
+  if (!trials.empty() && report.verdict != Verdict::wrong) {
     report.blind_spots = blind_spots_of(trials);
+    for (const FaultTrial& trial : trials) report.applicable.push_back(trial.fault);
+  }
 
   const auto count = std::ranges::count_if(report.weight_errors, &WeightError::is_implausible);
   if (count == 0) return;

@@ -81,8 +81,9 @@ Json coverage_of(const Report& report) {
 
 std::string html_report(const Report& report, Verdict required) {
   Json page{{"verdict", name_of(report.verdict)},
-            {"outcome", report.verdict <= required ? "Passed" : "Failed"},
+            {"outcome", passes(report, required) ? "Passed" : "Failed"},
             {"required", name_of(required)},
+            {"thin", report.verdict <= required ? thin_coverage_text(report) : ""},
             {"trace", report.trace},
             {"model", report.model},
             {"tap_count", report.taps.size()},

@@ -142,7 +142,7 @@ std::string json_report(const Report& report, Verdict required) {
        {"version", report_version},
        {"verdict", name_of(report.verdict)},
        {"first", report.first() != nullptr ? finding_json(*report.first()) : nullptr},
-       {"passed", report.verdict <= required},
+       {"passed", passes(report, required)},
        {"required", name_of(required)},
        {"possible", list_of(possible_verdicts(report), by_name)},
        {"model", report.model},
@@ -158,7 +158,10 @@ std::string json_report(const Report& report, Verdict required) {
        {"findings", list_of(report.findings, finding_json)},
        {"coverage", report.blind_spots
                         ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)},
-                                      {"smallest_seen", smallest_seen(report)}}
+                                      {"smallest_seen", smallest_seen(report)},
+                                      {"wrong_functions", wrong_functions(report).applicable},
+                                      {"ruled_out", wrong_functions(report).ruled_out},
+                                      {"required", report.required_coverage}}
                         : nullptr},
        {"drift", list_of(report.drift, drift)},
        {"taps", list_of(report.taps, tap)}});

@@ -69,6 +69,13 @@ std::string junit_report(const Report& report, Verdict required) {
     test.details = result_text(report, tap);
     test.message = test.details.substr(0, test.details.find('\n'));
   }
+  if (report.required_coverage > 0 && report.blind_spots) {
+    JunitCase& test = suite.cases.emplace_back(JunitCase{"step5.check", "coverage"});
+    if (!has_required_coverage(report)) {
+      test.outcome = "failure";
+      test.message = thin_coverage_text(report);
+    }
+  }
   for (const SkippedTap& tap : report.skipped) {
     suite.cases.push_back({"step5.check", fmt::format("{} ({} rows)", tap.tap, tap.rows), "skipped",
                            "", "lacks " + tap.lacks});

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include "conformance/faults/parameters.hpp"
+
 namespace step5 {
 namespace {
 
@@ -239,6 +241,27 @@ std::string values_note(DType type, const Judgement& failure) {
   return fmt::format(
       "the values are not {} numbers: a rounding was dropped, or another format was used",
       name_of(type));
+}
+
+std::string_view part_name(Tap tap) {
+  switch (tap) {
+    case Tap::attn_out:
+      return "attention output";
+    case Tap::mlp_out:
+      return "dense MLP";
+    case Tap::routed_out:
+      return "routed sum";
+    case Tap::shared_out:
+      return "shared expert";
+    case Tap::ffn_out:
+      return "MoE output";
+    default:
+      return name_of(tap);
+  }
+}
+
+Measurement measurement_of(const ParameterFit& fit) {
+  return {std::string(fit.parameter->name), {}, fit.expected, fit.found, fit.uncertainty};
 }
 
 bool is_unrelated(const Tally& tally) {

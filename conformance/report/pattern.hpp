@@ -6,6 +6,8 @@
 
 namespace step5 {
 
+struct ParameterFit;  // conformance/faults/parameters.hpp
+
 /// A finding with everything but its verdict and causes.
 Finding describe(Replay& replay, NodeId node, const Judgement& failure);
 /// The same for rows that the oracle did not replay.
@@ -20,6 +22,10 @@ std::vector<std::string> column_notes(const Shape& row, const Judgement& failure
                                       std::string_view part);
 /// Another type, a factor, or no likeness at all. Empty for none of these.
 std::string values_note(DType type, const Judgement& failure);
+
+/// What a measurement calls the tap.
+std::string_view part_name(Tap tap);
+Measurement measurement_of(const ParameterFit& fit);
 
 /// Whether the values have nothing to do with the expected ones.
 bool is_unrelated(const Tally& tally);

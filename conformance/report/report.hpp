@@ -104,6 +104,7 @@ struct BlindSpot {
   const Fault* fault = nullptr;
   std::string reason;
   std::vector<Tap> add;  ///< taps that would show it
+  bool is_idle = false;  ///< it changes nothing in these rows
 };
 
 /// How far a check has come with ruling out a fault that the model can have.
@@ -154,6 +155,10 @@ struct Report {
   std::vector<std::string> missing_weights;
   std::optional<ReportPart> part;
   std::optional<Index> sample;  ///< the most rows of a layer that were judged, if not all
+  /// The faults that the model can have; set with `blind_spots`.
+  std::vector<const Fault*> applicable;
+  /// A pass must also have ruled out this percentage of the wrong functions among them.
+  Index required_coverage = 0;
 
   /// The earliest finding of the verdict's class; null for `exact` and `conformant`.
   const Finding* first() const {
@@ -164,6 +169,19 @@ struct Report {
 
 /// Adds what can be said only of a whole check: its blind spots, and the last warnings.
 void conclude(Report& report, const std::vector<FaultTrial>& trials);
+
+struct WrongFunctions {
+  Index ruled_out = 0;
+  Index applicable = 0;
+};
+
+WrongFunctions wrong_functions(const Report& report);
+bool has_required_coverage(const Report& report);
+/// `required` is the worst verdict that passes.
+bool passes(const Report& report, Verdict required);
+/// Such as "only 3 of 37 wrong functions ruled out"; empty unless that is under half of them, or
+/// less than is required.
+std::string thin_coverage_text(const Report& report);
 
 /// The inverse of json_report(), but for the coverage and the drift.
 Report parse_json_report(std::string_view text, const std::string& origin);

@@ -183,12 +183,14 @@ std::string sensitivity_text(const Report& report) {
 
 std::string measurement_text(const Measurement& measured) {
   const auto parameter = std::ranges::find(parameters(), measured.name, &Parameter::name);
-  const bool is_part = parameter == parameters().end();
-  if (!is_part && parameter->kind != Parameter::Kind::factor) {
+  const bool is_part = parameter == parameters().end() && measured.expected == 1;
+  const std::string place =
+      measured.index ? fmt::format(" at position {}", *measured.index) : std::string();
+  if (!is_part && (parameter == parameters().end() || parameter->kind != Parameter::Kind::factor)) {
     const std::string doubt =
         measured.uncertainty > 0 ? fmt::format(" ± {:.1g}", measured.uncertainty) : "";
-    return fmt::format("the {} is {:.4g}{}, expected {:.4g}", measured.name, measured.found, doubt,
-                       measured.expected);
+    return fmt::format("the {}{} is {:.4g}{}, expected {:.4g}", measured.name, place,
+                       measured.found, doubt, measured.expected);
   }
   const double leading = std::floor(std::log10(measured.uncertainty));
   const int digits = std::isfinite(leading) ? static_cast<int>(std::clamp(-leading, 2.0, 6.0)) : 2;
@@ -198,8 +200,9 @@ std::string measurement_text(const Measurement& measured) {
                   std::max(measured.uncertainty, unit), digits);
   const std::string name = measured.index ? fmt::format("{} {}", measured.name, *measured.index)
                                           : "the " + measured.name;
-  return is_part ? fmt::format("{} contributes {} of what it should", name, factor)
-                 : fmt::format("{} is {} times what it should be", name, factor);
+  return is_part
+             ? fmt::format("{} contributes {} of what it should", name, factor)
+             : fmt::format("the {}{} is {} times what it should be", measured.name, place, factor);
 }
 
 std::string finding_text(const Finding& finding) {
@@ -236,8 +239,11 @@ std::string terminal_report(const Report& report, Verdict required, bool verbose
   Index flips = 0;
   for (const TapResult& tap : report.taps) flips += tap.flips;
   std::string text = fmt::format(
-      "{}: {} ({} required); {} taps over {} tokens", report.verdict <= required ? "PASS" : "FAIL",
+      "{}: {} ({} required); {} taps over {} tokens", passes(report, required) ? "PASS" : "FAIL",
       name_of(report.verdict), name_of(required), report.taps.size(), report.tokens);
+  if (const std::string thin = thin_coverage_text(report);
+      !thin.empty() && report.verdict <= required)
+    text += "; " + thin;
   if (!report.skipped.empty()) text += fmt::format("; {} taps skipped", report.skipped.size());
   text += flips > 0 ? fmt::format("; {} close choices went the other way\n", flips) : "\n";
   text += terms_text(report, verbose);

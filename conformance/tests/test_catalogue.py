@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import tensor_files
 from numpy_faults import CATALOGUED, OF_NVFP4, SeededPort
 from support import ROOT
 from varied_port import layer_outputs
@@ -39,13 +40,35 @@ def test_with_all_taps_it_is_named_at_its_tap(step5, model, port, save, fault):
 def test_misread_nvfp4_is_named_with_all_taps_and_from_layer_outputs(step5, model, save, tmp_path):
     converted = tmp_path / "nvfp4"
     step5("convert", "--model", model, "--out", converted)
+    # The converter gives gate and up one scale, as a fused kernel needs. Others do not.
+    for shard in converted.glob("*.safetensors"):
+        tensors = tensor_files.load(shard)
+        ups = [name for name in tensors if name.endswith("up_proj.weight_scale_2")]
+        tensor_files.save(tensors | {name: tensors[name] * np.float32(0.8) for name in ups}, shard)
     port = SeededPort(converted)
     step5.check(save(port.run(TOKENS)), "--layers", 3, model=converted)
     for fault in OF_NVFP4:
         taps = port.run(TOKENS, fault)
-        for kept, tap in (taps, "expert_gate"), (layer_outputs(taps, np.float32), "out"):
+        for kept, tap in (taps, FIRST_SEEN_AT[fault]), (layer_outputs(taps, np.float32), "out"):
             first = step5.check(save(kept), "--fail-fast", model=converted, status=1)["first"]
             assert (first["tap"], first["cause"]) == (f"layers.3.{tap}", fault)
+
+
+def test_a_named_fault_is_measured_too(step5, model, port, save):
+    trace = save(layer_outputs(port.run(TOKENS, "rope-half-span"), np.float32))
+    done = step5("check", "--model", model, trace, "--fail-fast", status=1)
+    assert "the RoPE span is 96, expected 64" in done.stdout
+
+
+def test_raised_scales_are_named_with_the_inputs_raised_too(step5, model, save):
+    class Raised(SeededPort):
+        def expert_inputs(self, x):
+            scales = (np.abs(x.reshape(*x.shape[:-1], -1, 128)).max(-1) / 448).repeat(128, -1)
+            return super().expert_inputs(x) * np.exp2(np.ceil(np.log2(scales))) / scales
+
+    trace = save(layer_outputs(Raised(model).run(TOKENS[:48], "fp8-scale-rounded-up"), np.float32))
+    first = step5.check(trace, "--fail-fast", model=model, status=1)["first"]
+    assert (first["cause"], first["measured"]) == ("fp8-scale-rounded-up", [])
 
 
 @pytest.mark.parametrize("fault", ["attn-scale-ssmax", "rope-one-theta", "swiglu-no-clamp"])

@@ -49,7 +49,7 @@ def test_a_trace_that_is_too_short_is_told_apart_from_one_that_is_too_noisy(step
     ("fault", "name", "index"),
     [
         (Fault("routed-factor", 4, factor=0.99), "routed sum", None),
-        (Fault("shared-factor", 3, factor=4), "shared expert", None),
+        (Fault("shared-factor", 3, factor=5), "shared expert", None),
         (Fault("dense-factor", 1, factor=1.01), "dense MLP", None),
         (Fault("attention-factor", 2, factor=0.99), "attention output", None),
         (Fault("head-factor", 3, factor=0, head=5), "head", 5),

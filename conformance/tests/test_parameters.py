@@ -76,14 +76,8 @@ def test_it_is_wrong_and_measured(step5, model, save, name, expected, value, tex
 
 def test_soft_capping_is_wrong_by_its_direction(step5, model, save):
     class Capped(Port):
-        def softmax_scale(self):
-            class Cap:
-                __array_ufunc__ = None
-
-                def __rmul__(_, scores):
-                    return 8 * np.tanh(scores * Port.softmax_scale(self) / 8)
-
-            return Cap()
+        def scores(self, q, k):
+            return 8 * np.tanh(super().scores(q, k) / 8)
 
     options = save(Capped(model).run(TOKENS)), "--layers", 0, "--require", "approximate"
     first = step5.check(*options, model=model, status=1)["first"]

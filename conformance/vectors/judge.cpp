@@ -20,6 +20,9 @@ class KernelOp : public KnownOp {
   oracle::Recipe recipe() const override {
     return declared_recipe(trial_.task(), trial_.task().steps.back());
   }
+  oracle::Recipe recipe_with(const Variant& fault) const override {
+    return faulty_recipe(trial_.task(), trial_.task().steps.back(), &fault).value_or(recipe());
+  }
   Positions with_inputs(const Positions& rows) const override { return rows; }
   Witnesses witnesses_among(const Positions& failing) const override {
     return {{}, failing, rows_};
@@ -30,6 +33,20 @@ class KernelOp : public KnownOp {
   Judgement compare(const Positions& /*rows*/, const Variant* fault,
                     Tolerance tolerance) const override {
     return trial_.compare(fault, tolerance);
+  }
+
+  Shape shape() const override { return trial_.task().row; }
+  Rows found(const Positions& rows) const override { return trial_.found().select(rows); }
+  oracle::Estimates predict(const Positions& rows, const Variant* fault,
+                            Tolerance tolerance) const override {
+    return trial_.predict(fault, tolerance).first.select(rows);
+  }
+  std::vector<oracle::Estimates> inputs(const Positions& /*rows*/) const override {
+    return oracle_inputs(trial_.task());
+  }
+  std::optional<Rows> experts(const Positions& rows) const override {
+    if (!std::holds_alternative<oracle::ops::ExpertLinear>(recipe().op)) return {};
+    return trial_.task().inputs[1].select(rows);
   }
 
  private:

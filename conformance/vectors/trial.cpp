@@ -97,7 +97,8 @@ Trial::Trial(const Task& task, Rows found, DType storage)
       found_(std::move(found)),
       storage_(oracle::format_of(storage)) {}
 
-Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) const {
+std::pair<Estimates, Recipe> Trial::predict(const Variant* fault,
+                                            oracle::Tolerance tolerance) const {
   oracle::Operands operands;
   for (const Estimates& input : inputs_) operands.push_back(&input);
   Estimates values;
@@ -109,12 +110,18 @@ Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) cons
     values = oracle::evaluate({recipe, tolerance}, operands);
     operands = {&values};
   }
+  if (operands.front() != &values) values = *operands.front();
+  return {std::move(values), std::move(recipe)};
+}
 
+Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) const {
+  const std::pair<Estimates, Recipe> prediction = predict(fault, tolerance);
+  const Recipe& recipe = prediction.second;
   const oracle::Arithmetic arithmetic{recipe, tolerance};
   std::vector<RowScore> scores(found_.size());
   parallel_for(found_.size(), [&](Index row) {
     const Index position = found_.position(row);
-    const auto ideal = operands.front()->at(position);
+    const auto ideal = prediction.first.at(position);
     scores[row] = recipe.is_choice() ? score_contests(arithmetic, ideal, position, found_[row])
                                      : score_values(arithmetic, ideal, found_[row], storage_);
   });

@@ -25,8 +25,12 @@ class Trial {
   Trial(const Task& task, Rows found, DType storage);
 
   const Task& task() const { return task_; }
+  const Rows& found() const { return found_; }
 
-  /// `fault` may be null.
+  /// The last step's result, or for a choice its scores, and that step's recipe. `fault` may be
+  /// null.
+  std::pair<oracle::Estimates, oracle::Recipe> predict(const Variant* fault,
+                                                       oracle::Tolerance tolerance) const;
   Judgement compare(const Variant* fault, oracle::Tolerance tolerance) const;
 
  private:

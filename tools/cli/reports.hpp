@@ -11,6 +11,7 @@ Verdict required_verdict(const std::string& name);
 
 struct ReportOptions {
   std::string require = "conformant";
+  std::optional<Index> coverage;
   std::string json;
   std::string junit;
   std::string html;
@@ -25,10 +26,11 @@ class ReportOutputs {
   ReportOutputs(const ReportOptions& options, const std::vector<std::string>& inputs);
 
   /// Writes every format that was asked for, and says whether the verdict passes.
-  ExitStatus deliver(const Report& report);
+  ExitStatus deliver(Report report);
 
  private:
   Verdict required_;
+  Index coverage_;
   bool verbose_;
   ResultFile json_;
   ResultFile junit_;

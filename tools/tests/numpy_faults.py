@@ -16,10 +16,11 @@ CATALOGUED = (
     "gate-missing", "swiglu-swapped", "swiglu-no-clamp", "router-softmax", "router-bias-ignored",
     "router-bias-in-weights", "router-no-renorm", "router-scale-missing", "router-scale-twice",
     "fp8-scale-transposed", "fp8-scale-missing", "fp8-scale-inverted", "shared-scaled",
+    "rope-half-span", "attn-scale-ssmax-log", "fp8-scale-rounded-up", "shared-per-rank",
 )  # fmt: skip
 
 # Those that do.
-OF_NVFP4 = ("nvfp4-nibbles-swapped", "nvfp4-scale-inverted")
+OF_NVFP4 = ("nvfp4-nibbles-swapped", "nvfp4-scale-inverted", "nvfp4-gate-scale-for-up")
 
 # The others, with the fields of `Fault` that each needs.
 UNCATALOGUED = {
@@ -95,13 +96,16 @@ class SeededPort(VariedPort):
                 return np.ones_like(weight)
             if self.has("fp8-scale-inverted"):
                 return 1 / weight
+            if self.has("fp8-scale-rounded-up"):
+                return np.exp2(np.ceil(np.log2(weight)))
         return weight
 
     def from_nvfp4(self, name):
         packed = super().w(name).astype(np.uint8)
         order = -1 if self.has("nvfp4-nibbles-swapped") else 1
         codes = np.stack([packed & 15, packed >> 4][::order], -1).reshape(*packed.shape[:-1], -1)
-        overall = super().w(name + "_scale_2")[..., None, None]
+        owner = name.replace(".up_", ".gate_") if self.has("nvfp4-gate-scale-for-up") else name
+        overall = super().w(owner + "_scale_2")[..., None, None]
         if self.has("nvfp4-scale-inverted"):
             overall = 1 / overall
         return E2M1[codes] * super().w(name + "_scale").repeat(16, -1) * overall
@@ -146,6 +150,8 @@ class SeededPort(VariedPort):
                 return rope_frequencies(1e4, span)
             if self.has("rope-full-span"):
                 return super().frequencies(name, self.config["head_dim"])
+            if self.has("rope-half-span") and self.is_full():
+                return super().frequencies(name, self.config["head_dim"] // 2)
             if self.has("rope-head-frequencies"):
                 return super().frequencies(name, self.config["head_dim"])[: span // 2]
         return super().frequencies(name, span)
@@ -201,6 +207,9 @@ class SeededPort(VariedPort):
     def softmax_scale(self):
         if self.has("attn-scale-ssmax") and self.is_full():
             return self.w("self_attn.ssmax_s")[:, None, None]
+        if self.has("attn-scale-ssmax-log") and self.is_full():
+            lengths = np.arange(1, len(self.taps["tokens"]) + 1, dtype=F32)[:, None]
+            return self.w("self_attn.ssmax_s")[:, None, None] * np.log(lengths)
         return super().softmax_scale() * F32(self.fault.factor if self.has("softmax-factor") else 1)
 
     def gates(self, g):
@@ -231,4 +240,6 @@ class SeededPort(VariedPort):
         return 3 * shares if self.has("router-scale-twice") else shares
 
     def combine(self, routed, shared):
+        if self.has("shared-per-rank"):
+            return super().combine(routed + shared, shared)
         return super().combine(routed, 3 * shared if self.has("shared-scaled") else shared)

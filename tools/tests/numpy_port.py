@@ -32,6 +32,15 @@ class Port:
 
     def run(self, tokens, narrow=BF16, unrounded=()):
         """`narrow` stands in for BF16, and the roundings named in `unrounded` are dropped."""
+        self.begin(tokens, narrow, unrounded)
+        r = self.tap("embed", self.weights["model.embed_tokens.weight"][tokens].astype(F32))
+        for layer in range(self.config["num_hidden_layers"]):
+            r = self.run_layer(layer, r)
+        self.prefix = ""
+        self.head(r)
+        return self.taps
+
+    def begin(self, tokens, narrow=BF16, unrounded=()):
         self.taps = {"tokens": np.asarray(tokens)}
         self.unrounded = unrounded
         self.bf = rounding_to(narrow)
@@ -39,14 +48,11 @@ class Port:
             (lambda x: x) if narrow is F32 else lambda x: rounding_to(E4M3)(x.clip(-448, 448))
         )
         self.prefix = ""
-        r = self.tap("embed", self.weights["model.embed_tokens.weight"][tokens].astype(F32))
-        for layer in range(self.config["num_hidden_layers"]):
-            self.layer, self.prefix = layer, f"layers.{layer}."
-            r = self.tap("attn_residual", r + self.attention(r))
-            r = self.tap("out", r + self.feed_forward(r))
-        self.prefix = ""
-        self.head(r)
-        return self.taps
+
+    def run_layer(self, layer, r):
+        self.layer, self.prefix = layer, f"layers.{layer}."
+        r = self.tap("attn_residual", r + self.attention(r))
+        return self.tap("out", r + self.feed_forward(r))
 
     def head(self, r):
         x = self.round("final_norm", self.rms_norm(self.bf(r), self.w("norm.weight")))
@@ -97,9 +103,12 @@ class Port:
     def frequencies(self, name, span):
         return rope_frequencies(self.config["rope_theta"][self.layer], span)
 
+    def positions(self, name, count):
+        return np.arange(count, dtype=F32)
+
     def rotate(self, name, heads, frequencies):
         heads, span = self.maybe_round("before rope", heads).copy(), 2 * len(frequencies)
-        angles = (np.arange(len(heads), dtype=F32)[:, None] * frequencies)[:, None]
+        angles = (self.positions(name, len(heads))[:, None] * frequencies)[:, None]
         c, s = self.bf(np.cos(angles)), self.bf(np.sin(angles))
         a, b = np.split(heads[..., :span], 2, -1)
         heads[..., :span] = np.concatenate([a * c - b * s, a * s + b * c], -1)
@@ -121,13 +130,19 @@ class Port:
         else:
             seen = self.in_window(age)
         k, v = (self.cached(each)[:, groups].swapaxes(0, 1) for each in (k, v))
-        scores = self.matmul(q.swapaxes(0, 1), k.swapaxes(1, 2)) * self.softmax_scale()
-        scores = np.where(seen & (age >= 0), scores, -np.inf)
-        e = np.exp(scores - scores.max(-1, keepdims=True))
-        heads = self.matmul(self.maybe_round("attention weights", e), v) / e.sum(-1, keepdims=True)
+        heads = self.attend(q.swapaxes(0, 1), k, v, seen & (age >= 0))
         heads = self.round("attn_heads", heads.swapaxes(0, 1))
         gated = self.round("attn_gated", heads * self.gates(g)[..., None])
         return self.linear("attn_out", gated.reshape(count, -1), "self_attn.o_proj")
+
+    def attend(self, q, k, v, seen):
+        """The first axis is the head."""
+        scores = np.where(seen, self.scores(q, k), -np.inf)
+        e = np.exp(scores - scores.max(-1, keepdims=True))
+        return self.matmul(self.maybe_round("attention weights", e), v) / e.sum(-1, keepdims=True)
+
+    def scores(self, q, k):
+        return self.matmul(q, k.swapaxes(1, 2)) * self.softmax_scale()
 
     def groups_of_heads(self, heads, groups):
         return np.arange(heads) // (heads // groups)
@@ -157,7 +172,7 @@ class Port:
         z = self.linear("index_z", x, "self_attn.sparse_indexer_z")
         head_scale = F32((q.shape[1] // groups) ** -0.5)
         shares = self.bf(self.product("index_weights", x, weight("w.weight"))) * head_scale
-        self.tap("index_weights", shares)
+        shares = self.tap("index_weights", shares)
         q = self.rope("index_q", self.rms_norm(q, weight("q_norm.weight")), 32)
         k = self.layer_norm(k, weight("k_norm.weight"), weight("k_norm.bias"))
         k = self.rope("index_k", k, 32)

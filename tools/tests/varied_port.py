@@ -60,6 +60,8 @@ PLAIN = Freedoms()
 
 
 class VariedPort(Port):
+    precision, freedoms = "none", PLAIN
+
     def __init__(self, folder):
         super().__init__(folder)
         # Widening the weights would otherwise be most of each run.

@@ -91,6 +91,17 @@ const Area& area_named(std::string_view name) {
   throw InputError("area \"{}\" is unknown, expected one of {}", name, fmt::join(names, ", "));
 }
 
+bool must_rule_out(const Area& area, const Fault& fault) {
+  if (fault.verdict != Verdict::wrong) return false;
+  const bool ignores_selection = fault.id == "dense-past-topk";
+  const bool needs_selection =
+      ignores_selection || is_in_indexer(fault.variants.front().taps.front());
+  if (area.kind == Kind::format) return !needs_selection;
+  if (area.name == "selection") return needs_selection;
+  if (area.name == "boundaries") return fault.id == "window-off-by-one";
+  return area.name == "long-context" && (ignores_selection || fault.id == "window-on-full-layers");
+}
+
 std::string ModelCase::name() const {
   std::string name = fixture;
   for (const auto& [tokens, decoded] : lengths) {

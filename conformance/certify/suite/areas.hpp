@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "conformance/faults/catalogue.hpp"
 #include "ref_cpu/checkpoint/config.hpp"
 
 namespace step5::certify {
@@ -33,6 +34,9 @@ struct Area {
 std::span<const Area> areas();
 /// An InputError for an unknown name.
 const Area& area_named(std::string_view name);
+
+/// Whether the area is there to rule out this fault.
+bool must_rule_out(const Area& area, const Fault& fault);
 
 struct Length {
   Index tokens;

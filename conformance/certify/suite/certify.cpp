@@ -45,6 +45,7 @@ class Session {
       if (result.cases.empty()) {
         result.cases.push_back({.name = std::string(area.name), .detail = "needs --widths narrow"});
       }
+      examiner_.require_coverage(result);
       certificate_.areas.push_back(result);
       options_.on_area(result);
     }

@@ -14,6 +14,10 @@ class Examiner {
   CaseResult run_op(const std::string& op);
   CaseResult run_text(text::Suite suite);
 
+  /// After an area's last case. It is incomplete if no case could have shown a fault that it is
+  /// there to rule out.
+  void require_coverage(AreaResult& result);
+
   /// Whether the port has ever answered or refused a job in good order.
   bool has_heard_port() const { return has_heard_port_; }
   /// Adds the fixtures, the coverage and the warnings, and removes the jobs that did not fail.
@@ -40,7 +44,7 @@ class Examiner {
                           ModelCase::Twin twin);
   void compare_with_repeats(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint);
   void add_remarks(const Report& report, const std::string& fixture);
-  void add_coverage(const Model& model, const Report& report);
+  void add_coverage(const Report& report);
 
   Driver& driver_;
   const CertifyOptions& options_;
@@ -51,6 +55,8 @@ class Examiner {
   std::vector<Path> spent_traces_;
   std::map<std::string, OwnWeights> own_weights_;  // by fixture
   std::map<std::string, std::string> not_ruled_out_;
+  std::set<const Fault*> shown_in_area_;
+  std::vector<BlindSpot> hidden_in_area_;
   std::set<std::string> warnings_;
 };
 

@@ -53,20 +53,40 @@ Examiner::Attempt Examiner::attempt(const std::string& name, const Checkpoint& c
   return attempt;
 }
 
-void Examiner::add_coverage(const Model& model, const Report& report) {
+void Examiner::add_coverage(const Report& report) {
   if (!report.blind_spots) return;
-  const Graph graph = check_.profile.graph(model, report.tokens);
-  for (const Fault& fault : catalogue()) {
-    const auto open = not_ruled_out_.find(std::string(fault.id));
-    NodeId site = 0;
-    while (site < graph.size() && !fault.variants.front().recipe_for(graph, site)) ++site;
-    if (open == not_ruled_out_.end() || site == graph.size()) continue;
-    const auto spot = std::ranges::find(*report.blind_spots, &fault, &BlindSpot::fault);
-    if (spot == report.blind_spots->end()) {
+  for (const Fault* fault : report.applicable) {
+    const auto spot = std::ranges::find(*report.blind_spots, fault, &BlindSpot::fault);
+    const bool is_ruled_out = spot == report.blind_spots->end();
+    // Equal bits hide nothing, and a fault that changes nothing in a case is no fault there.
+    if (is_ruled_out || report.verdict == Verdict::exact) shown_in_area_.insert(fault);
+    if (!is_ruled_out && !spot->is_idle) hidden_in_area_.push_back(*spot);
+
+    const auto open = not_ruled_out_.find(std::string(fault->id));
+    if (open == not_ruled_out_.end()) continue;
+    if (is_ruled_out) {
       not_ruled_out_.erase(open);
     } else {
       open->second = spot->reason;
     }
+  }
+}
+
+void Examiner::require_coverage(AreaResult& result) {
+  std::set<std::string_view> hidden;
+  std::set<Tap> taps;
+  for (const BlindSpot& spot : std::exchange(hidden_in_area_, {})) {
+    if (shown_in_area_.contains(spot.fault) || !must_rule_out(*result.area, *spot.fault)) continue;
+    hidden.insert(spot.fault->id);
+    taps.insert(spot.add.begin(), spot.add.end());
+  }
+  shown_in_area_.clear();
+  if (hidden.empty() || result.status() != AreaResult::Status::certified) return;
+  for (CaseResult& each : result.cases) {
+    each.status = CaseResult::Status::incomplete;
+    each.detail = fmt::format("the traces could not have shown {}", fmt::join(hidden, ", "));
+    if (!taps.empty())
+      each.detail += fmt::format("; add {}", fmt::join(names_of(in_model_order(taps)), ", "));
   }
 }
 
@@ -117,7 +137,7 @@ void Examiner::judge(CaseResult& result, Attempt& attempt) {
       write_file(attempt.job.folder() / "check.html", html_report(report, options_.required));
       return;
     }
-    add_coverage(*attempt.model, report);
+    add_coverage(report);
     if (const std::optional<TapId> gap = indispensable_gap(trace, sequence, report.verdict)) {
       result.status = CaseResult::Status::incomplete;
       result.detail = "the trace lacks " + gap->name();
@@ -191,7 +211,9 @@ CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
   for (const Length length : plan.lengths) {
     sequences.push_back(sequence_for(plan, length, checkpoint.model.config, options_.seed));
   }
-  check_.coverage = area.kind == Area::Kind::format || plan.taps_indexer;
+  check_.coverage =
+      plan.taps_indexer || area.kind == Area::Kind::format ||
+      (area.name == "boundaries" && plan.lengths[0].tokens > checkpoint.model.config.window);
 
   CaseResult result{.name = plan.name(), .fixture = checkpoint.record.name};
   Attempt main =

@@ -72,6 +72,19 @@ def test_too_few_taps_are_no_pass(certify):
     assert {"q_proj", "out", "logits"} <= set(certificate["coverage"]["missing_taps"])
 
 
+def test_an_area_is_not_certified_on_traces_that_could_hide_its_faults(certify, tmp_path):
+    outputs = *COMMAND, "--taps", ".out,logits"
+    _, areas = certify(outputs, "--areas", "fp8,selection")
+    assert areas["selection"]["status"] == "certified"
+
+    # A profile widens the noise, and this one does so until faint faults are lost in it.
+    profile = tmp_path / "profile.json"
+    profile.write_text('{"all_reduce": {"type": "bf16", "ranks": 64}}')
+    _, areas = certify(outputs, "--areas", "fp8", "--profile", profile, status=1)
+    assert areas["fp8"]["status"] == "not certified"
+    assert "could not have shown norm-eps; add attn_norm" in areas["fp8"]["summary"]
+
+
 def test_a_port_whose_own_weights_are_wrong_is_not_certified(certify):
     command = *COMMAND, "--norm-without-one"
     _, areas = certify(command, "--areas", "bf16", status=1)

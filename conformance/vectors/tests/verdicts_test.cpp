@@ -99,8 +99,9 @@ TEST_CASE("the small cases name each catalogued fault that one kernel can have")
   for (const std::string& id : case_ids({.size = "small"})) cases.push_back(make_case(id));
   // These lie in how weights are loaded, or in how ops are wired together.
   const std::set<std::string_view> beyond_one_kernel{
-      "index-weights-fp32",   "attn-scale-ssmax", "nvfp4-nibbles-swapped",
-      "nvfp4-scale-inverted", "shared-scaled",    "shared-add-bf16"};
+      "index-weights-fp32",   "attn-scale-ssmax",        "nvfp4-nibbles-swapped",
+      "nvfp4-scale-inverted", "shared-scaled",           "shared-add-bf16",
+      "attn-scale-ssmax-log", "nvfp4-gate-scale-for-up", "shared-per-rank"};
   for (const Fault& fault : catalogue()) {
     INFO(fault.id);
     CHECK(is_named(fault, cases) != beyond_one_kernel.contains(fault.id));
