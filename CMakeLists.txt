@@ -46,6 +46,7 @@ find_path(mustache_headers kainjow/mustache.hpp REQUIRED)
 find_path(utf8_headers utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.42)
+pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip>=1.7)
 
 if(STEP5_TESTS)
   find_package(Catch2 2.13 REQUIRED)

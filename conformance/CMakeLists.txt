@@ -31,6 +31,16 @@ target_include_directories(step5_conformance SYSTEM PRIVATE ${mustache_headers} 
 step5_embed_page(step5_conformance report/check.html)
 target_compile_options(step5_conformance PRIVATE -O1)
 
+set(table "")
+file(GLOB profiles CONFIGURE_DEPENDS profile/shipped/*.json)
+foreach(file ${profiles})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  get_filename_component(name ${file} NAME_WLE)
+  file(READ ${file} profile)
+  string(APPEND table "{\"${name}\", R\"json(${profile})json\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT shipped_profiles.inc CONTENT "@table@" @ONLY)
+
 function(step5_add_gemm name)
   add_library(step5_${name} OBJECT oracle/gemm.cpp)
   target_include_directories(step5_${name} PRIVATE ${PROJECT_SOURCE_DIR})

@@ -12,7 +12,7 @@ fail() {
 
 build_packages=(g++ cmake ninja-build pkg-config
   catch2 libcli11-dev libeigen3-dev libfmt-dev libkainjow-mustache-dev libpcre2-dev libpugixml-dev
-  libutfcpp-dev libxxhash-dev nlohmann-json3-dev)
+  libutfcpp-dev libxxhash-dev libzip-dev nlohmann-json3-dev)
 
 # Installs those of the Debian packages that are missing, and what a build needs, so that an
 # administrator is asked once. Elsewhere CMake will name what it lacks.
@@ -44,6 +44,20 @@ install_python_tools() {
   { python3 -m venv "$venv" && "$venv/bin/pip" install -q -r "$root/tools/requirements.txt"; } >&2 ||
     fail "could not install the Python packages in tools/requirements.txt"
   cp "$root/tools/requirements.txt" "$venv/"
+}
+
+# Has the build make step5-llama, if llama.cpp can be had. Its tests are skipped otherwise.
+install_llama() {
+  local prefix=$build/llama
+  configure
+  grep -q '^STEP5_LLAMA:PATH=.' "$build/CMakeCache.txt" && return
+  if command -v micromamba >/dev/null &&
+    micromamba create -q -y -p "$prefix" -c conda-forge 'llama.cpp=9222=cpu*' >&2; then
+    cmake -S "$root" -B "$build" -DSTEP5_LLAMA="$prefix" --log-level=NOTICE >&2 ||
+      fail "CMake could not use llama.cpp"
+  else
+    echo "llama.cpp could not be installed with micromamba, so its tests are skipped" >&2
+  fi
 }
 
 # Arguments go to CMake, the first time.

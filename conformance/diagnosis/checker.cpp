@@ -1,5 +1,6 @@
 #include "conformance/diagnosis/checker.hpp"
 
+#include "conformance/diagnosis/readings.hpp"
 #include "conformance/diagnosis/replayed_op.hpp"
 #include "conformance/noise/gap_judge.hpp"
 #include "conformance/noise/projector.hpp"
@@ -138,16 +139,19 @@ void Checker::judge_tap(NodeId node, const Positions& rows, bool with_coverage) 
 void Checker::judge_by_bounds(NodeId node, const Positions& rows, bool with_coverage,
                               Outcome& outcome) {
   replay_.advance_to(node);
-  Judgement judgement = judge(replay_, node, rows, {});
-  // Coverage supposes one fault at a time, so it cannot also follow a permitted variant.
-  if (!judgement.failing.empty() && try_permitted(node, rows, judgement)) with_coverage = false;
+  Readings readings = judge_permitted(replay_, node, rows, permitted_);
+  Judgement& judgement = readings.judgement;
+  for (const auto& [position, way] : readings.taken) note_taken(way);
   outcome.inherits_non_finite = drop_inherited_non_finite(judgement) && judgement.failing.empty();
   outcome.tally += judgement.total();
-  if (!judgement.failing.empty()) {
-    outcome.findings.push_back(diagnose(node, judgement));
-  } else if (with_coverage && !outcome.inherits_non_finite) {
-    coverage_.add(node, rows);
+  for (Positions left = judgement.failing; !left.empty();) {
+    const Judgement alike = readings.alike(left.front());
+    outcome.findings.push_back(diagnose(node, alike, readings.of(left.front())));
+    left = without(left, alike.failing);
   }
+  // The last rows look back on the most.
+  if (judgement.failing.empty() && with_coverage && !outcome.inherits_non_finite)
+    coverage_.add(node, readings.alike(rows.back()).positions(), readings.of(rows.back()));
 }
 
 void Checker::judge_by_noise(NodeId node, const Positions& rows, bool with_coverage,
@@ -212,25 +216,6 @@ TapResult Checker::result_for(NodeId node, const Positions& rows) const {
           .across_gap = evidence_.rows_with_inputs(node, rows) != rows};
 }
 
-bool Checker::try_permitted(NodeId node, const Positions& rows, Judgement& judgement) {
-  const Demand gaps = evidence_.gaps_before(node, rows);
-  PermittedVariant* taken = nullptr;
-  for (PermittedVariant& way : permitted_) {
-    if (judgement.failing.empty() || !replay_.is_touched(node, gaps, way.variant)) continue;
-    try {
-      Judgement other = judge(replay_, node, rows, {&way.variant});
-      // A local fault must not look as if it were everywhere, so a much better fit stands.
-      if (2 * other.failing.size() > judgement.failing.size()) continue;
-      judgement = std::move(other);
-      taken = &way;
-    } catch (const MissingWeight&) {
-      continue;  // that way leads to an expert which the port did not give
-    }
-  }
-  note_taken(taken);
-  return taken != nullptr;
-}
-
 /// A NaN spreads to every later tap and position. Only its first appearance is a finding.
 bool Checker::drop_inherited_non_finite(Judgement& judgement) {
   const auto is_non_finite = [&](Index position) {
@@ -241,8 +226,8 @@ bool Checker::drop_inherited_non_finite(Judgement& judgement) {
   return false;
 }
 
-Finding Checker::diagnose(NodeId node, const Judgement& failure) {
-  const Explanation explained = explain(ReplayedOp(replay_, node), failure);
+Finding Checker::diagnose(NodeId node, const Judgement& failure, const Variant* reading) {
+  const Explanation explained = explain(ReplayedOp(replay_, node, reading), failure);
   const Positions& rows = explained.failure.failing;
   Finding finding = describe(replay_, node, explained.failure);
   finding.is_non_finite = std::ranges::all_of(

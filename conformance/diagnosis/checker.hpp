@@ -72,9 +72,8 @@ class Checker {
   void note_taken(PermittedVariant* taken);
   void warn_if_first(const Finding& finding, bool across_gap);
   TapResult result_for(NodeId node, const Positions& rows) const;
-  bool try_permitted(NodeId node, const Positions& rows, Judgement& judgement);
   bool drop_inherited_non_finite(Judgement& judgement);
-  Finding diagnose(NodeId node, const Judgement& failure);
+  Finding diagnose(NodeId node, const Judgement& failure, const Variant* reading);
 
   const Evidence& evidence_;
   std::vector<PermittedVariant> permitted_;

@@ -68,7 +68,7 @@ Coverage::Coverage(Replay& replay) : replay_(replay) {
 
 void Coverage::add(NodeId node) { add(node, replay_.evidence().checkable(node)); }
 
-void Coverage::add(NodeId node, const Positions& judged) {
+void Coverage::add(NodeId node, const Positions& judged, const Variant* reading) {
   const Evidence& evidence = replay_.evidence();
   const Positions rows = evidence.rows_with_inputs(node, judged);
   const Demand gaps = evidence.gaps_before(node, without(judged, rows));
@@ -85,7 +85,8 @@ void Coverage::add(NodeId node, const Positions& judged) {
       for (Positions early = rows; !early.empty(); early.resize(early.size() / 2)) {
         const Positions tried = sample(early, count);
         if (elements_behind(evidence, node, tried, variant) <= affordable_elements) {
-          return !compare(replay_, node, tried, {&variant}).failing.empty();
+          const Variant supposed = reading != nullptr ? together({reading, &variant}) : variant;
+          return !compare(replay_, node, tried, {&supposed}).failing.empty();
         }
         trial.too_costly = true;
       }

@@ -15,7 +15,7 @@ class Coverage {
   /// For each target that passed, while the replay is at it.
   void add(NodeId node);
   /// The same, where only these rows were judged.
-  void add(NodeId node, const Positions& judged);
+  void add(NodeId node, const Positions& judged, const Variant* reading = nullptr);
   /// For rows that passed against measured noise, and the faults that they would have shown. Any
   /// other that is among `idle` changes nothing in them.
   void add_across_gap(NodeId node, const Positions& rows,

@@ -115,14 +115,4 @@ bool is_accounted_for(double squared_error, double left, double squared_expected
                           square(eight_bit_error) * squared_expected});
 }
 
-Variant together(const std::vector<const Variant*>& variants) {
-  Variant all{{}, [=](oracle::Recipe& recipe, const Site& site) {
-                bool is_changed = false;
-                for (const Variant* each : variants) is_changed |= each->apply(recipe, site);
-                return is_changed;
-              }};
-  for (const Variant* each : variants) std::ranges::copy(each->taps, std::back_inserter(all.taps));
-  return all;
-}
-
 }  // namespace step5

@@ -68,7 +68,4 @@ class Errors {
 /// The same rule for any squared error, of which `left` remains.
 bool is_accounted_for(double squared_error, double left, double squared_expected);
 
-/// A variant that makes these edits one after the other. They must outlive it.
-Variant together(const std::vector<const Variant*>& variants);
-
 }  // namespace step5

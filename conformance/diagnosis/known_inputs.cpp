@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "conformance/diagnosis/errors.hpp"
 #include "conformance/diagnosis/measuring.hpp"
 #include "conformance/diagnosis/precision.hpp"
 #include "conformance/faults/parameters.hpp"
@@ -212,15 +211,18 @@ void keep_rows_changed(const Judgement& with_fault, Judgement& failure) {
 
 /// In a port with other roundings every row fails. Those before the first that is objected to are
 /// dropped, if another precision explains them.
-void drop_imprecise_rows(const KnownOp& op, const Positions& objected_to, Judgement& failure) {
-  if (objected_to.empty()) return;
+void drop_imprecise_rows(const KnownOp& op, Positions objected_to, Judgement& failure) {
   Judgement before = failure;
-  before.rows.erase(before.rows.lower_bound(objected_to.front()), before.rows.end());
-  before.failing = shared(failure.failing, before.positions());
-  const bool is_everywhere = std::ssize(before.failing) >= least_imprecise_rows &&
-                             10 * before.failing.size() >= 9 * before.rows.size();
-  if (is_everywhere && !objection_to_precision(op, before))
-    failure.failing = without(failure.failing, before.failing);
+  while (!objected_to.empty()) {
+    before.rows.erase(before.rows.lower_bound(objected_to.front()), before.rows.end());
+    before.failing = shared(failure.failing, before.positions());
+    const bool is_everywhere = std::ssize(before.failing) >= least_imprecise_rows &&
+                               10 * before.failing.size() >= 9 * before.rows.size();
+    if (!is_everywhere) return;
+    const std::optional<Objection> objection = objection_to_precision(op, before);
+    if (!objection) failure.failing = without(failure.failing, before.failing);
+    objected_to = objection.value_or(Objection{}).rows;
+  }
 }
 
 /// For a failure that no catalogued fault explains to the last rounding.

@@ -23,7 +23,7 @@ constexpr double least_outstanding = 0.01;
 /// In variance, over the third that is quietest. Where one huge input's rounding is all of a row's
 /// error, that error is uniform, and the largest is then 9 times that.
 constexpr double outstanding = 16;
-constexpr Index least_elements = 8;
+constexpr Index least_elements = 32;
 constexpr Index column_run = 8;
 
 /// A direction must hold this share of the squared error. Noise in the scores flattens a softmax a
@@ -145,8 +145,10 @@ class StructureSearch {
   }
 
   Positions loud_rows() const {
-    return rows_standing_out(
-        groups_of(errors_, [&](Index row, Index /*column*/) { return errors_.rows()[row]; }));
+    const Index pooled = ceil_div(least_elements, errors_.width());
+    return rows_standing_out(groups_of(errors_, [&](Index row, Index /*column*/) {
+      return errors_.rows()[row / pooled * pooled];
+    }));
   }
 
   std::string place() const {
@@ -231,7 +233,10 @@ class StructureSearch {
                                     ? input_rounding
                                     : 2 * noise::limits::precision_factor +
                                           2 * square(errors_.relative_error(part.lean.explained));
-    return std::abs(part.lean.multiple) > of_precision + 3 * part.lean.standard_error;
+    // Tokens that repeat are rounded alike, which can scale a small part by less than the noise.
+    const double change = std::abs(part.lean.multiple);
+    return change > of_precision + 3 * part.lean.standard_error &&
+           (counts(part.lean) || change > errors_.relative_error(part.lean.explained));
   }
 
   const KnownOp& op_;

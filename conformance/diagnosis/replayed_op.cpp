@@ -63,7 +63,25 @@ KnownOp::Chance ReplayedOp::chance_of(const Variant& fault, const Witnesses& wit
 Judgement ReplayedOp::compare(const Positions& rows, const Variant* fault,
                               oracle::Tolerance tolerance) const {
   const bool doubts_choices = fault == nullptr && tolerance == oracle::Tolerance::approximate;
-  return judge(replay_, node_, rows, {fault, tolerance, doubts_choices});
+  const std::optional<Variant> all = supposing(fault);
+  return judge(replay_, node_, rows, {all ? &*all : nullptr, tolerance, doubts_choices});
+}
+
+oracle::Estimates ReplayedOp::predict(const Positions& rows, const Variant* fault,
+                                      oracle::Tolerance tolerance) const {
+  const std::optional<Variant> all = supposing(fault);
+  return replay_.predict(node_, rows, {all ? &*all : nullptr, tolerance});
+}
+
+oracle::Recipe ReplayedOp::recipe_with(const Variant& fault) const {
+  const std::optional<Variant> all = supposing(&fault);
+  return replay_.recipe(node_, {&*all});
+}
+
+std::optional<Variant> ReplayedOp::supposing(const Variant* fault) const {
+  std::vector variants{reading_, fault};
+  std::erase(variants, nullptr);
+  return variants.empty() ? std::nullopt : std::optional(together(variants));
 }
 
 std::optional<Rows> ReplayedOp::experts(const Positions& rows) const {

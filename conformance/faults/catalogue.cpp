@@ -88,7 +88,7 @@ std::vector<Fault> make_catalogue() {
      over({{region_scores}}, set(&ops::RegionScores::sums_all_heads, true))},
     {"regions-tie-high", wrong, "broke ties toward the higher region",
      "Of equal scores keep the lower ids; many scores are exactly zero.",
-     over({{regions}}, set(&ops::SelectRegions::ties_to_higher, true))},
+     over({{regions}}, break_ties_upward)},
     {"regions-by-magnitude", wrong, "ranked regions without the score's sign",
      "Scores are signed: invert all bits of a negative score's radix key.",
      over({{regions}}, set(&ops::SelectRegions::by_magnitude, true))},
@@ -254,6 +254,16 @@ std::optional<oracle::Recipe> Variant::recipe_for(const Graph& graph, NodeId nod
   oracle::Recipe recipe = graph[node].recipe;
   if (!edit(recipe, {graph.model(), graph[node].id})) return std::nullopt;
   return recipe;
+}
+
+Variant together(const std::vector<const Variant*>& variants) {
+  Variant all{{}, [=](oracle::Recipe& recipe, const Site& site) {
+                bool is_changed = false;
+                for (const Variant* each : variants) is_changed |= each->apply(recipe, site);
+                return is_changed;
+              }};
+  for (const Variant* each : variants) std::ranges::copy(each->taps, std::back_inserter(all.taps));
+  return all;
 }
 
 std::vector<Tap> product_taps() {

@@ -29,6 +29,9 @@ struct Variant {
   std::optional<oracle::Recipe> recipe_for(const Graph& graph, NodeId node) const;
 };
 
+/// A variant that makes these edits one after the other. They must outlive it.
+Variant together(const std::vector<const Variant*>& variants);
+
 struct Fault {
   std::string_view id;
   Verdict verdict;

@@ -12,6 +12,8 @@ const std::vector<Fault>& conversion_faults() {
      "An engine that multiplies by the stored norm weight needs w + 1 in its file."},
     {"weight-narrowed", wrong, "cast a tensor that is never quantised to a narrower type",
      "Keep norm weights and the router's bias in F32, or accept the matching fault in a profile."},
+    {"weight-zeroed", wrong, "has zeros in place of the tensor",
+     "The converter or the loader has not filled it: check its name."},
     {"weight-exchanged", wrong, "has another tensor of the layer in this one's place",
      "Check the names, and the order of the parts in fused tensors such as gate and up."},
     {"weight-transposed", wrong, "has the matrix transposed",

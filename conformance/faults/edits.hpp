@@ -95,6 +95,11 @@ Edit scoring_with(Field RouterScoring::*field, Value value) {
   };
 }
 
+inline bool break_ties_upward(Recipe& recipe, const Site& /*site*/) {
+  auto& op = std::get<ops::SelectRegions>(recipe.op);
+  return !op.has_free_ties && !std::exchange(op.ties_to_higher, true);
+}
+
 inline bool swap_projections(Recipe& recipe, const Site& site) {
   const LayerWeights& w = site.weights();
   const Tap tap = site.id.tap;

@@ -36,7 +36,8 @@ class Attender {
       floats += (tile.end_row - row) * op_.heads.count * pitch_for(tile.keys);
     }
     attend_in(tiles, floats);
-    settle(bench_, step_, step_.summation(tile_queries), op_.heads.dim);
+    settle(bench_, step_, step_.summation(tile_queries, {}, {op_.accumulator, most_keys()}),
+           op_.heads.dim);
   }
 
  private:
@@ -47,6 +48,12 @@ class Attender {
     Index keys;
     Index offset;  ///< of its scores
   };
+
+  Index most_keys() const {
+    return step_.positions.empty()
+               ? 0
+               : step_.positions.back() + 1 - op_.earliest(step_.positions.back());
+  }
 
   Index key_row(Index position) const {
     return std::ranges::lower_bound(keys_.positions, position) - keys_.positions.begin();
@@ -114,7 +121,7 @@ class Attender {
                              static_cast<int>(heads),
                              op_.region ? static_cast<int>(step_.inputs[3].width / groups) : 0,
                              static_cast<int>(op_.region.value_or(1)), step_.rounding(op_.scores),
-                             of_scores, step_.attention_weights()},
+                             of_scores, step_.attention_weights(op_.weights)},
                std::ssize(queries) * heads);
     bench_.multiply(mixing);
   }

@@ -135,7 +135,9 @@ class Choices::Counter {
         return {election->chosen, disagreement(election->winners, position)};
       case Role::noise: {
         const bool is_few = rules.is_routing() || rules.places() <= most_places_followed;
-        return {is_followed && is_few ? election->chosen : rules.winners(scores)};
+        return {is_followed && is_few
+                    ? election->chosen
+                    : rules.winners(rules.with_ties_broken(scores, rerun.manner.seed))};
       }
       case Role::doubt:
         return {is_followed ? election->chosen
@@ -182,7 +184,9 @@ class Choices::Counter {
       const std::vector<float> theirs = rules.inputs(other.scores.at(position), position);
       (role == Role::doubt ? doubt : variance) += mean_square_distance(inputs, theirs);
       if (role == Role::doubt) continue;
-      flips += count_left_out(election.winners, rules.winners(rules.scores(theirs)));
+      flips += count_left_out(
+          election.winners,
+          rules.winners(rules.with_ties_broken(rules.scores(theirs), other.rerun->manner.seed)));
       ++reruns;
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         furthest[i] = std::max(furthest[i], std::abs(theirs[i] - inputs[i]));
@@ -207,7 +211,9 @@ class Choices::Counter {
       const float score = election.scores[i];
       // About half of the heads add their noise to a score.
       election.margins[i] = margins[i] / (std::numbers::sqrt2_v<float> * deviation);
-      if (election.margins[i] > limits::firm_zero_deviations(reruns) && furthest[i] == 0) continue;
+      if (election.margins[i] > limits::firm_zero_deviations(reruns) && furthest[i] == 0 &&
+          !rules.has_free_ties())
+        continue;
       const float reach =
           std::max(limits::score_deviations * deviation, limits::beyond_furthest * furthest[i]);
       election.allowances[i] =

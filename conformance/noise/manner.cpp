@@ -34,16 +34,17 @@ fp32::Shake Step::summation(Index count, const oracle::Coding& input,
 
 fp32::Shake Step::before_e4m3() const { return {key, (manner.boost - 1) * 0x1p-8F}; }
 
-fp32::Shake Step::attention_weights() const {
+fp32::Shake Step::attention_weights(oracle::Format type) const {
   if (key == 0) return {};
   // Half a step is between 2^−digits and half of that, relative to the value.
-  return {key, std::ldexp(0.75F, -recipe->actual(oracle::bf16).digits) + 4 * ulp};
+  return {key, std::ldexp(0.75F, -recipe->actual(type).digits) + 4 * ulp};
 }
 
-std::vector<float> Step::frequencies(std::vector<float> exact) const {
+std::vector<float> Step::frequencies(const oracle::ops::Norm& op) const {
+  std::vector<float> exact = op.frequencies;
   // The first is 1 however it is computed. Queries and keys share a table, so the key is not used.
   for (int j = 1; key != 0 && j < std::ssize(exact); ++j) {
-    const float ulps = 10 + std::abs(std::log(exact[j]));
+    const auto ulps = static_cast<float>(op.angle_error(j));
     exact[j] += exact[j] * ulps * ulp * fp32::jitter(manner.seed, j, 0);
   }
   return exact;

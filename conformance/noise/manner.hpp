@@ -43,8 +43,8 @@ struct Step {
   /// so.
   fp32::Shake before_e4m3() const;
   /// Attention's weights, which a port may round relative to any running maximum.
-  fp32::Shake attention_weights() const;
-  std::vector<float> frequencies(std::vector<float> exact) const;
+  fp32::Shake attention_weights(oracle::Format type) const;
+  std::vector<float> frequencies(const oracle::ops::Norm& op) const;
   /// `shake`, with the roughness too.
   fp32::Shake roughened(fp32::Shake shake) const;
 };

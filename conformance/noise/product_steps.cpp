@@ -1,4 +1,5 @@
 #include "conformance/noise/steps.hpp"
+#include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 #include "ref_cpu/model/dispatch.hpp"
 
@@ -75,6 +76,32 @@ void list_rows(Workbench& bench, Step& step, Index number, const Factors& factor
   }
 }
 
+/// An input for each slot, since each expert has a scale of its own.
+Value coded_by_expert(Workbench& bench, const Step& step, const Factors& factors) {
+  const Rows x = bench.download(step.inputs[0]);
+  const Rows ids = bench.download(step.inputs[1]);
+  Rows y(x.positions(), ids.width() * factors.depth());
+  const std::vector<ExpertBatch> batches = batches_by_expert(ids);
+  parallel_for(std::ssize(batches), [&](Index i) {
+    const oracle::Coding coding =
+        with_stored_scale(factors.input, factors.stack.values, batches[i].expert);
+    for (const Assignment use : batches[i].uses) {
+      const std::span<float> slot = part(y[use.row], use.slot, factors.depth());
+      std::ranges::copy(input_of(x, use, factors.depth()), slot.begin());
+      encode_exact(coding, slot);
+    }
+  });
+  return bench.upload(y);
+}
+
+Value coded_input(Workbench& bench, const Step& step, const Factors& factors) {
+  if (step.inputs.size() > 1 && factors.input.stored_scale == oracle::StoredScale::own &&
+      !step.manner.is_smooth)
+    return coded_by_expert(bench, step, factors);
+  return coded(bench, step, with_stored_scale(factors.input, factors.stack.values, 0),
+               step.inputs[0], factors.depth());
+}
+
 void finish_product(Workbench& bench, Step& step, const Factors& factors) {
   const fp32::Shake shake = step.summation(factors.depth(), factors.input, factors.reduce);
   const auto* op = std::get_if<oracle::ops::Linear>(&step.recipe->op);
@@ -94,8 +121,7 @@ void multiply_steps(Workbench& bench, std::span<Step> steps) {
   const std::vector<Factors> factors(steps.begin(), steps.end());
   std::map<MeetingKey, Meeting> meetings;
   for (Index i = 0; i < std::ssize(steps); ++i) {
-    Value& x = steps[i].inputs[0];
-    x = coded(bench, steps[i], factors[i].input, x, factors[i].depth());
+    steps[i].inputs[0] = coded_input(bench, steps[i], factors[i]);
     list_rows(bench, steps[i], i, factors[i], meetings);
   }
 
@@ -121,7 +147,7 @@ void multiply_steps(Workbench& bench, std::span<Step> steps) {
 Value product_by_head(Workbench& bench, const Step& step, Index heads) {
   const Factors factors(step);
   const Index dim = factors.depth() / heads;
-  const Value x = coded(bench, step, factors.input, step.inputs[0], factors.depth());
+  const Value x = coded_input(bench, step, factors);
   Value y = bench.blank(step.positions, heads * factors.outputs());
   fp32::Weights w = factors.weights(bench, 0);
   fp32::Batch batch;

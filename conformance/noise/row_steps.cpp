@@ -46,10 +46,9 @@ class RowStep {
     const Index pairs = std::ssize(op.frequencies);
     const Value turns = bench_.blank(step_.positions, 2 * pairs);
     if (pairs > 0) {
-      bench_.run(
-          fp32::Turns{bench_.lend(step_.positions), bench_.lend(step_.frequencies(op.frequencies)),
-                      narrow(pairs), step_.rounding(op.table), turns.data()},
-          rows());
+      bench_.run(fp32::Turns{bench_.lend(step_.positions), bench_.lend(step_.frequencies(op)),
+                             narrow(pairs), step_.rounding(op.table), turns.data()},
+                 rows());
     }
     // The sum of squares has the same error for the whole row; here each element has its own.
     const fp32::Shake shake{step_.key, step_.summation(std::min<Index>(width, 256)).relative};

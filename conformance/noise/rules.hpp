@@ -49,6 +49,17 @@ class Rules {
     return inputs;
   }
 
+  bool has_free_ties() const { return !is_routing() && regions_->has_free_ties; }
+
+  /// Where ties are free, a noisy rerun puts the zeros in an order of its own.
+  std::vector<float> with_ties_broken(std::vector<float> scores, std::uint32_t seed) const {
+    for (int i = 0; has_free_ties() && i < std::ssize(scores); ++i) {
+      if (scores[i] == 0)
+        scores[i] = 0x1p-120F * fp32::jitter(seed, i, static_cast<float>(scores.size()));
+    }
+    return scores;
+  }
+
   /// Of a score by its input.
   float slope(Index candidate, float score) const {
     return is_routing() ? (score - bias_[candidate]) * (1 - score + bias_[candidate]) : 1;

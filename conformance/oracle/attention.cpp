@@ -1,5 +1,5 @@
 // With p the softmax and y = Σ p·v, an error δ in a key's score moves y by p·(v − y)·δ, an error
-// in its value by p·δ, and rounding its weight by at most 2^−8·p·v.
+// in its value by p·δ, and rounding its weight to BF16 by at most 2^−8·p·v.
 #include "conformance/oracle/grid.hpp"
 #include "conformance/oracle/oracle.hpp"
 #include "ref_cpu/base/parallel.hpp"
@@ -8,7 +8,6 @@ namespace step5::oracle {
 namespace {
 
 constexpr Index task_queries = 32;
-constexpr double weight_rounding = 0x1p-8;
 
 struct Query {
   Index row;
@@ -111,6 +110,11 @@ Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates&
                  const Estimates& keys, const Estimates& values, const Estimates* regions) {
   const Index dim = op.heads.dim;
   const std::vector<float> scales = op.scales();
+  // A port that is only approximate may always have BF16 weights.
+  const int weight_digits = a.tolerance == Tolerance::conformant
+                                ? op.weights.digits
+                                : std::min(op.weights.digits, bf16.digits);
+  const double weight_rounding = std::ldexp(1.0, -weight_digits);
   Estimates result(q.positions(), q.width());
 
   parallel_for(ceil_div(q.size(), task_queries) * op.heads.groups, [&](Index task) {
@@ -155,6 +159,9 @@ Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates&
     for (Index i = 0; i < queries; ++i) {
       const double unsteady = std::accumulate(unsteadiness[i], unsteadiness[i] + count, 0.0);
       const double focus = std::accumulate(p_squares[i], p_squares[i] + count, 0.0);
+      // Each key rounds the running sum, and so may each new maximum.
+      const AllReduce narrow_sum{op.accumulator,
+                                 2 * std::count_if(p[i], p[i] + count, std::identity())};
       const auto head = part(result[block.queries[i].row], block.queries[i].head, dim);
       for (Index d = 0; d < dim; ++d) {
         const double mean = y[i][d];
@@ -165,6 +172,7 @@ Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates&
             weight_rounding * std::sqrt(mean_squares[i][d]));
         head[d] = with_rounded_weights.with_noise(
             from_scores + (v.uncertain ? from_values[i][d] : 0) +
+            narrow_sum.variance(mean, term_squares[i][d]) +
             2 * accumulation_variance(count + 8, mean, term_squares[i][d]));
       }
     }

@@ -16,9 +16,10 @@ bool is_set_below(const Chosen& sorted, Index end) {
 
 }  // namespace
 
-Contest::Contest(std::vector<Uncertain> scores, Index keep, bool ties_to_higher)
+Contest::Contest(std::vector<Uncertain> scores, Index keep, bool ties_to_higher, bool has_free_ties)
     : scores_(std::move(scores)),
       ties_to_higher_(ties_to_higher),
+      has_free_ties_(has_free_ties),
       winners_(position_range(0, std::ssize(scores_))) {
   for (Uncertain& score : scores_) {
     if (!std::isfinite(score.value)) score = -std::numeric_limits<double>::max();
@@ -39,6 +40,7 @@ double Contest::deviations(Index kept, Index dropped) const {
   const Uncertain& low = scores_[kept];
   const Uncertain& high = scores_[dropped];
   if (!outranks(high.value, dropped, low.value, kept)) return 0;
+  if (has_free_ties_ && high.value == low.value) return 0;
   // Scores without any error are held to the tie rule.
   if (outranks(high.value - high.limit(), dropped, low.value + low.limit(), kept))
     return impossible;
@@ -117,7 +119,8 @@ std::vector<double> Contest::doubts() const {
 double Contest::expected_flips() const {
   const std::vector<double> z = margins();
   double total = 0;
-  for (const Index id : winners_) total += std::exp(-square(z[id]) / 2) / 2;
+  for (const Index id : winners_)
+    total += has_free_ties_ && z[id] == 0 ? 1 : std::exp(-square(z[id]) / 2) / 2;
   return total;
 }
 
@@ -143,7 +146,7 @@ std::vector<Contest> contests_of(const Arithmetic& a, std::span<const Uncertain>
       const Uncertain ranked = op.by_magnitude && score.value < 0 ? -score : score;
       scores.push_back(score.value == 0 ? score : a.narrowed(ranked));
     }
-    contests.emplace_back(std::move(scores), op.indexer.topk, op.ties_to_higher);
+    contests.emplace_back(std::move(scores), op.indexer.topk, op.ties_to_higher, op.has_free_ties);
   }
   return contests;
 }

@@ -25,7 +25,8 @@ struct Alternative {
 /// One selection: the best `keep` of some uncertain scores.
 class Contest {
  public:
-  Contest(std::vector<Uncertain> scores, Index keep, bool ties_to_higher = false);
+  Contest(std::vector<Uncertain> scores, Index keep, bool ties_to_higher = false,
+          bool has_free_ties = false);
 
   const std::vector<Uncertain>& scores() const { return scores_; }
   /// What exact arithmetic chooses.
@@ -56,6 +57,7 @@ class Contest {
 
   std::vector<Uncertain> scores_;
   bool ties_to_higher_;
+  bool has_free_ties_;
   Chosen winners_;
 };
 

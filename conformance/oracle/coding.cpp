@@ -112,13 +112,13 @@ void Arithmetic::encode(const Coding& coding, std::span<Uncertain> x) const {
     return rotate_by_hadamard(x, coding.hadamard);
   }
   const Format codes = pinned(coding.codes);
+  if (codes.digits > e4m3.digits) quantized(x);  // an approximate port may be coarser than it says
   Uncertain global = coding.global_scale.value_or(0);
   if (!coding.global_scale) {
     global = regrouped(scale_for(x, codes.saturation * coding.scale.saturation));
   }
   if (coding.block == 0) {
     if (global.value != 1) return code_block(*this, codes, global, global, x);
-    if (codes.digits > e4m3.digits) quantized(x);
     for (Uncertain& value : x) value = round(value, codes);
     return;
   }

@@ -23,6 +23,10 @@ enum class ScaleFit {
   zero_point,   ///< the same, with the offset rounded to a code
 };
 
+/// Where a global scale comes from, if not from the coding: the checkpoint's `input_scale` of the
+/// matrix, or the largest of its stack.
+enum class StoredScale { none, own, largest };
+
 /// Each value becomes code · block scale · global scale.
 struct Coding {
   Format codes = f32;
@@ -35,6 +39,7 @@ struct Coding {
   ScaleFit fit = ScaleFit::peak;
   /// Each so many values are coded after a Walsh-Hadamard rotation, and turned back. Zero for none.
   Index hadamard = 0;
+  StoredScale stored_scale = StoredScale::none;
 
   bool operator==(const Coding&) const = default;
   bool is_none() const { return codes == f32; }

@@ -30,12 +30,9 @@ struct Turn {
   Uncertain sine;
 };
 
-/// A frequency is theta^−t. Rounding t costs t · ln theta ulps; the power and the reciprocal are
-/// allowed ten more. All of it is multiplied by the position.
-Turn turn(const ops::Norm& op, const Arithmetic& a, Index position, float frequency) {
-  const double angle = static_cast<float>(position) * frequency;
-  const double ulps = 10 + std::abs(std::log(frequency));
-  const double error = angle * ulps * fp32_error;
+Turn turn(const ops::Norm& op, const Arithmetic& a, Index position, Index pair) {
+  const double angle = static_cast<float>(position) * op.frequencies[pair];
+  const double error = angle * op.angle_error(pair) * fp32_error;
   const auto entry = [&](double value, double slope) {
     const double moved = std::min(2.0, std::abs(slope) * error + square(error) / 2);
     return a.round(Uncertain(value).off_by(position == 0 ? 0 : moved + 2 * fp32_error), op.table);
@@ -80,7 +77,8 @@ Estimates apply(const ops::Norm& op, const Arithmetic& a, const Estimates& x) {
   return for_each_row(x.positions(), x.width(), [&](Index row, std::span<Uncertain> y) {
     for (Index i = 0; i < x.width(); ++i) y[i] = a.round(x[row][i], op.input);
     std::vector<Turn> turns;
-    for (const float f : op.frequencies) turns.push_back(turn(op, a, x.position(row), f));
+    for (Index j = 0; j < std::ssize(op.frequencies); ++j)
+      turns.push_back(turn(op, a, x.position(row), j));
     for (Index head = 0; head < x.width() / dim; ++head) {
       if (op.enabled) normalize(op, scales, bias, part(y, head, dim));
       if (!turns.empty()) rotate(op, a, turns, part(y, head, dim));

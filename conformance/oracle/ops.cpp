@@ -1,5 +1,6 @@
 #include "conformance/oracle/ops.hpp"
 
+#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/scalar/rope.hpp"
 
 namespace step5::oracle {
@@ -123,6 +124,26 @@ ScaleGrid ops::ExpertLinear::scales_of(Index expert) const {
     grid.scales[i] = stored[i % rows * columns + i / rows];
   }
   return grid;
+}
+
+// A frequency is theta^−t. Rounding t costs t · ln theta ulps; the power and the reciprocal are
+// allowed ten more. Iterating adds the constant's rounding and the product's, once for each step.
+double ops::Norm::angle_error(Index j) const {
+  return 10 + std::abs(std::log(frequencies[j])) + static_cast<double>(iterates_angles ? j : 0);
+}
+
+Coding with_stored_scale(Coding coding, const Weight& weight, Index matrix) {
+  if (coding.stored_scale == StoredScale::none) return coding;
+  TensorSpec spec = nvfp4_tensors(weight.spec).global_scales;
+  spec.name = weight.spec.name.substr(0, weight.spec.name.rfind('.')) + ".input_scale";
+  if (!weight.source->contains(spec.name))
+    throw InputError("tensor {} is missing, expected it since the profile names it", spec.name);
+  weight.source->require(spec);
+  const std::vector<float> scales = weight.source->read(spec, 0, 1).floats();
+  const bool is_own = std::exchange(coding.stored_scale, StoredScale::none) == StoredScale::own;
+  coding.global_scale = is_own ? scales.at(matrix) : std::ranges::max(scales);
+  if (std::isnormal(*coding.global_scale) && *coding.global_scale > 0) return coding;
+  throw InputError("tensor {} has {}, expected a positive scale", spec.name, *coding.global_scale);
 }
 
 std::vector<float> ops::Attention::scales() const {

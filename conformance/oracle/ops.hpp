@@ -95,6 +95,10 @@ struct Norm {
   Format before_rope = bf16;
   Format table = bf16;
   Format rope_products = f32;
+  bool iterates_angles = false;  ///< each is the one before it times a constant
+
+  /// What a port's angle of pair j may be off by, in units of fp32_error.
+  double angle_error(Index j) const;
 };
 
 struct Linear {
@@ -147,6 +151,7 @@ struct SelectRegions {
   Index regions = 0;
   bool ties_to_higher = false;
   bool by_magnitude = false;
+  bool has_free_ties = false;
 };
 
 struct Attention {
@@ -157,6 +162,10 @@ struct Attention {
   Weight head_scales;            ///< in place of head_dim^−½
   Coding queries, keys, values;  ///< each head is coded on its own
   Format scores = f32;           ///< of query · key, before and after its scale
+  /// The narrowest that the softmax's weights may be rounded to, and the sum over the keys be kept
+  /// in.
+  Format weights = bf16;
+  Format accumulator = f32;
 
   Index group_of(Index head) const {
     return groups_interleaved ? head % heads.groups : head / heads.per_group();
@@ -260,6 +269,9 @@ std::optional<Table<Element>> edited(const Recipe& recipe, std::optional<Index> 
   }
   return result;
 }
+
+/// The coding of the inputs to one matrix of a weight, with any stored scale read into it.
+Coding with_stored_scale(Coding coding, const Weight& weight, Index matrix);
 
 /// The specification's recipe for an op that makes `tap` in a sequence of `tokens`.
 Recipe recipe_of(const Op& op, Tap tap, Index tokens);

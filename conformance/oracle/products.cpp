@@ -73,9 +73,10 @@ Estimates apply(const ops::Linear& op, const Arithmetic& a, const Estimates& x) 
   Projection& batch = batches.front();
   batch.inputs.resize(x.size());
   batch.outputs.resize(x.size());
+  const Coding coding = with_stored_scale(op.input, op.weight, 0);
   parallel_for(x.size(), [&](Index row) {
     batch.inputs[row].assign(x[row].begin(), x[row].end());
-    a.encode(op.input, batch.inputs[row]);
+    a.encode(coding, batch.inputs[row]);
     batch.outputs[row] = y[row];
   });
   project(a, {op.weight, {}}, batches, op.input, op.reduce);
@@ -95,9 +96,10 @@ Estimates apply(const ops::ExpertLinear& op, const Arithmetic& a, const Estimate
   parallel_for(std::ssize(batches), [&](Index i) {
     const auto& [expert, uses] = by_expert[i];
     Projection& batch = batches[i] = {expert, op.scales_of(expert)};
+    const Coding own = with_stored_scale(coding, stack.values, expert);
     for (const Assignment use : uses) {
       const auto input = input_of(x, use, stack.inputs());
-      a.encode(coding, batch.inputs.emplace_back(input.begin(), input.end()));
+      a.encode(own, batch.inputs.emplace_back(input.begin(), input.end()));
       batch.outputs.push_back(part(y[use.row], use.slot, stack.outputs()));
     }
   });

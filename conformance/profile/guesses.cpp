@@ -32,6 +32,9 @@ class Guesser {
     for (const Format format : {f32, bf16, f16}) {
       if (involves({Tap::summaries, Tap::region_scores})) another().indexer = format;
     }
+    if (involves({Tap::q_rope, Tap::k_rope, Tap::index_q, Tap::index_k}))
+      another().iterates_rope = true;
+    if (involves({Tap::regions})) another().has_free_ties = true;
     guess_accepted();
     guess_product_inputs();
     if (involves({Tap::attn_heads, Tap::k_rope, Tap::v_proj})) guess_cache();
@@ -117,6 +120,21 @@ class Guesser {
 };
 
 }  // namespace
+
+std::vector<Profile> guesses_by_weights(const Profile& profile, const std::string& format) {
+  std::vector<Coding> codings{{}, {f16}, {bf16}, q8_0_blocks};
+  std::ranges::copy(block_codings(), std::back_inserter(codings));
+  for (const StoredScale stored : {StoredScale::largest, StoredScale::own}) {
+    if (format != "NVFP4") break;
+    Coding& coding = *codings.insert(codings.begin(), nvfp4_blocks);
+    coding.global_scale = 1.0F;
+    coding.stored_scale = stored;
+  }
+  std::vector<Profile> guesses;
+  for (const Coding& coding : codings)
+    guesses.emplace_back(profile).inputs_by_weights[format] = coding;
+  return guesses;
+}
 
 std::vector<Profile> profile_guesses(const Profile& profile, const std::set<Tap>& suspects,
                                      const std::set<Tap>& settled) {

@@ -12,4 +12,7 @@ namespace step5 {
 std::vector<Profile> profile_guesses(const Profile& profile, const std::set<Tap>& suspects,
                                      const std::set<Tap>& settled);
 
+/// Those for the inputs of all weights in that format.
+std::vector<Profile> guesses_by_weights(const Profile& profile, const std::string& format);
+
 }  // namespace step5

@@ -28,6 +28,7 @@ Variant keeping_fp8_inputs(const Overlay& overlay) {
 
 std::vector<OtherReading> other_readings(const Profile& profile) {
   std::vector<OtherReading> readings;
+  for (const Profile& other : profile.either) readings.push_back({other, every_tap(), "", true});
   for (Index i = 0; i < std::ssize(profile.accepted); ++i) {
     const auto [fault, supposed] = profile.accepted[i];
     Profile other = profile;
@@ -52,7 +53,8 @@ std::vector<PermittedVariant> permitted_variants(const Graph& graph, const Profi
   if (const Overlay* overlay = overlay_of(graph.model()))
     permitted.push_back({keeping_fp8_inputs(*overlay)});
   for (const OtherReading& other : other_readings(profile)) {
-    permitted.push_back({following(graph, other.profile, other.taps), other.remark});
+    permitted.push_back(
+        {following(graph, other.profile, other.taps), other.remark, other.is_by_row});
   }
   return permitted;
 }

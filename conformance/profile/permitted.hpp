@@ -8,16 +8,19 @@ namespace step5 {
 
 struct PermittedVariant {
   Variant variant;
-  std::string remark;  ///< for the report, if the port turns out to go this way; may be empty
+  std::string remark;      ///< for the report, if the port turns out to go this way; may be empty
+  bool is_by_row = false;  ///< an entry of `either`, which some rows may follow and others not
 };
 
 struct OtherReading {
   Profile profile;
   std::vector<Tap> taps;  ///< where it differs
   std::string remark;
+  bool is_by_row = false;
 };
 
-/// A fault that the profile accepts may be absent, or take another form.
+/// The entries of `either`. Also, a fault that the profile accepts may be absent, or take another
+/// form.
 std::vector<OtherReading> other_readings(const Profile& profile);
 
 /// Those, as edits of the graph. Also, a port that gives dequantised FP8 experts may still quantise

@@ -1,5 +1,7 @@
 #include "conformance/profile/profile.hpp"
 
+#include "ref_cpu/checkpoint/overlay.hpp"
+
 namespace step5 {
 namespace {
 
@@ -22,22 +24,55 @@ oracle::AllReduce* reduction_of(oracle::Recipe& recipe, Tap tap) {
   }
 }
 
+std::optional<oracle::Coding> inputs_of(const Profile& profile, const Site& site,
+                                        const ExpertStack& weight) {
+  if (!profile.inputs_by_weights.empty()) {
+    const auto found = profile.inputs_by_weights.find(weight_format(site.model, weight));
+    if (found != profile.inputs_by_weights.end()) return found->second;
+  }
+  if (!profile.product_inputs.contains(site.id.tap)) return {};
+  return profile.product_inputs.at(site.id.tap);
+}
+
 }  // namespace
+
+Model Profile::cut(const Model& model) const {
+  if (logits == 0) return model;
+  if (logits > model.config.vocabulary) {
+    throw InputError("the profile has {} logits, expected at most the vocabulary's {}", logits,
+                     model.config.vocabulary);
+  }
+  Config config = model.config;
+  config.logits = logits;
+  if (const Overlay* overlay = overlay_of(model); overlay != nullptr && overlay->base() != nullptr)
+    return with_overlay(cut(*overlay->base()), overlay->path());
+  return {model.name, config, model.source};
+}
 
 void Profile::adapt(oracle::Recipe& recipe, const Site& site) const {
   const Tap tap = site.id.tap;
+  for (const Profile& rule : by_layer) {
+    if (stage_of(tap) == Stage::layers && std::ranges::binary_search(rule.layers, site.id.layer))
+      return rule.adapt(recipe, site);
+  }
   recipe.in_place_of_bf16 = activations;
   if (tap == Tap::summaries || tap == Tap::region_scores) recipe.in_place_of_e4m3 = indexer;
 
   for (const auto& [fault, form] : accepted) form->apply(recipe, site);
   if (tap_types.contains(tap)) recipe.output = pinned(tap_types.at(tap));
 
-  if (product_inputs.contains(tap)) {
-    auto* experts = std::get_if<oracle::ops::ExpertLinear>(&recipe.op);
-    (experts != nullptr ? experts->input.emplace()
-                        : std::get<oracle::ops::Linear>(recipe.op).input) = product_inputs.at(tap);
+  if (auto* experts = std::get_if<oracle::ops::ExpertLinear>(&recipe.op)) {
+    if (const auto coding = inputs_of(*this, site, experts->stack)) experts->input = coding;
   }
+  if (auto* product = std::get_if<oracle::ops::Linear>(&recipe.op))
+    product->input = inputs_of(*this, site, {product->weight}).value_or(product->input);
+  if (auto* norm = std::get_if<oracle::ops::Norm>(&recipe.op))
+    norm->iterates_angles = iterates_rope;
+  if (auto* selection = std::get_if<oracle::ops::SelectRegions>(&recipe.op))
+    selection->has_free_ties = has_free_ties;
   if (auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op)) {
+    attention->weights = attention_weights;
+    attention->accumulator = attention_accumulator;
     if (!queries.is_none()) attention->queries = queries;
     if (!keys.is_none()) attention->keys = keys;
     if (!values.is_none()) attention->values = values;

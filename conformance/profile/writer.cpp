@@ -40,6 +40,10 @@ OrderedJson coding_json(const InputCoding& coding) {
   if (coding->global_scale != plain.global_scale) {
     json["global_scale"] = coding->global_scale ? OrderedJson(*coding->global_scale) : "row";
   }
+  if (coding->stored_scale != oracle::StoredScale::none) {
+    json["global_scale"] =
+        coding->stored_scale == oracle::StoredScale::own ? "input_scale" : "largest_input_scale";
+  }
   return json;
 }
 
@@ -65,23 +69,54 @@ OrderedJson product_inputs_json(const Profile& profile) {
   return json;
 }
 
-OrderedJson departures(const Profile& profile) {
-  OrderedJson json = OrderedJson::object();
-  if (profile.activations != oracle::bf16) json["activations"] = format_word(profile.activations);
-  if (profile.indexer != oracle::e4m3) json["indexer"] = format_word(profile.indexer);
+/// Every key that an entry of `either` may have.
+OrderedJson all_declarations(const Profile& profile) {
+  OrderedJson json{{"activations", format_word(profile.activations)},
+                   {"indexer", format_word(profile.indexer)},
+                   {"taps", OrderedJson::object()}};
   for (const auto& [tap, format] : profile.tap_types)
     json["taps"][name_of(tap)] = format_word(format);
-  if (profile.keys != profile.values) {
-    json["cache"] = {{"keys", coding_json(profile.keys)}, {"values", coding_json(profile.values)}};
-  } else if (!profile.keys.is_none()) {
-    json["cache"] = coding_json(profile.keys);
-  }
-  if (!profile.queries.is_none()) json["queries"] = coding_json(profile.queries);
-  if (!profile.product_inputs.empty()) json["product_inputs"] = product_inputs_json(profile);
-  if (const auto& [format, ranks] = profile.all_reduce; format != oracle::f32) {
-    json["all_reduce"] = {{"type", format_word(format)}, {"ranks", ranks}};
-  }
+  json["cache"] = profile.keys == profile.values
+                      ? coding_json(profile.keys)
+                      : OrderedJson{{"keys", coding_json(profile.keys)},
+                                    {"values", coding_json(profile.values)}};
+  json["queries"] = coding_json(profile.queries);
+  json["attention"] = OrderedJson::object();
+  if (profile.attention_weights != oracle::bf16)
+    json["attention"]["weights"] = format_word(profile.attention_weights);
+  if (profile.attention_accumulator != oracle::f32)
+    json["attention"]["accumulator"] = format_word(profile.attention_accumulator);
+  json["product_inputs"] = product_inputs_json(profile);
+  json["inputs_by_weights"] = OrderedJson::object();
+  for (const auto& [format, coding] : profile.inputs_by_weights)
+    json["inputs_by_weights"][format] = coding_json(coding);
+  const auto& [format, ranks] = profile.all_reduce;
+  json["all_reduce"] = {{"type", format_word(format)},
+                        {"ranks", format == oracle::f32 ? 2 : ranks}};
+  json["rope_angles"] = profile.iterates_rope ? "iterated" : "direct";
+  json["region_ties"] = profile.has_free_ties ? "any" : "lower";
+  json["accept"] = OrderedJson::array();
   for (const Accepted& accepted : profile.accepted) json["accept"].push_back(accepted.fault->id);
+  return json;
+}
+
+OrderedJson differences(const Profile& profile, const Profile& from) {
+  const OrderedJson ours = all_declarations(profile);
+  const OrderedJson theirs = all_declarations(from);
+  OrderedJson json = OrderedJson::object();
+  if (!profile.layers.empty()) json["layers"] = profile.layers;
+  for (const auto& [key, value] : ours.items()) {
+    if (value != theirs.at(key)) json[key] = value;
+  }
+  return json;
+}
+
+OrderedJson departures(const Profile& profile) {
+  OrderedJson json = differences(profile, {});
+  if (profile.logits > 0) json["logits"] = profile.logits;
+  for (const Profile& rule : profile.by_layer)
+    json["by_layer"].push_back(differences(rule, profile));
+  for (const Profile& other : profile.either) json["either"].push_back(differences(other, profile));
   return json;
 }
 
@@ -98,10 +133,13 @@ std::vector<std::string> declarations(const Profile& profile) {
   std::vector<std::string> lines;
   const OrderedJson json = departures(profile);
   for (const auto& [key, value] : json.items()) {
-    std::string& line = lines.emplace_back(key + ": ");
-    for (const char c : value.dump()) {
-      if (c != '"') line += c;
-      if (c == ':' || c == ',') line += ' ';
+    const bool has_entries = key == "either" || key == "by_layer";
+    for (const OrderedJson& entry : has_entries ? value : OrderedJson::array({value})) {
+      std::string& line = lines.emplace_back(key + ": ");
+      for (const char c : entry.dump()) {
+        if (c != '"') line += c;
+        if (c == ':' || c == ',') line += ' ';
+      }
     }
   }
   return lines;

@@ -116,7 +116,10 @@ class MatrixJudge {
 
   void name_cause(const Rows& expected, WeightError& error) const {
     std::string other;
-    std::string_view id = is_copied_ ? change_of_values(expected) : change_of_scales();
+    const bool is_zero = std::ranges::count(found_.values(), 0.0F) == std::ssize(found_.values());
+    std::string_view id = is_zero      ? "weight-zeroed"
+                          : is_copied_ ? change_of_values(expected)
+                                       : change_of_scales();
     if (id.empty() && !(other = other_tensor()).empty()) id = "weight-exchanged";
     if (id.empty() && !(other = other_expert()).empty()) id = "weight-experts-reordered";
     if (id.empty()) id = change_of_order();

@@ -18,6 +18,11 @@ namespace fs = std::filesystem;
 
 bool is_safetensors(const Path& file) { return file.extension() == ".safetensors"; }
 
+/// A rule that gives a type and no tensor reads any other file as raw bytes.
+bool holds_tensors(const Source& source, const Path& file) {
+  return is_safetensors(file) || (is_torch_file(file) && !source.type);
+}
+
 Array array_of(const StoredTensor& stored) {
   return {stored.spec, {stored.data, stored.data + stored.spec.bytes()}};
 }
@@ -111,9 +116,26 @@ Dump::Dump(const Path& path) : path_(path) {
     throw InputError("{}: {}, expected a dump's folder or file", path.string(), error.message());
 }
 
-const SafetensorsFile& Dump::open(const Path& file) {
+std::vector<std::string> Dump::tensors_in(const Path& file) {
+  const auto names_of = [](const auto& tensors) {
+    std::vector<std::string> names;
+    for (const auto& [name, ignored] : tensors) names.push_back(name);
+    return names;
+  };
+  if (is_torch_file(file))
+    return names_of(torch_files_.try_emplace(file, file).first->second.tensors());
   if (!opened_.contains(file)) opened_.emplace(file, std::make_unique<SafetensorsFile>(file));
-  return *opened_.at(file);
+  return names_of(opened_.at(file)->tensors());
+}
+
+Array Dump::read_tensor(const Path& file, const std::string& tensor) {
+  if (is_torch_file(file)) {
+    const TorchFile::View& view = torch_files_.at(file).tensors().at(tensor);
+    return {view.spec, torch_files_.at(file).read(view)};
+  }
+  Array array = array_of(opened_.at(file)->at(tensor));
+  opened_.at(file)->mapping().release_pages();
+  return array;
 }
 
 std::vector<std::pair<Item, Numbers>> Dump::matches(const Source& source) {
@@ -125,7 +147,7 @@ std::vector<std::pair<Item, Numbers>> Dump::matches(const Source& source) {
       found.push_back({{file}, *numbers});
       continue;
     }
-    for (const auto& [tensor, ignored] : open(file).tensors()) {
+    for (const std::string& tensor : tensors_in(file)) {
       if (const auto all = source.tensor->match(tensor, *numbers))
         found.push_back({{file, tensor}, *all});
     }
@@ -163,7 +185,7 @@ std::string Dump::nearest(const Source& source) {
   std::vector<std::string> names;
   if (source.tensor) {
     for (const auto& [item, numbers] : matches({.file = source.file})) {
-      for (const auto& [name, ignored] : open(item.file).tensors()) names.push_back(name);
+      std::ranges::copy(tensors_in(item.file), std::back_inserter(names));
     }
     if (!names.empty())
       return "tensor " + printable(nearest_spelling(source.tensor->text(), names));
@@ -176,14 +198,15 @@ std::string Dump::nearest(const Source& source) {
 
 Array Dump::read(const Source& source, const Item& item) {
   Array array;
-  if (source.tensor || is_safetensors(item.file)) {
-    const SafetensorsFile& file = open(item.file);
-    if (!source.tensor && file.tensors().size() != 1) {
+  if (source.tensor) {
+    array = read_tensor(item.file, item.tensor);
+  } else if (holds_tensors(source, item.file)) {
+    const std::vector<std::string> names = tensors_in(item.file);
+    if (names.size() != 1) {
       throw InputError("{} has no tensor, expected one since {} holds {}", source.origin,
-                       item.describe(), file.tensors().size());
+                       item.describe(), names.size());
     }
-    array = array_of(source.tensor ? file.at(item.tensor) : file.tensors().begin()->second);
-    file.mapping().release_pages();
+    array = read_tensor(item.file, names.front());
   } else {
     array = read_plain_file(source, item);
   }
@@ -195,7 +218,7 @@ Array Dump::read(const Source& source, const Item& item) {
 }
 
 std::vector<Index> Dump::read_ids(const Source& source, const Item& item) {
-  if (!source.tensor && !source.type && !is_safetensors(item.file)) {
+  if (!source.tensor && !source.type && !holds_tensors(source, item.file)) {
     used_[item.file];
     return read_prompt_file(item.file);
   }
@@ -206,7 +229,7 @@ std::vector<Index> Dump::read_ids(const Source& source, const Item& item) {
   return ids_of(array, item);
 }
 
-std::vector<std::string> Dump::unused(const std::vector<Path>& except) const {
+std::vector<std::string> Dump::unused(const std::vector<Path>& except) {
   std::vector<std::string> names;
   for (const auto& [name, file] : files_) {
     if (!used_.contains(file)) {
@@ -215,8 +238,8 @@ std::vector<std::string> Dump::unused(const std::vector<Path>& except) const {
         return fs::equivalent(candidate, other, absent);
       };
       if (std::ranges::none_of(except, is_this)) names.push_back(name);
-    } else if (opened_.contains(file)) {
-      for (const auto& [tensor, ignored] : opened_.at(file)->tensors()) {
+    } else if (opened_.contains(file) || torch_files_.contains(file)) {
+      for (const std::string& tensor : tensors_in(file)) {
         if (!used_.at(file).contains(tensor)) names.push_back(Item{name, tensor}.describe());
       }
     }

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "golden/import/map.hpp"
+#include "golden/import/torch_file.hpp"
 
 namespace step5::dumps {
 
@@ -46,17 +47,20 @@ class Dump {
   std::vector<Index> read_ids(const Source& source, const Item& item);
 
   /// The files, and the tensors in files, that were never read.
-  std::vector<std::string> unused(const std::vector<Path>& except) const;
+  std::vector<std::string> unused(const std::vector<Path>& except);
   /// An InputError if the file has been read from.
   void require_unused(const Path& file) const;
 
  private:
   std::vector<std::pair<Item, Numbers>> matches(const Source& source);
-  const SafetensorsFile& open(const Path& file);
+  /// Those in a file of safetensors, or of torch.save.
+  std::vector<std::string> tensors_in(const Path& file);
+  Array read_tensor(const Path& file, const std::string& tensor);
 
   Path path_;
   std::map<std::string, Path> files_;  ///< by their names within the dump
   std::map<Path, std::unique_ptr<SafetensorsFile>> opened_;
+  std::map<Path, TorchFile> torch_files_;
   std::map<Path, std::set<std::string>> used_;
 };
 

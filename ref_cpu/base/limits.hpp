@@ -40,6 +40,7 @@ constexpr Index schema_steps = 10'000'000;  ///< to find the types of all the to
 constexpr Index pattern_holes = 64;
 constexpr Index fused_taps = 64;
 constexpr Index reported_count = Index{1} << 32;
+constexpr Index profile_entries = 16;  ///< under `either`, and under `by_layer`
 
 constexpr Index reply_bytes = 1 << 20;  ///< of a port
 

@@ -32,9 +32,9 @@ void expect(const JsonField& parent, const std::string& key, const Json& value,
 
 void check_model_type(const JsonField& parent) {
   if (!parent.has("model_type")) return;
-  const std::set<std::string> known{"step5", "step5_vl", "step4", "step3p5v"};
+  const std::set<std::string> known{"step5", "step5_text", "step5_vl", "step4", "step3p5v"};
   if (known.contains(parent["model_type"].string())) return;
-  parent["model_type"].fail("step5, step5_vl, step4 or step3p5v");
+  parent["model_type"].fail("step5, step5_text, step5_vl, step4 or step3p5v");
 }
 
 void check_architecture(const JsonField& text) {

@@ -77,6 +77,8 @@ struct Config {
   std::set<std::string> ignored_modules;  ///< globs
   /// Whether any NVFP4 scales exist. Set by whoever opens the weights.
   bool has_nvfp4 = false;
+  /// The first so many logits are computed, as a port's profile may say. Zero for all.
+  Index logits = 0;
 
   bool operator==(const Config&) const = default;
 };

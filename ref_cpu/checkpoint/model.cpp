@@ -127,6 +127,7 @@ Model::Model(std::string model_name, Config model_config,
   }
   final_norm = root.norm("model.norm", config.hidden);
   lm_head = root.matrix("lm_head", config.vocabulary, config.hidden);
+  if (config.logits > 0) lm_head.spec.shape[0] = config.logits;
 }
 
 }  // namespace step5

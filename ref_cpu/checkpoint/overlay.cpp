@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <charconv>
 
+#include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/spelling.hpp"
 #include "ref_cpu/base/whole_input.hpp"
+#include "ref_cpu/checkpoint/gguf.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 
@@ -56,6 +58,19 @@ std::string scaled_tensor(const std::string& name) {
   return at == name.npos ? name : name.substr(0, at + weight.size());
 }
 
+/// An overlay is dequantised, so it does not matter how the checkpoint was quantised. Only FP8
+/// changes the arithmetic.
+std::string without_foreign_quantization(const Path& config) {
+  Json json = parse_json_object(read_document(config), config.string());
+  for (Json* holder : {&json, json.contains("text_config") ? &json["text_config"] : &json}) {
+    const auto settings = holder->find("quantization_config");
+    if (settings != holder->end() && settings->is_object() &&
+        settings->value("quant_method", Json("fp8")) != "fp8")
+      holder->erase(settings);
+  }
+  return json.dump();
+}
+
 Matrix rows_of(Matrix matrix, Index first, Index rows) {
   matrix.data = matrix.row_bytes(first);
   matrix.rows = rows;
@@ -80,7 +95,11 @@ Overlay::Overlay(Path files, const Config& config, std::optional<Model> base)
   if (path_.empty()) return;
 
   const std::map<std::string, Shape> shapes = overlay_shapes(config);
-  for (const Path& file : safetensors_in(path_)) add_file(file, shapes);
+  const std::vector<Path> ggufs = gguf_files_in(path_);
+  for (const Path& file : ggufs) add_gguf(file, shapes);
+  for (const Path& file : safetensors_in(path_)) {
+    if (std::ranges::count(ggufs, file) == 0) add_file(file, shapes);
+  }
   for (const auto& [name, shape] : shapes) {
     if (shape.size() == 3 && name.ends_with(".weight")) check_scales(name);
   }
@@ -104,11 +123,12 @@ Overlay::Overlay(Path files, const Config& config, std::optional<Model> base)
 
 void Overlay::release_pages() const {
   if (base_) base_->source->release_pages();
-  for (const auto& file : files_) file->mapping().release_pages();
+  for (const auto& file : files_) file->release_pages();
 }
 
 void Overlay::add_file(const Path& path, const std::map<std::string, Shape>& shapes) {
-  const auto file = files_.emplace_back(std::make_shared<const SafetensorsFile>(path));
+  const auto file = std::make_shared<const SafetensorsFile>(path);
+  files_.emplace_back(file, &file->mapping());
   for (const auto& [stored_name, tensor] : file->tensors()) {
     const std::string origin = fmt::format("{}: tensor {}", path.string(), printable(stored_name));
     const auto [name, expert] = split_expert(stored_name);
@@ -137,6 +157,47 @@ void Overlay::add_file(const Path& path, const std::map<std::string, Shape>& sha
                 {rows_of(whole, i * whole.rows / parts, whole.rows / parts), origin});
     }
   }
+}
+
+void Overlay::add_gguf(const Path& path, const std::map<std::string, Shape>& shapes) {
+  const auto file = std::make_shared<const GgufFile>(path);
+  files_.emplace_back(file, &file->mapping());
+  std::map<std::string, std::string> names;
+  for (const auto& [name, shape] : shapes) {
+    if (const auto theirs = gguf_name(name)) names[*theirs] = name;
+  }
+  for (const auto& [stored_name, entry] : file->tensors()) {
+    const GgufTensor& tensor = entry;
+    if (!names.contains(stored_name)) {
+      unknown_.push_back(stored_name);
+      continue;
+    }
+    const std::string& name = names.at(stored_name);
+    const std::string origin = fmt::format("{}: tensor {}", path.string(), stored_name);
+    const TensorSpec spec{name, DType::f32, shapes.at(name)};
+    if (tensor.shape != spec.shape) {
+      throw InputError("{} has the shape [{}], expected [{}]", origin,
+                       fmt::join(tensor.shape, ", "), fmt::join(spec.shape, ", "));
+    }
+    const Index parts = spec.shape.size() == 3 ? spec.shape[0] : 1;
+    const Index rows_each = spec.rows() / parts;
+    for (Index i = 0; i < parts; ++i) {
+      const auto decode = [=, stored = &tensor](Index first_row, Index rows) {
+        Matrix matrix = stored->read(i * rows_each + first_row, rows);
+        if (!matrix.owner) matrix.owner = file;
+        if (!is_norm_weight(name)) return matrix;
+        std::vector<float> values = matrix.floats();
+        for (float& value : values) value -= 1;
+        return make_matrix(DType::f32, values, matrix.columns);
+      };
+      add_piece(name, i,
+                {{DType::f32, rows_each, spec.columns()}, origin, tensor.type->name, decode});
+    }
+  }
+}
+
+std::string_view Overlay::gguf_type(const std::string& name) const {
+  return supplies(name) ? pieces_.at(name).begin()->second.gguf_type : "";
 }
 
 void Overlay::add_piece(const std::string& name, Index expert, Piece piece) {
@@ -196,7 +257,7 @@ Matrix Overlay::read(const TensorSpec& spec, Index first_row, Index rows) const 
   if (base_ && !supplies(spec.name)) return base_->source->read(spec, first_row, rows);
   const Index each = spec.shape.size() == 3 ? spec.shape[1] : spec.rows();
   if (first_row % each + rows <= each) {
-    return rows_of(read_piece(spec, first_row / each, each), first_row % each, rows);
+    return read_piece(spec, first_row / each, each, first_row % each, rows);
   }
   std::vector<float> values;
   for (Index row = first_row, count = 0; row < first_row + rows; row += count) {
@@ -206,26 +267,30 @@ Matrix Overlay::read(const TensorSpec& spec, Index first_row, Index rows) const 
   return make_matrix(spec.type == DType::e4m3 ? spec.type : DType::f32, values, spec.columns());
 }
 
-Matrix Overlay::read_piece(const TensorSpec& spec, Index expert, Index rows_each) const {
+Matrix Overlay::read_piece(const TensorSpec& spec, Index expert, Index rows_each, Index first_row,
+                           Index rows) const {
   if (supplies(spec.name, expert)) {
     const Piece& piece = pieces_.at(spec.name).at(expert);
     require_finite(piece);
-    return piece.matrix;
+    return piece.decode ? piece.decode(first_row, rows) : rows_of(piece.matrix, first_row, rows);
   }
   if (!base_) {
     throw MissingWeight("{}: tensor {} is missing, expected it there or in the model",
                         path_.string(),
                         spec.shape.size() == 3 ? expert_tensor_name(spec.name, expert) : spec.name);
   }
-  if (spec.type == DType::bf16) return base_stacks_.at(spec.name).dequantized(expert);
-  return base_->source->read(spec, expert * rows_each, rows_each);
+  if (spec.type == DType::bf16)
+    return rows_of(base_stacks_.at(spec.name).dequantized(expert), first_row, rows);
+  return base_->source->read(spec, expert * rows_each + first_row, rows);
 }
 
 void Overlay::require_finite(const Piece& piece) const {
   if (const std::lock_guard lock(mutex_); finite_.contains(&piece)) return;
   for (Index row = 0; row < piece.matrix.rows; ++row) {
     Index bad = 0;
-    for (const float value : piece.matrix.row(row)) bad += is_finite(value) ? 0 : 1;
+    const std::vector<float> values =
+        piece.decode ? piece.decode(row, 1).floats() : piece.matrix.row(row);
+    for (const float value : values) bad += is_finite(value) ? 0 : 1;
     if (bad == 0) continue;
     throw InputError("{} has a NaN or an infinity in row {}, expected finite weights", piece.origin,
                      row);
@@ -245,8 +310,20 @@ bool is_bare_config(const Path& path) {
 
 Model overlay_on_config(const Path& config, const Path& files) {
   const Path file = std::filesystem::is_directory(config) ? config / config_file_name : config;
-  const Config parsed = parse_config(read_document(file), file.string());
+  const Config parsed = parse_config(without_foreign_quantization(file), file.string());
   return {config.string(), parsed, std::make_shared<Overlay>(files, parsed, std::nullopt)};
+}
+
+std::string_view weight_format(const Model& model, const ExpertStack& stack) {
+  const std::string& name = stack.values.spec.name;
+  const Overlay* overlay = overlay_of(model);
+  if (overlay != nullptr && !overlay->gguf_type(name).empty()) return overlay->gguf_type(name);
+  if (stack.is_fp8() ||
+      (overlay != nullptr && stack.values.spec.shape.size() == 3 && overlay->replaces_fp8(name)))
+    return "FP8";
+  const bool replaces_nvfp4 = overlay != nullptr && overlay->base() != nullptr &&
+                              overlay->base()->source->contains(name + "_scale_2");
+  return stack.is_nvfp4() || replaces_nvfp4 ? "NVFP4" : name_of(stack.values.spec.type);
 }
 
 const Overlay* overlay_of(const Model& model) {

@@ -5,6 +5,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/whole_input.hpp"
+#include "ref_cpu/checkpoint/single_experts.hpp"
 
 namespace step5 {
 namespace {
@@ -26,6 +27,12 @@ class UncheckedWeights : public WeightSource {
  private:
   std::shared_ptr<const WeightSource> inner_;
 };
+
+bool has_single_experts(const ShardIndex& index) {
+  return std::ranges::any_of(index.shard_of, [](const auto& entry) {
+    return entry.first.find(".moe.experts.0.") != std::string::npos;
+  });
+}
 
 /// A broken link counts, so that opening it says what is wrong.
 bool is_there(const Path& file) { return fs::exists(fs::symlink_status(file)); }
@@ -150,7 +157,8 @@ Model open_checkpoint(const Path& folder) {
   refuse_unfinished(folder, config_file_name);
   read_config(folder, {});  // a bad config is the first thing to report
   const auto weights = std::make_shared<ShardedWeights>(folder, read_shard_index(folder));
-  return {folder.string(), read_config(folder, weights->index()), weights};
+  return {folder.string(), read_config(folder, weights->index()),
+          has_single_experts(weights->index()) ? with_experts_stacked(weights) : weights};
 }
 
 Model open_partial_checkpoint(const Path& folder) {
@@ -161,8 +169,9 @@ Model open_partial_checkpoint(const Path& folder) {
 
 Model bind_unchecked(std::string name, Config config,
                      std::shared_ptr<const ShardedWeights> weights) {
+  const auto unchecked = std::make_shared<UncheckedWeights>(weights);
   return {std::move(name), std::move(config),
-          std::make_shared<UncheckedWeights>(std::move(weights))};
+          has_single_experts(weights->index()) ? with_experts_stacked(unchecked) : unchecked};
 }
 
 }  // namespace step5

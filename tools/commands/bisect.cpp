@@ -77,7 +77,6 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
 }
 
 ExitStatus run(const BisectArguments& arguments) {
-  const Model model = open_model(arguments.model);
   certify::BisectOptions options{.required = arguments.port.required(),
                                  .check = {.fail_fast = true, .coverage = false},
                                  .check_command = {"step5", "check", "--model", arguments.model}};
@@ -85,11 +84,8 @@ ExitStatus run(const BisectArguments& arguments) {
     options.check_command.insert(options.check_command.end(),
                                  {"--require", arguments.port.require});
   }
-  if (!arguments.port.profile.empty()) {
-    options.check.profile = read_profile(arguments.port.profile);
-    options.check_command.insert(options.check_command.end(),
-                                 {"--profile", arguments.port.profile});
-  }
+  if (!arguments.port.profile.empty()) options.check.profile = read_profile(arguments.port.profile);
+  const Model model = options.check.profile.cut(open_model(arguments.model));
   options.weights = arguments.weights;
   const Model own = options.weights.empty() ? model : with_overlay(model, options.weights);
   const std::vector<std::string>& words = arguments.port.words;

@@ -177,14 +177,14 @@ ExitStatus run(CheckArguments options) {
                         .sample = options.sample,
                         .trusts_weights = options.trust_weights};
   if (!options.shard.empty()) settings.shard = take_shard(options);
-  const Model model = model_to_check(options);
+  if (!options.profile.empty()) settings.profile = read_profile(options.profile);
+  const Model model = settings.profile.cut(model_to_check(options));
   const Trace trace(options.trace, model.config);
   settings.drift = options.drift || (!options.report.html.empty() && !settings.shard &&
                                      !settings.sample && is_drift_cheap(model, trace));
   if (!options.layers.empty()) {
     settings.layers = parse_list(options.layers, std::ssize(model.layers), "--layers");
   }
-  if (!options.profile.empty()) settings.profile = read_profile(options.profile);
   if (options.list_weights) return list_weights(weights_needed(model, trace, settings));
 
   const std::vector inputs{options.trace, options.profile, options.weights, options.model};

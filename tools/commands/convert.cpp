@@ -54,6 +54,12 @@ converter::Conversion run_conversion(const ConvertArguments& arguments) {
   }
   ConversionMeter meter;
   converter::Options options{converter::recipe_named(arguments.recipe)};
+  if (arguments.recipe == "all") {
+    warn(
+        fmt::format("vLLM, SGLang and TensorRT-LLM will not load the result, since its attention "
+                    "is quantised{}",
+                    arguments.in_place ? "; and --in-place keeps no copy of the original" : ""));
+  }
   advise_on_interrupt("run the same command again to resume");
   options.progress = std::bind_front(&ConversionMeter::show, &meter);
   return arguments.in_place ? converter::convert_in_place(arguments.model, options)

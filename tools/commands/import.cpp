@@ -19,7 +19,9 @@ Action import_dump(Command& command) {
   const auto o = std::make_shared<Arguments>();
   command.describe("Turn an engine's own dump into a trace, by a map file",
                    "step5 import dump --map map.json --model synth:mini --out port.safetensors");
-  command.add("dump", o->dump, "A folder of safetensors, .npy or raw files, or one such file")
+  command
+      .add("dump", o->dump,
+           "A folder of safetensors, torch.save, .npy or raw files, or one such file")
       .value("DUMP")
       .required();
   command.add("--map", o->map, "Says where each tap is, and in what form").value("FILE").required();

@@ -45,7 +45,8 @@ void run_profile(std::string_view input) {
 
 Seeds profile_seeds() {
   return {compact_file("conformance/tests/quantised.profile.json"),
-          compact_file("tools/adapters/outside/transformers_step3p7.profile.json"), compact(R"({
+          compact_file("conformance/profile/shipped/transformers.json"),
+          compact_file("conformance/profile/shipped/llama.cpp.json"), compact(R"({
     "activations": "f16", "indexer": "bf16", "taps": {"out": "bf16"}, "queries": "fp8",
     "cache": {"keys": {"type": "nvfp4", "global_scale": "row"}, "values": "int8"},
     "product_inputs": {"all": {"type": "fp8", "block": "row"}, "q_proj": "default"},

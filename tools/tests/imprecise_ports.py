@@ -1,4 +1,4 @@
-"""Correct ports with precisions that they do not declare: `approximate` or better, never `wrong`."""
+"""Correct ports with precisions that they do not declare, which must not be called `wrong`."""
 
 import numpy as np
 from numpy_mutants import MutantPort

@@ -5,6 +5,7 @@
 #include "conformance/certify/bisect/fusion.hpp"
 #include "conformance/certify/bisect/plan.hpp"
 #include "conformance/certify/bisect/reproducer.hpp"
+#include "ref_cpu/base/folder.hpp"
 
 namespace step5::certify {
 namespace {
@@ -211,8 +212,16 @@ Bisection bisect_port(Driver& driver, const Model& model, const BisectOptions& o
        write_reproducer(*failing, rows, options.check, result.reproducer)) {
     result.recheck.push_back(word);
   }
-  if (!failing->weights.empty())
-    result.recheck.insert(result.recheck.end(), {"--weights", failing->weights});
+  if (!declarations(options.check.profile).empty()) {
+    write_file(result.reproducer / "profile.json", profile_text(options.check.profile));
+    result.recheck.insert(result.recheck.end(), {"--profile", result.reproducer / "profile.json"});
+  }
+  if (!failing->weights.empty()) {
+    const Path copy = result.reproducer / "weights";
+    make_folder(copy);
+    std::filesystem::copy(failing->weights, copy);
+    result.recheck.insert(result.recheck.end(), {"--weights", copy, "--trust-weights"});
+  }
   result.recheck.push_back(result.reproducer / "trace");
   write_file(result.reproducer / "finding.txt",
              finding_text(*result.finding) + "\n" + shell_text(result.recheck) + "\n");

@@ -28,7 +28,8 @@ class Examiner {
   struct Attempt {
     Job job;
     Answer answer;
-    std::optional<Model> model;  ///< with the port's own weights
+    std::unique_ptr<Config> config;  ///< of the traces
+    std::optional<Model> model;      ///< with the port's own weights
     std::vector<std::unique_ptr<Trace>> traces;
   };
 

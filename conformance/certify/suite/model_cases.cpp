@@ -37,13 +37,14 @@ Examiner::Attempt Examiner::attempt(const std::string& name, const Checkpoint& c
   Attempt attempt{
       driver_.new_job(name, checkpoint.folder, checkpoint.record.experts, std::move(sequences))};
   attempt.answer = ask(attempt.job);
+  const Model model = check_.profile.cut(checkpoint.model);
+  attempt.config = std::make_unique<Config>(model.config);
   for (const Sequence& sequence : attempt.job.sequences) {
     spent_traces_.push_back(sequence.out);
     if (!attempt.answer.is_done()) continue;
-    attempt.traces.push_back(
-        accept_trace(driver_, attempt.answer, checkpoint.model.config, sequence));
+    attempt.traces.push_back(accept_trace(driver_, attempt.answer, *attempt.config, sequence));
   }
-  attempt.model = accept_weights(driver_, attempt.answer, checkpoint.model);
+  attempt.model = accept_weights(driver_, attempt.answer, model);
   const Path& weights = attempt.answer.reply.weights;
   if (attempt.answer.is_done() && !weights.empty() &&
       !own_weights_.contains(checkpoint.record.name)) {

@@ -1,4 +1,5 @@
 #include "conformance/vectors/cases/blueprint.hpp"
+#include "ref_cpu/formats/numbers.hpp"
 
 namespace step5::vectors {
 namespace {
@@ -26,10 +27,22 @@ Rows& head_norm(Draft& d, Index heads, Index dim, Rope rope, const Positions& po
 
 Rope indexer_rope(const Draft& d) { return {d.config.indexer.rope_span, d.layer(true).rope.theta}; }
 
+/// The indexer's norm weights are stored in F32, and rounded as they are loaded.
+void keep_to_bf16(Rows& weights) {
+  for (float& weight : weights.values()) weight = bf(weight);
+}
+
+Rows& query_norm(Draft& d, const Positions& positions) {
+  const Heads& heads = d.config.indexer.region > 0 ? d.config.indexer.heads : d.config.heads;
+  Rows& x = head_norm(d, heads.count, heads.dim, indexer_rope(d), positions);
+  keep_to_bf16(d["weight"]);
+  return x;
+}
+
 Rows& key_norm(Draft& d, const Positions& positions, double mean = 0) {
   const Index dim = d.config.indexer.heads.dim;
-  d.draw("weight", DType::f32, {dim}, 0.25, 1);
-  d.draw("bias", DType::f32, {dim}, 0.25);
+  keep_to_bf16(d.draw("weight", DType::f32, {dim}, 0.25, 1));
+  keep_to_bf16(d.draw("bias", DType::f32, {dim}, 0.25));
   return d.draw("x", DType::bf16, {place_for_rope(d, indexer_rope(d), positions), dim}, 1, mean);
 }
 
@@ -53,8 +66,11 @@ Blueprints norm_blueprints() {
     {"norm-rope", "full", "a full layer's keys, with its own span and theta", [](Draft& d) {
        head_norm(d, d.config.heads.groups, d.config.heads.dim, d.layer(true).rope, early_positions); }},
     {"norm-rope", "indexer", "the indexer's queries, rotated over a few dimensions", [](Draft& d) {
-       const Heads& heads = d.config.indexer.region > 0 ? d.config.indexer.heads : d.config.heads;
-       head_norm(d, heads.count, heads.dim, indexer_rope(d), early_positions); }},
+       query_norm(d, early_positions); }},
+    {"norm-rope", "indexer-magnitudes", "the indexer's queries: zeros, near eps, and huge", [](Draft& d) {
+       scale_rows(query_norm(d, early_positions), row_sizes); }},
+    {"norm-rope", "indexer-long-positions", "the indexer's queries, late in a long context", [](Draft& d) {
+       query_norm(d, late_positions(d)); }},
     {"norm-rope", "magnitudes", "heads of zeros, near eps, and huge", [](Draft& d) {
        scale_rows(head_norm(d, d.config.heads.groups, d.config.heads.dim, d.layer(false).rope, early_positions), row_sizes); }},
     {"norm-rope", "long-positions", "positions that a narrow type or a short table cannot hold", [](Draft& d) {

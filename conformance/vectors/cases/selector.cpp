@@ -77,6 +77,9 @@ Blueprints selector_blueprints() {
        selecting(d, {0, 1, topk - 1, topk, topk + 1, topk + 2}, as_drawn); }, Sizes::both_quick},
     {op, "ties", "the cut falls among equal scores, of which the lower ids stay", [](Draft& d) {
        selecting(d, [](float x, Index) { return std::round(std::min(x, 1.0F)); }); }, Sizes::both_quick},
+    {op, "late-ties", "the same among more than 8,192 regions, which kernels split over blocks", [](Draft& d) {
+       selecting(d, {std::min<Index>(most_candidates(d), 9001)},
+                 [](float x, Index) { return std::round(std::min(x, 1.0F)); }); }, Sizes::both_quick},
     {op, "zeros", "the best scores are +0 and -0, which are equal", [](Draft& d) {
        selecting(d, [](float x, Index) { return x < -0.5F ? x : std::copysign(0.0F, x - 0.5F); }); }},
     {op, "negative", "every score is below the zeros of the regions that do not compete", [](Draft& d) {
