@@ -58,6 +58,7 @@ std::vector<Variant> single_quantisers() {
   for (const Coding& coding : {q4_0_blocks, q4_1_blocks, q5_0_blocks, q5_1_blocks})
     of_caches.push_back(coding.rotated(ggml_hadamard));
   std::vector<Variant> variants;
+  variants.reserve(of_caches.size());
   for (const Coding& coding : of_caches) variants.push_back({{attn_heads}, cache_in({}, coding)});
   for (const Taps& taps :
        {Taps{v_proj}, Taps{attn_out}, Taps{mlp_gate, mlp_up, expert_gate, expert_up},

@@ -119,6 +119,7 @@ Dump::Dump(const Path& path) : path_(path) {
 std::vector<std::string> Dump::tensors_in(const Path& file) {
   const auto names_of = [](const auto& tensors) {
     std::vector<std::string> names;
+    names.reserve(tensors.size());
     for (const auto& [name, ignored] : tensors) names.push_back(name);
     return names;
   };

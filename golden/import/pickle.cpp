@@ -36,8 +36,8 @@ class PickleReader {
   std::uint64_t unsigned_of(std::uint64_t bytes) {
     std::uint64_t value = 0;
     const std::string_view digits = take(bytes);
-    for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit)
-      value = value << 8 | static_cast<unsigned char>(*digit);
+    for (std::size_t i = digits.size(); i > 0; --i)
+      value = value << 8 | static_cast<unsigned char>(digits[i - 1]);
     return value;
   }
 

@@ -106,10 +106,11 @@ class GgufHeader {
     if (axes < 1 || axes > 4) fail(fmt::format("has {} axes in {}", axes, printable(name)));
     GgufTensor tensor{Shape(axes)};
     Index elements = 1;
-    for (auto length = tensor.shape.rbegin(); length != tensor.shape.rend(); ++length) {
-      *length = count(limits::elements / elements);
-      elements *= std::max<Index>(*length, 1);
+    for (Index& length : tensor.shape) {
+      length = count(limits::elements / elements);
+      elements *= std::max<Index>(length, 1);
     }
+    std::ranges::reverse(tensor.shape);
     const auto id = take<std::uint32_t>();
     const auto type = std::ranges::find(ggml_types(), id, &GgmlType::id);
     if (type == ggml_types().end()) {

@@ -169,9 +169,10 @@ Model open_partial_checkpoint(const Path& folder) {
 
 Model bind_unchecked(std::string name, Config config,
                      std::shared_ptr<const ShardedWeights> weights) {
-  const auto unchecked = std::make_shared<UncheckedWeights>(weights);
+  const bool needs_stacking = has_single_experts(weights->index());
+  const auto unchecked = std::make_shared<UncheckedWeights>(std::move(weights));
   return {std::move(name), std::move(config),
-          has_single_experts(weights->index()) ? with_experts_stacked(unchecked) : unchecked};
+          needs_stacking ? with_experts_stacked(unchecked) : unchecked};
 }
 
 }  // namespace step5

@@ -141,6 +141,7 @@ void write_in_bf16(const Model& model, const Path& path) {
 
 std::vector<std::string> weight_types() {
   std::vector<std::string> names;
+  names.reserve(file_types.size());
   for (const auto& [name, type] : file_types) names.push_back(name);
   return names;
 }

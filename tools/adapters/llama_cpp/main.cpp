@@ -70,7 +70,7 @@ class Port {
       if (sequence.length() > limit)
         throw InputError("llama.cpp has no indexer, which is needed past {} tokens", limit);
     }
-    const Path gguf = gguf_of(model, job);
+    Path gguf = gguf_of(model, job);
     if (gguf != loaded_path_) {
       loaded_.reset(llama_model_load_from_file(gguf.c_str(), llama_model_default_params()));
       loaded_path_ = loaded_ ? gguf : Path();

@@ -180,6 +180,7 @@ class Session {
     }
     std::vector<std::int32_t> one_each(rows_.size(), 1);
     std::vector<llama_seq_id*> owner_lists;
+    owner_lists.reserve(owners.size());
     for (llama_seq_id& owner : owners) owner_lists.push_back(&owner);
     const int status = llama_decode(
         context_.get(), {static_cast<std::int32_t>(rows_.size()), tokens.data(), nullptr,
