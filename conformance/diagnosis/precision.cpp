@@ -40,6 +40,9 @@ constexpr double four_bit_noise = 0.15;
 constexpr double four_bit_slack = 1.25;
 constexpr double four_bit_row_slack = 2.5;
 
+/// A tap has few turned choices to tell by. A fair coin is this far off 6 times in 100,000.
+constexpr double choice_deviations = 4;
+
 /// Sums over some rows, heads, experts or columns.
 struct Group {
   double error = 0;
@@ -118,6 +121,25 @@ Positions rows_standing_out(const Groups& rows) {
   return {};
 }
 
+/// Roundings turn a close choice either way, whichever expert has the higher bias.
+bool leans_with_bias(const KnownOp& op, const Judgement& failure) {
+  const oracle::Recipe recipe = op.recipe();
+  const auto* routing = std::get_if<oracle::ops::TopExperts>(&recipe.op);
+  if (routing == nullptr) return false;
+  const std::vector<float> bias = routing->scoring.bias.floats();
+  double lead = 0;
+  double count = 0;
+  for (const Index position : failure.failing) {
+    const RowScore& row = failure.rows.at(position);
+    if (row.outside.empty()) continue;
+    const float taken = bias.at(static_cast<Index>(row.worst.found));
+    const float left_out = bias.at(static_cast<Index>(row.worst.expected));
+    lead += taken > left_out ? 1 : taken < left_out ? -1 : 0;
+    count += 1;
+  }
+  return std::abs(lead) > choice_deviations * std::sqrt(count);
+}
+
 class StructureSearch {
  public:
   StructureSearch(const KnownOp& op, const Judgement& failure, const Variant* supposed)
@@ -178,7 +200,7 @@ class StructureSearch {
     return "";
   }
 
-  /// The wrong function that explains the most, among those with over half of their effect there.
+  /// The wrong function that explains the most, among those with half to twice their effect there.
   std::optional<Objection> wrong_function() const {
     std::optional<Objection> best;
     double most = 0;
@@ -188,7 +210,8 @@ class StructureSearch {
           op_.chance_of(form, witnesses_) != KnownOp::Chance::worth_trying)
         continue;
       const Lean lean = lean_toward(form);
-      if (!lean.is_certain() || lean.multiple < 0.5 || lean.explained <= most) continue;
+      if (!lean.is_certain() || lean.multiple < 0.5 || lean.multiple > 2 || lean.explained <= most)
+        continue;
       most = lean.explained;
       const bool is_whole = std::abs(lean.multiple - 1) < 0.1 + 3 * lean.standard_error;
       best = {fmt::format("the error holds {:.2f} ± {:.2f} of what {} would do", lean.multiple,
@@ -259,6 +282,9 @@ std::optional<Objection> objection_to_precision(const KnownOp& op, const Judgeme
     return flaw == RowScore::Flaw::not_finite || flaw == RowScore::Flaw::invalid_choice;
   });
   if (has_flaw) return Objection{};
+  if (leans_with_bias(op, failure))
+    return Objection{
+        "the error has a direction: the bias counts for more, or for less, than it should"};
   const Judgement loose = op.compare(failure.failing, supposed, Tolerance::approximate);
   const bool is_local = !looks_like_rounding(failure, magnifies);
   if (op.recipe().is_choice() || op.witnesses_among(failure.failing).failing.empty()) {

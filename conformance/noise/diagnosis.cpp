@@ -48,12 +48,13 @@ class Diagnoser {
   Diagnosis run(const Edits& given, const Assessment& failure) {
     const Supposition supposed{given};
     Inquiry inquiry(gap_, supposed, rows_, failure);
-    if (explain_as_wrong(inquiry, failure)) return found_;
+    const bool is_explained = explain_as_wrong(inquiry, failure);
+    if (is_explained && !is_slight_factor()) return found_;
 
     const bool may_go_on = std::ssize(found_.on_top_of) < most_mild_causes;
     const std::vector<Suspect> causes =
         may_go_on ? inquiry.causes_among(other_suspects(gap_)) : std::vector<Suspect>();
-    if (causes.empty()) return allowing_for_precision(given, failure);
+    if (causes.empty()) return is_explained ? found_ : allowing_for_precision(given, failure);
     found_.measured.clear();
     found_.notes.clear();
     name(causes);
@@ -70,6 +71,12 @@ class Diagnoser {
   }
 
  private:
+  /// Where a head attends to one value, quantising that value can scale the head by this much.
+  bool is_slight_factor() const {
+    return found_.causes.empty() && found_.measured.size() == 1 &&
+           found_.measured[0].expected == 1 && std::abs(found_.measured[0].found - 1) < 0x1p-4;
+  }
+
   /// By a wrong function, a factor on one part, or the value of a parameter.
   bool explain_as_wrong(Inquiry& inquiry, const Assessment& failure) {
     found_.verdict = Verdict::wrong;

@@ -143,6 +143,20 @@ def test_a_position_bias_is_found_in_the_noise_of_a_cache(first_finding):
     assert "the scores change with the key's age" in " ".join(first["pattern"])
 
 
+def test_choices_that_follow_the_bias_are_no_rounding(step5, mutants, save):
+    logits = np.random.default_rng(1).normal(0, 1.5, (600, 24)).astype(F32)
+    bias = mutants.port.weights["model.layers.3.moe.router_bias"]
+    ids = mutants.port.best_experts(mutants.port.affinities(logits), 1.1 * bias)
+    taps = {
+        "tokens": np.zeros(600, int),
+        "layers.3.router_logits": logits,
+        "layers.3.router_ids": ids,
+    }
+    first = step5.check(save(taps), "--no-gaps", model=mutants.model, status=1)["first"]
+    assert (first["verdict"], first["cause"]) == ("wrong", None)
+    assert "the bias counts for more" in " ".join(first["pattern"])
+
+
 def test_scores_that_are_as_noisy_as_4_bits_need_values_that_are(first_finding):
     first = first_finding("scores", lambda _, f, q, k: f(q[..., :-2], k[..., :-2]))
     assert first["tap"] == "layers.1.attn_heads"
