@@ -53,6 +53,7 @@ class Drafter {
           without(direct, near).empty() ? Positions() : fit_of(profile_, node, direct).failing;
       explain(node, united(near, sample(failing, drafted_rows / 2)));
     }
+    merge_input_rules();
     return with_entries(profile_);
   }
 
@@ -249,6 +250,22 @@ class Drafter {
     (failing == rows ? base.by_layer : base.either).push_back(other);
     keep_entries_of(base);
     return true;
+  }
+
+  /// A coding that was first met on one format of weights may turn out to be every product's.
+  void merge_input_rules() {
+    if (profile_.inputs_by_weights.empty() || profile_.product_inputs.empty()) return;
+    Profile merged = profile_;
+    merged.inputs_by_weights.clear();
+    for (const Tap tap : product_groups().front().taps)
+      merged.product_inputs.emplace(tap, profile_.inputs_by_weights.begin()->second);
+    const auto is_shared = [&](const auto& rule) {
+      return rule.second == merged.product_inputs.begin()->second;
+    };
+    if (std::ranges::all_of(merged.product_inputs, is_shared) &&
+        std::ranges::all_of(profile_.inputs_by_weights, is_shared) && keeps_what_passed(merged)) {
+      profile_ = merged;
+    }
   }
 
   void explain(NodeId node, const Positions& rows) {

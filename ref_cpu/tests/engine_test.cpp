@@ -120,7 +120,7 @@ TEST_CASE("a config that contradicts itself is refused by name") {
       {R"({"head_dim": 128})", "head_dim_full_attention is 192, expected 128"},
       {R"({"rope_scaling": {"factor": 2.0}})", "rope_scaling.factor is 2.0, expected 1.0"},
       {R"({"sparse_config": {"num_provider_groups": 4}})", "expected 2 (num_attention_groups)"},
-      {R"({"model_type": "llama"})", "expected step5, step5_vl, step4 or step3p5v"},
+      {R"({"model_type": "llama"})", "expected step5, step5_text, step5_vl, step4 or step3p5v"},
   }));
   CHECK_THROWS_WITH(parse_config(testing::patched_mini(Json::parse(patch)), "config.json"),
                     Catch::StartsWith("config.json: ") && Catch::Contains(message));

@@ -54,14 +54,18 @@ converter::Conversion run_conversion(const ConvertArguments& arguments) {
   }
   ConversionMeter meter;
   converter::Options options{converter::recipe_named(arguments.recipe)};
-  if (arguments.recipe == "all") {
-    warn(
-        fmt::format("vLLM, SGLang and TensorRT-LLM will not load the result, since its attention "
-                    "is quantised{}",
-                    arguments.in_place ? "; and --in-place keeps no copy of the original" : ""));
-  }
   advise_on_interrupt("run the same command again to resume");
-  options.progress = std::bind_front(&ConversionMeter::show, &meter);
+  // The warning waits for the first progress, so that a refusal stands alone.
+  bool owes_warning = arguments.recipe == "all";
+  options.progress = [&](std::string_view stage, Index done, Index total) {
+    if (std::exchange(owes_warning, false)) {
+      warn(
+          fmt::format("vLLM, SGLang and TensorRT-LLM will not load the result, since its attention "
+                      "is quantised{}",
+                      arguments.in_place ? "; and --in-place keeps no copy of the original" : ""));
+    }
+    meter.show(stage, done, total);
+  };
   return arguments.in_place ? converter::convert_in_place(arguments.model, options)
                             : converter::convert(arguments.model, arguments.out, options);
 }

@@ -236,7 +236,10 @@ def start_waiting_for_input(prepare=lambda: None):
     files = Path(f"/proc/{process.pid}/fd")
 
     def has_opened_its_output():
-        return any(os.path.realpath(file).startswith(os.getcwd()) for file in files.iterdir())
+        try:
+            return any(os.readlink(file).startswith(os.getcwd()) for file in files.iterdir())
+        except FileNotFoundError:  # a file was closed meanwhile
+            return False
 
     wait_until(has_opened_its_output)
     return process

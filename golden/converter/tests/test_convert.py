@@ -66,7 +66,8 @@ def logits_hash(step5, model, scratch, *args):
 def test_values_layout_and_error_report(step5, source, tmp_path, recipe, count):
     out = tmp_path / "out"
     done = step5("convert", "--model", source, "--out", out, "--recipe", recipe)
-    assert done.stderr == ""
+    warnings = done.stderr.splitlines()
+    assert ["will not load" in line for line in warnings] == ([True] if recipe == "all" else [])
     before, after = files.load(source), files.load(out)
     shards = json.loads((out / "conversion.json").read_text())["shards"].values()
     reports = {tensor["name"]: tensor for shard in shards for tensor in shard["tensors"]}
