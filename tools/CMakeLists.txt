@@ -20,11 +20,12 @@ target_compile_options(step5 PRIVATE -O0)  # nothing here is hot
 
 if(STEP5_TESTS)
   add_test(NAME conform COMMAND step5 conform)
-  # tools/test makes this Python environment.
-  add_test(NAME command_line
-    COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python -B -m pytest -q -rs
-    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(command_line PROPERTIES ENVIRONMENT STEP5=$<TARGET_FILE:step5> COST 100)
+  # tools/test makes this Python environment. The two halves run side by side.
+  set(pytest ${PROJECT_BINARY_DIR}/venv/bin/python -B -m pytest -q -rs)
+  add_test(NAME command_line COMMAND ${pytest} ref_cpu fixtures golden tools)
+  add_test(NAME command_line_checker COMMAND ${pytest} conformance)
+  set_tests_properties(command_line command_line_checker PROPERTIES
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} ENVIRONMENT STEP5=$<TARGET_FILE:step5> COST 100)
 
   add_test(NAME conform_slow COMMAND step5 conform --slow)
   add_test(NAME matrix_on_mini COMMAND step5 matrix)
