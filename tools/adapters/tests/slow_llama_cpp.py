@@ -1,4 +1,4 @@
-"""Certifies stock llama.cpp at the tier `dense`, in each setting that the manual claims."""
+"""Certifies stock llama.cpp at the tier `dense`, with each type of weights and of cache."""
 
 import pytest
 from test_llama_cpp import ADAPTER
