@@ -51,6 +51,8 @@ def show(fault, result):
 
 @pytest.mark.parametrize("fault", catalogue())
 def test_a_catalogued_fault(step5, bisect, nvfp4_folder, fault):
+    if fault == "nvfp4-gate-scale-for-up":
+        pytest.skip("the converter gives gate and up one global scale")
     model = {"model": nvfp4_folder} if fault.startswith("nvfp4") else {}
     result = bisect((step5.program, "serve", "--fault", fault), **model)
     show(fault, result)
