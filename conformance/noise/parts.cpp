@@ -85,7 +85,7 @@ std::vector<PartFactor> PartFits::factors() const {
         all.size() > 1 ? std::optional(Projection::concentration(all)) : std::nullopt;
     for (const auto& [index, each] : family) {
       Positions rows = each.projection.rows();
-      std::ranges::sort(rows);
+      std::ranges::stable_sort(rows);  // quick on a few sorted runs
       if (rows.empty()) continue;
       factors.push_back({name, index, each.gain, each.projection.estimate(concentration), rows});
     }

@@ -61,6 +61,8 @@ fp32::Rounding PortRows::storage(NodeId node) { return survey(node).storage; }
 Value PortRows::rows(NodeId node, const Positions& positions) {
   const Graph& graph = evidence_.graph();
   const oracle::Recipe& recipe = graph[node].recipe;
+  if (std::holds_alternative<oracle::ops::TopExperts>(recipe.op))
+    return Workbench::keep(evidence_.tap(node)->read(positions));
   const auto* regions = std::get_if<oracle::ops::SelectRegions>(&recipe.op);
   const Index width = regions != nullptr ? oracle::choice_width(recipe) : graph[node].row.width();
   const auto fill = [&](const Positions& some, std::span<float> values) {

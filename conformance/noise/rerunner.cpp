@@ -18,7 +18,8 @@ std::uint32_t key_of(const Rerun& rerun, NodeId node) {
 Value after_edits(Workbench& bench, const oracle::Recipe& recipe, std::optional<Index> input,
                   const Value& x) {
   if (std::ranges::count(recipe.row_edits, input, &oracle::RowEdit::input) == 0) return x;
-  return bench.upload(edited(recipe, input, bench.download(x)).value());
+  Rows rows = edited(recipe, input, bench.download(x)).value();
+  return x.is_on_host ? Workbench::keep(std::move(rows)) : bench.upload(rows);
 }
 
 const Positions& held_rows(const Rerun& rerun, NodeId node) {
@@ -203,6 +204,10 @@ class Rerunner::Pass {
     }
     choose_(node, ballots);
     for (std::size_t i = 0; i < steps.size(); ++i) {
+      if (std::holds_alternative<oracle::ops::TopExperts>(steps[i].recipe->op)) {
+        steps[i].result = Workbench::keep(std::move(ballots[i].chosen));
+        continue;
+      }
       steps[i].result = owner_.bench_.upload(ballots[i].chosen);
       if (reruns[i]->parent != nullptr) continue;
       // Attention takes a null row for all regions.
@@ -233,7 +238,7 @@ Value Rerunner::result(const Rerun& rerun, NodeId node, const Positions& positio
 }
 
 Value Rerunner::gather(const Rerun& rerun, NodeId node, const Positions& positions) {
-  if (node == tokens_node) return bench_.upload(evidence_.tokens_at<float>(positions));
+  if (node == tokens_node) return Workbench::keep(evidence_.tokens_at<float>(positions));
   const Positions given = shared(positions, port_.usable(node));
   if (given.empty()) return result(rerun, node, positions);
   Value value = port_.inputs(node, given, key_of(rerun, node));

@@ -18,7 +18,7 @@ bool is_evenly_spaced(const Value& value) {
 
 Value Value::select(const Positions& wanted) const {
   if (wanted == positions && size() > 0) return *this;
-  Value chosen{.width = width, .owners = owners};
+  Value chosen{.width = width, .owners = owners, .is_on_host = is_on_host};
   chosen.positions.reserve(std::min(wanted.size(), positions.size()));
   chosen.rows.reserve(chosen.positions.capacity());
   auto next = positions.begin();
@@ -35,7 +35,7 @@ Value Value::select(const Positions& wanted) const {
 
 void Value::merge(const Value& other) {
   if (other.size() == 0) return;
-  Value all{united(positions, other.positions), {}, other.width, owners};
+  Value all{united(positions, other.positions), {}, other.width, owners, other.is_on_host};
   Index ours = 0;
   Index theirs = 0;
   for (const Index position : all.positions) {
@@ -86,6 +86,13 @@ Value Workbench::upload(const Positions& positions, Index width,
   return value;
 }
 
+Value Workbench::keep(Rows rows) {
+  const auto kept = std::make_shared<const Rows>(std::move(rows));
+  Value value{kept->positions(), {}, kept->width(), {kept}, true};
+  for (Index row = 0; row < kept->size(); ++row) value.rows.push_back((*kept)[row].data());
+  return value;
+}
+
 Value Workbench::packed(const Value& value) {
   if (is_evenly_spaced(value)) return value;
   Value copy = blank(value.positions, value.width);
@@ -95,7 +102,12 @@ Value Workbench::packed(const Value& value) {
 
 Rows Workbench::download(const Value& value) {
   Rows rows(value.positions, value.width);
-  if (value.size() > 0) machine_.read(packed(value).data(), std::as_writable_bytes(rows.values()));
+  if (value.is_on_host) {
+    for (Index row = 0; row < value.size(); ++row)
+      std::copy_n(value.rows[row], value.width, rows[row].begin());
+  } else if (value.size() > 0) {
+    machine_.read(packed(value).data(), std::as_writable_bytes(rows.values()));
+  }
   return rows;
 }
 

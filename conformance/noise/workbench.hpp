@@ -15,6 +15,7 @@ struct Value {
   std::vector<const float*> rows;
   Index width = 0;
   std::vector<fp32::Block> owners;
+  bool is_on_host = false;  ///< from Workbench::keep()
 
   Index size() const { return std::ssize(positions); }
   /// For a value from Workbench::blank(), whose rows follow each other.
@@ -42,6 +43,8 @@ class Workbench {
   /// `fill` is called across the threads, with some of the positions and the place for their rows.
   Value upload(const Positions& positions, Index width,
                const std::function<void(const Positions&, std::span<float>)>& fill);
+  /// For rows that no task reads, such as the ids of experts. Downloading them waits for no work.
+  static Value keep(Rows rows);
   Rows download(const Value& value);
   /// The same rows, evenly spaced.
   Value packed(const Value& value);

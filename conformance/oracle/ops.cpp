@@ -117,7 +117,9 @@ ScaleGrid ops::ExpertLinear::scales_of(Index expert) const {
   const Index rows = stack.scales.spec.shape[1];
   const Index columns = stack.scales.spec.shape[2];
   std::vector<float> stored = scale_edit({stack.scales_of(expert)}, expert).scales;
-  for (float& scale : stored) scale = static_cast<float>(std::pow(scale, scale_power));
+  if (scale_power != 1) {
+    for (float& scale : stored) scale = static_cast<float>(std::pow(scale, scale_power));
+  }
   if (scale_order == ScaleOrder::indexed_by_column) return {stored, 1, rows, dequantized};
   ScaleGrid grid{stored, columns, 1, dequantized};
   for (Index i = 0; scale_order == ScaleOrder::listed_by_column && i < rows * columns; ++i) {

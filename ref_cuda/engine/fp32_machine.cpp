@@ -72,11 +72,10 @@ class DeviceMachine : public fp32::Machine {
     return Memory({std::shared_ptr<std::byte>(), static_cast<std::byte*>(data)});
   }
 
+  /// A tile costs as much when it is partly empty, so 96 rows are better cut in two.
   static int height_for(int rows) {
-    for (const int height : kernels::fp32_tile_rows) {
-      if (rows <= height) return height;
-    }
-    return std::end(kernels::fp32_tile_rows)[-1];
+    const auto [low, middle, high] = kernels::fp32_tile_rows;
+    return rows <= low ? low : rows <= low + middle ? middle : high;
   }
 
   Index budget_;

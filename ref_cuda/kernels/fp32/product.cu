@@ -1,5 +1,7 @@
 // A block of 16 × 16 threads takes a tile of rows and 128 outputs, 16 steps of k at a time. While
 // it multiplies one stage in shared memory, the next is on its way through registers.
+#include <cuda_fp8.h>
+
 #include "ref_cuda/kernels/fp32/fp32.hpp"
 #include "ref_cuda/kernels/launch.cuh"
 
@@ -19,7 +21,12 @@ struct alignas(sizeof(Code) == 1 ? 8 : 16) Run {
 
 __device__ float widened(float code) { return code; }
 __device__ float widened(std::uint16_t code) { return decode_bf16(code); }
-__device__ float widened(std::uint8_t code) { return decode_e4m3(code); }
+__device__ float widened(std::uint8_t code) {
+  return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+}
+
+/// Two neighbouring threads fetch the two runs of one row. This sends them to different banks.
+__device__ int column_in_stage(int step, int line) { return step < run_length ? line : line ^ 16; }
 
 /// Fetches the runs of one row, with zeros past its end.
 template <class Code>
@@ -73,8 +80,9 @@ __global__ void __launch_bounds__(tile_threads, 2) product_kernel(Fp32Tiles tile
   const Index first_row = product.first_row + tile.first_row;
 
   // Past the edges the last row or output is fetched again, and its sums are dropped.
-  const int line = threadIdx.x % tile_outputs;
-  const int run_start = threadIdx.x / tile_outputs * run_length;
+  const int line = threadIdx.x / 2;
+  const int run_start = threadIdx.x % 2 * run_length;
+  const int column = column_in_stage(run_start, line);
   const int n = least(first_output + line, outputs - 1);
   const RowReader<float> read_x(tiles.x[first_row + least(line, rows - 1)], depth, 1, false);
   const RowReader<Code> read_w(
@@ -92,13 +100,13 @@ __global__ void __launch_bounds__(tile_threads, 2) product_kernel(Fp32Tiles tile
   const auto store = [&](int stage) {
 #pragma unroll
     for (int i = 0; i < run_length; ++i) {
-      if (line < Rows) inputs[stage][run_start + i][line] = x.codes[i];
-      weights[stage][run_start + i][line] = widened(w.codes[i]) * scale;
+      if (line < Rows) inputs[stage][run_start + i][column] = x.codes[i];
+      weights[stage][run_start + i][column] = widened(w.codes[i]) * scale;
     }
     if (needs_finishing) {
 #pragma unroll 1
       for (int i = run_start; i < run_start + run_length; ++i) {
-        weights[stage][i][line] = product.w.finished(weights[stage][i][line]);
+        weights[stage][i][column] = product.w.finished(weights[stage][i][column]);
       }
     }
     __syncthreads();
@@ -109,6 +117,7 @@ __global__ void __launch_bounds__(tile_threads, 2) product_kernel(Fp32Tiles tile
   const int across = warp_id() % 2 * 8 + lane_id() % 8;
   const auto row_of = [&](int i) { return (i / row_lot * 16 + down) * row_lot + i % row_lot; };
   const auto output_of = [&](int j) { return (j / 4 * 16 + across) * 4 + j % 4; };
+  const bool has_rows = Rows == 128 || row_of(0) < rows;
   float sums[own_rows][8] = {};
   fetch(0);
   store(0);
@@ -116,16 +125,18 @@ __global__ void __launch_bounds__(tile_threads, 2) product_kernel(Fp32Tiles tile
     const bool has_next = k + stage_depth < depth;
     if (has_next) fetch(k + stage_depth);
 #pragma unroll
-    for (int step = 0; step < stage_depth; ++step) {
+    for (int step = 0; has_rows && step < stage_depth; ++step) {
       Lot<row_lot> a[own_rows / row_lot];
       Lot<4> b[2];
 #pragma unroll
       for (int i = 0; i < own_rows; i += row_lot) {
-        a[i / row_lot] = reinterpret_cast<const Lot<row_lot>&>(inputs[stage][step][row_of(i)]);
+        a[i / row_lot] = reinterpret_cast<const Lot<row_lot>&>(
+            inputs[stage][step][column_in_stage(step, row_of(i))]);
       }
 #pragma unroll
       for (int j = 0; j < 8; j += 4) {
-        b[j / 4] = reinterpret_cast<const Lot<4>&>(weights[stage][step][output_of(j)]);
+        b[j / 4] = reinterpret_cast<const Lot<4>&>(
+            weights[stage][step][column_in_stage(step, output_of(j))]);
       }
 #pragma unroll
       for (int i = 0; i < own_rows; ++i) {
