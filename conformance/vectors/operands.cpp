@@ -5,10 +5,13 @@
 #include <cmath>
 #include <cstring>
 
+#include "ref_cpu/formats/nvfp4.hpp"
+
 namespace step5::vectors {
 namespace {
 
 constexpr Index max_tensor_elements = Index{1} << 40;
+constexpr const char* zeros_name = "zeros";
 
 bool ascends_below(const std::vector<Index>& list, Index end) {
   return std::ranges::adjacent_find(list, std::greater_equal()) == list.end() &&
@@ -169,6 +172,24 @@ Weight Operands::weight(const std::string& name, DType type, const Shape& patter
   return {this, {name, type, shape(name, type, pattern)}};
 }
 
+Weight Operands::nvfp4_weight(const Shape& pattern) {
+  TensorSpec logical{"weight", DType::bf16, shape("weight", DType::u8, pattern)};
+  logical.shape.back() *= 2;
+  if (logical.columns() % nvfp4_block != 0) {
+    fail("input weight has {} codes in a row, expected a multiple of {}", logical.columns(),
+         nvfp4_block);
+  }
+  const auto [codes, blocks, globals] = nvfp4_tensors(logical);
+  shape(blocks.name, blocks.type, blocks.shape);
+  table(globals.name, globals.type, globals.shape.empty() ? Shape{1} : globals.shape);
+  if (logical.shape.size() == 2 &&
+      !(unchecked(codes.name).rows.empty() && unchecked(blocks.name).rows.empty()))
+    fail("input weight or its scales are given in part, expected all of them");
+  return {.source = this, .spec = logical, .nvfp4 = true};
+}
+
+Weight Operands::zeros(Index count) const { return {this, {zeros_name, DType::f32, {count}}}; }
+
 void Operands::require_rows(const std::string& name, const Rows& ids) const {
   for (const float id : ids.values()) {
     if (place_of(case_.input(name), static_cast<Index>(id)) >= 0) continue;
@@ -188,6 +209,8 @@ void Operands::require_all_used() const {
 }
 
 Matrix Operands::read(const TensorSpec& spec, Index first_row, Index rows) const {
+  if (spec.name == zeros_name)
+    return make_matrix(spec.type, std::vector<float>(spec.columns()), spec.columns());
   const Tensor& tensor = case_.input(spec.name);
   const Index row_bytes = spec.columns() * size_of(spec.type);
   const Index per_entry = tensor.rows.empty() ? spec.rows() : spec.rows() / spec.shape[0];

@@ -51,6 +51,10 @@ class Operands : public WeightSource {
   Rows table(const std::string& name, DType type, const Shape& pattern);
 
   Weight weight(const std::string& name, DType type, const Shape& pattern);
+  /// An NVFP4 matrix or stack, from `weight` and its two scales.
+  Weight nvfp4_weight(const Shape& pattern);
+  /// A weight that is no input of the case.
+  Weight zeros(Index count) const;
   void require_rows(const std::string& name, const Rows& ids) const;
 
   /// Refuses the inputs and settings that nothing has asked for.

@@ -32,6 +32,11 @@ Task plain_product_task(Operands& in) {
   return product_task(in, AnOp{weight}, tap, weight);
 }
 
+Task nvfp4_linear_task(Operands& in) {
+  const Weight weight = in.nvfp4_weight({any_length, any_length});
+  return product_task(in, Linear{weight}, Tap::q_proj, weight);
+}
+
 Task scaled_linear_task(Operands& in) {
   const Weight weight = in.weight("weight", DType::bf16, {any_length, any_length});
   return product_task(in, ScaledLinear{{weight}, in.positive("scale")}, Tap::index_weights, weight);
@@ -49,6 +54,16 @@ Task norm_rope_task(Operands& in) {
   const NormRope op{{in.weight("weight", DType::f32, {x[2]}), in.positive("eps")},
                     read_rope(in, x[2])};
   return {{{op, Tap::q_rope}}, {in.rows("x", DType::bf16, {x[1], x[2]})}, {x[1], x[2]}};
+}
+
+/// Rotating the pairs (1, 0) gives the table. Their mean square and this eps add up to 1.
+Task rope_table_task(Operands& in) {
+  const Rope rope = read_rope(in, in.count("rope_span", 2, 4096));
+  Rows pairs(in.read_positions(), rope.span);
+  for (Index row = 0; row < pairs.size(); ++row)
+    std::ranges::fill(pairs[row].first(rope.span / 2), 1.0F);
+  return {
+      {{NormRope{{in.zeros(rope.span), 0.5F}, rope}, Tap::q_rope}}, {pairs}, {2, rope.span / 2}};
 }
 
 Task layer_norm_rope_task(Operands& in) {
@@ -94,25 +109,33 @@ Task router_weights_task(Operands& in) {
   return {{{op, Tap::router_weights}}, {logits, ids}, {ids.width()}};
 }
 
-Task expert_linear_task(Operands& in) {
-  const bool is_fp8 = in.unchecked("weight").type == DType::e4m3;
-  ExpertStack stack{
-      in.weight("weight", is_fp8 ? DType::e4m3 : DType::bf16, {any_length, any_length, any_length}),
-      {}};
-  const Index experts = stack.values.spec.shape[0];
-  const Rows ids = in.id_rows("ids", {any_length}, 0, experts);
+Task stack_task(Operands& in, const ExpertStack& stack, const std::string& scales) {
+  const Rows ids = in.id_rows("ids", {any_length}, 0, stack.values.spec.shape[0]);
   in.require_rows("weight", ids);
-  if (is_fp8) {
-    stack.scales = in.weight(
-        "scales", DType::f32,
-        {experts, ceil_div(stack.outputs(), fp8_block), ceil_div(stack.inputs(), fp8_block)});
-    in.require_rows("scales", ids);
-  }
+  if (in.has(scales)) in.require_rows(scales, ids);
   const bool for_each_slot = in.unchecked("x").shape.size() == 3;
   const Shape x = for_each_slot ? Shape{ids.width(), stack.inputs()} : Shape{stack.inputs()};
   return {{{ExpertLinear{stack}, Tap::expert_out}},
           {in.rows("x", DType::bf16, x), ids},
           {ids.width(), stack.outputs()}};
+}
+
+Task expert_linear_task(Operands& in) {
+  const bool is_fp8 = in.unchecked("weight").type == DType::e4m3;
+  ExpertStack stack{
+      in.weight("weight", is_fp8 ? DType::e4m3 : DType::bf16, {any_length, any_length, any_length}),
+      {}};
+  if (is_fp8) {
+    stack.scales = in.weight("scales", DType::f32,
+                             {stack.values.spec.shape[0], ceil_div(stack.outputs(), fp8_block),
+                              ceil_div(stack.inputs(), fp8_block)});
+  }
+  return stack_task(in, stack, stack.scales.spec.name);
+}
+
+Task nvfp4_expert_linear_task(Operands& in) {
+  return stack_task(in, {in.nvfp4_weight({any_length, any_length, any_length}), {}},
+                    "weight_scale");
 }
 
 Task routed_sum_task(Operands& in) {
@@ -122,8 +145,14 @@ Task routed_sum_task(Operands& in) {
           {x[2]}};
 }
 
+struct Signature {
+  std::string_view name;
+  Task (*read)(Operands&);
+  bool is_optional = false;
+};
+
 /// In the model's order.
-constexpr std::pair<std::string_view, Task (*)(Operands&)> signatures[] = {
+constexpr Signature signatures[] = {
     {"embed", embed_task},
     {"rms-norm", row_norm_task<RmsNorm, Tap::attn_norm>},
     {"linear", plain_product_task<Linear, Tap::q_proj>},
@@ -144,18 +173,26 @@ constexpr std::pair<std::string_view, Task (*)(Operands&)> signatures[] = {
     {"router-weights", router_weights_task},
     {"expert-linear", expert_linear_task},
     {"routed-sum", routed_sum_task},
-    {"final-norm", row_norm_task<FinalNorm, Tap::final_norm>}};
+    {"final-norm", row_norm_task<FinalNorm, Tap::final_norm>},
+    {"rope-table", rope_table_task, true},
+    {"nvfp4-linear", nvfp4_linear_task, true},
+    {"nvfp4-expert-linear", nvfp4_expert_linear_task, true}};
 
-}  // namespace
-
-std::vector<std::string> op_names() {
+std::vector<std::string> names_of(bool optional) {
   std::vector<std::string> names;
-  for (const auto& [name, read] : signatures) names.emplace_back(name);
+  for (const Signature& each : signatures) {
+    if (each.is_optional == optional) names.emplace_back(each.name);
+  }
   return names;
 }
 
+}  // namespace
+
+std::vector<std::string> op_names() { return names_of(false); }
+std::vector<std::string> optional_op_names() { return names_of(true); }
+
 Task task_of(const Case& problem) {
-  for (const auto& [name, read] : signatures) {
+  for (const auto& [name, read, is_optional] : signatures) {
     if (name != problem.op) continue;
     const auto operands = std::make_shared<Operands>(problem);
     Task task = read(*operands);
@@ -167,8 +204,8 @@ Task task_of(const Case& problem) {
     task.weights = operands;
     return task;
   }
-  throw InputError("op \"{}\" is unknown, expected one of {}", printable(problem.op),
-                   fmt::join(op_names(), ", "));
+  throw InputError("op \"{}\" is unknown, expected one of {}, {}", printable(problem.op),
+                   fmt::join(op_names(), ", "), fmt::join(optional_op_names(), ", "));
 }
 
 }  // namespace step5::vectors

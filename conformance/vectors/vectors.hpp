@@ -76,7 +76,10 @@ struct Case {
 
 // Cases.
 
+/// The ops that every port has.
 std::vector<std::string> op_names();
+/// A selection has these only if a pattern starts with the name, or with a part of it.
+std::vector<std::string> optional_op_names();
 
 struct Selection {
   /// Ops, or patterns for ids such as "*/real/offsets-*". Empty for all.

@@ -50,7 +50,10 @@ Action vectors(Command& command) {
   const auto o = std::make_shared<VectorsArguments>();
   command.describe("Write inputs and expected outputs for single ops, with the hard cases",
                    "step5 vectors select-regions,sparse-attention --out vectors");
-  command.add("ops", o->ops, "all, or ops or case ids with commas between them; ids may hold *")
+  command
+      .add("ops", o->ops,
+           "all, or ops or case ids with commas between them; ids may hold *. rope-table and "
+           "nvfp4-* must be named")
       .value("OP");
   command.add("--out", o->out, "The folder to write").value("DIR");
   command.flag("--list", o->list, "Print the cases instead");

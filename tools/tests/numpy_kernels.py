@@ -27,7 +27,8 @@ class Partial:
     def __getitem__(self, wanted):
         places = np.searchsorted(self.rows, wanted)
         assert (self.rows[places] == wanted).all()
-        return self.values[places].astype(F32)
+        rows = self.values[places]
+        return rows if rows.dtype == np.uint8 else rows.astype(F32)
 
 
 def read_tensor(folder, name, entry):
@@ -69,11 +70,15 @@ def final_norm(x, weight, eps):
 
 
 def rope(heads, positions, rope_span, rope_theta):
-    frequencies = F32(rope_theta) ** -(np.arange(0, rope_span, 2, dtype=F32) / F32(rope_span))
-    angles = (positions.astype(F32)[:, None] * frequencies)[:, None]
-    c, s = bf(np.cos(angles)), bf(np.sin(angles))
+    c, s = np.split(rope_table(positions, rope_span, rope_theta), 2, 1)
     a, b = np.split(heads[..., :rope_span], 2, -1)
     return bf(np.concatenate([a * c - b * s, a * s + b * c, heads[..., rope_span:]], -1))
+
+
+def rope_table(positions, rope_span, rope_theta):
+    frequencies = F32(rope_theta) ** -(np.arange(0, rope_span, 2, dtype=F32) / F32(rope_span))
+    angles = positions.astype(F32)[:, None] * frequencies
+    return bf(np.stack([np.cos(angles), np.sin(angles)], 1))
 
 
 def norm_rope(x, weight, eps, **rotation):
@@ -182,6 +187,21 @@ def expert_linear(x, ids, weight, scales=None):
             matrix, inputs = matrix * grid[: len(matrix), : x.shape[-1]], quantized(inputs)
         y[ids == expert] = inputs @ matrix.T
     return bf(y)
+
+
+def nvfp4_linear(x, weight, weight_scale, weight_scale_2):
+    sizes = F32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = np.concatenate([sizes, -sizes])[np.stack([weight & 15, weight >> 4], -1)]
+    matrix = codes.reshape(len(weight), -1) * weight_scale.repeat(16, 1)
+    return bf(x @ matrix.T * weight_scale_2)
+
+
+def nvfp4_expert_linear(x, ids, weight, weight_scale, weight_scale_2):
+    x = np.broadcast_to(x.reshape(len(x), -1, x.shape[-1]), (*ids.shape, x.shape[-1]))
+    y = np.empty((*ids.shape, weight.values.shape[1]), F32)
+    for e in np.unique(ids):
+        y[ids == e] = nvfp4_linear(x[ids == e], weight[e], weight_scale[e], weight_scale_2[e])
+    return y
 
 
 def routed_sum(outputs, weights):

@@ -35,8 +35,8 @@ bool model_has(const Config& config, const std::string& op) {
   const std::set<std::string> of_indexer{"scaled-linear",   "layer-norm-rope", "summarize",
                                          "region-scores",   "select-regions",  "score-and-select",
                                          "sparse-attention"};
-  const std::set<std::string> of_experts{"router-logits", "top-experts", "router-weights",
-                                         "expert-linear", "routed-sum"};
+  const std::set<std::string> of_experts{"router-logits", "top-experts",         "router-weights",
+                                         "expert-linear", "nvfp4-expert-linear", "routed-sum"};
   return (config.indexer.region > 0 || !of_indexer.contains(op)) &&
          (config.experts > 0 || !of_experts.contains(op));
 }
@@ -57,6 +57,18 @@ std::pair<const Blueprint&, std::string_view> blueprint_of(const std::string& id
   }
   throw InputError("case \"{}\" is unknown, expected an id that `step5 vectors --list` prints",
                    printable(id));
+}
+
+std::vector<std::string> ops_of(const Selection& selection) {
+  std::vector<std::string> ops = op_names();
+  for (const std::string& op : optional_op_names()) {
+    const auto names_it = [&](const std::string& pattern) {
+      const std::string start = pattern.substr(0, pattern.find_first_of("/*?["));
+      return !start.empty() && op.starts_with(start);
+    };
+    if (std::ranges::any_of(selection.patterns, names_it)) ops.push_back(op);
+  }
+  return ops;
 }
 
 std::vector<std::string> sizes_of(const Selection& selection) {
@@ -96,7 +108,7 @@ std::vector<std::string> case_ids(const Selection& selection) {
   const std::vector<std::string> sizes = sizes_of(selection);
   const Config config = config_of(sizes.front(), selection);
   std::vector<std::string> ids;
-  for (const std::string& op : op_names()) {
+  for (const std::string& op : ops_of(selection)) {
     for (const std::string& size : sizes) {
       for (const Blueprint& blueprint : all_blueprints()) {
         if (blueprint.op == op && model_has(config, op) &&

@@ -30,6 +30,12 @@ void Draft::draw_fixed(const std::string& name, DType type, const Shape& shape, 
   case_.inputs[name] = {type, shape, {values.bytes().begin(), values.bytes().end()}};
 }
 
+void Draft::draw_bytes(const std::string& name, const Shape& shape) {
+  Tensor& tensor = case_.inputs[name] = {DType::u8, shape};
+  tensor.bytes.resize(tensor.elements());
+  for (std::byte& byte : tensor.bytes) byte = static_cast<std::byte>(below(256));
+}
+
 void Draft::list(const std::string& name, const Shape& shape, const std::vector<Index>& ids) {
   case_.inputs[name] = Tensor::of(shape, std::vector<std::int32_t>(ids.begin(), ids.end()));
 }

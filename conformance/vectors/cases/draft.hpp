@@ -20,6 +20,8 @@ class Draft {
   /// The same for an input that is too large to keep as floats, and is not changed.
   void draw_fixed(const std::string& name, DType type, const Shape& shape, double deviation,
                   double mean = 0);
+  /// Adds a U8 input in which every byte is as likely.
+  void draw_bytes(const std::string& name, const Shape& shape);
   /// An input that draw() has added.
   Rows& operator[](const std::string& name) { return open_.at(name); }
 

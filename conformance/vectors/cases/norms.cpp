@@ -13,11 +13,15 @@ Rows& row_norm(Draft& d, Index rows) {
   return d.draw("x", DType::f32, {rows, d.config.hidden});
 }
 
-Index place_for_rope(Draft& d, Rope rope, const Positions& positions) {
-  d.set("eps", d.config.eps);
+Index rope_table(Draft& d, Rope rope, const Positions& positions) {
   d.set("rope_span", static_cast<double>(rope.span));
   d.set("rope_theta", rope.theta);
   return std::ssize(d.positions(positions));
+}
+
+Index place_for_rope(Draft& d, Rope rope, const Positions& positions) {
+  d.set("eps", d.config.eps);
+  return rope_table(d, rope, positions);
 }
 
 Rows& head_norm(Draft& d, Index heads, Index dim, Rope rope, const Positions& positions) {
@@ -82,6 +86,13 @@ Blueprints norm_blueprints() {
        scale_rows(key_norm(d, early_positions), row_sizes); }},
     {"layer-norm-rope", "long-positions", "positions that a narrow type or a short table cannot hold", [](Draft& d) {
        key_norm(d, late_positions(d)); }},
+
+    {"rope-table", "sliding", "a sliding layer's cosines and sines, early and late", [](Draft& d) {
+       rope_table(d, d.layer(false).rope, united(early_positions, late_positions(d))); }},
+    {"rope-table", "full", "a full layer's, with its own span and theta", [](Draft& d) {
+       rope_table(d, d.layer(true).rope, united(early_positions, late_positions(d))); }},
+    {"rope-table", "indexer", "the indexer's, over a few dimensions", [](Draft& d) {
+       rope_table(d, indexer_rope(d), united(early_positions, late_positions(d))); }},
   };
   for (const char* op : {"rms-norm", "final-norm"}) {
     all.insert(all.end(), {

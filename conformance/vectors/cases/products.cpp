@@ -2,6 +2,7 @@
 
 #include "conformance/vectors/cases/blueprint.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/formats/nvfp4.hpp"
 
 namespace step5::vectors {
 namespace {
@@ -39,8 +40,30 @@ void set_head_scale(Draft& d) {
   d.set("scale", static_cast<float>(1 / std::sqrt(d.config.indexer.heads.per_group())));
 }
 
+Index whole_blocks(Index inputs) { return ceil_div(inputs, nvfp4_block) * nvfp4_block; }
+
+/// `shape` is that of the weights, which two codes in a byte make half as wide.
+void draw_nvfp4(Draft& d, Shape shape, Index matrices) {
+  const Index inputs = whole_blocks(shape.back());
+  shape.back() = inputs / 2;
+  d.draw_bytes("weight", shape);
+  shape.back() = inputs / nvfp4_block;
+  for (float& scale : d.draw("weight_scale", DType::e4m3, shape, 100).values())
+    scale = std::abs(scale);
+  const double size = 1 / std::sqrt(inputs) / 300;
+  for (float& scale : d.draw("weight_scale_2", DType::f32, {matrices}, size / 2, size).values())
+    scale = std::abs(scale);
+}
+
+void nvfp4_product(Draft& d, Index rows, Index outputs, Index inputs) {
+  draw_nvfp4(d, {outputs, inputs}, 1);
+  d.draw("x", DType::bf16, {rows, whole_blocks(inputs)});
+}
+
+enum class StackFormat { fp8, bf16, nvfp4 };
+
 struct StackPlan {
-  bool fp8 = true;
+  StackFormat format = StackFormat::fp8;
   bool down = false;  ///< each slot has its own input
   Index rows = 3;
   bool all_slots = false;  ///< otherwise real sizes get two, since each expert takes megabytes
@@ -49,7 +72,8 @@ struct StackPlan {
 Rows& expert_product(Draft& d, const StackPlan& plan) {
   const Config& c = d.config;
   const Index outputs = plan.down ? c.hidden : c.expert_width;
-  const Index inputs = plan.down ? c.expert_width : c.hidden;
+  const Index width = plan.down ? c.expert_width : c.hidden;
+  const Index inputs = plan.format == StackFormat::nvfp4 ? whole_blocks(width) : width;
   const Index slots = d.is_small || plan.all_slots ? c.slots : std::min<Index>(2, c.slots);
   const Index spare = d.is_small ? 2 : 0;
   // In the release the last expert starts past 2^31 elements.
@@ -65,14 +89,18 @@ Rows& expert_product(Draft& d, const StackPlan& plan) {
   const Index count = std::ssize(experts);
   const double size = 1 / std::sqrt(inputs);
   constexpr double code_size = 96;
-  d.draw_fixed("weight", plan.fp8 ? DType::e4m3 : DType::bf16, {count, outputs, inputs},
-               plan.fp8 ? code_size : size);
-  d.scatter("weight", experts, c.experts);
-  if (plan.fp8) {
+  if (plan.format == StackFormat::nvfp4) {
+    draw_nvfp4(d, {count, outputs, inputs}, c.experts);
+    d.scatter("weight_scale", experts, c.experts);
+  } else if (plan.format == StackFormat::fp8) {
+    d.draw_fixed("weight", DType::e4m3, {count, outputs, inputs}, code_size);
     d.draw("scales", DType::f32, {count, ceil_div(outputs, fp8_block), ceil_div(inputs, fp8_block)},
            size / code_size / 4, size / code_size);
     d.scatter("scales", experts, c.experts);
+  } else {
+    d.draw_fixed("weight", DType::bf16, {count, outputs, inputs}, size);
   }
+  d.scatter("weight", experts, c.experts);
   return d.draw("x", DType::bf16,
                 plan.down ? Shape{plan.rows, slots, inputs} : Shape{plan.rows, inputs});
 }
@@ -123,7 +151,20 @@ Blueprints product_blueprints() {
     {"expert-linear", "fp8-blocks", "input blocks of zeros, with an outlier, and below the scale's floor", uneven_blocks},
     {"expert-linear", "crowded", "more rows for one expert than a small tile holds", [](Draft& d) {
        expert_product(d, {.rows = 35}); }},
-    {"expert-linear", "bf16", "a stack that is not quantised", [](Draft& d) { expert_product(d, {.fp8 = false}); }},
+    {"expert-linear", "bf16", "a stack that is not quantised", [](Draft& d) { expert_product(d, {StackFormat::bf16}); }},
+
+    {"nvfp4-linear", "decode", "one row, with every code in both halves of a byte", [](Draft& d) {
+       nvfp4_product(d, 1, kv_width(d), d.config.hidden); }},
+    {"nvfp4-linear", "edges", "rows, outputs and blocks of 16 that fill no tile", [](Draft& d) {
+       nvfp4_product(d, 67, 130, d.config.hidden + nvfp4_block); }},
+    {"nvfp4-linear", "scale-range", "block scales that are zero, subnormal in E4M3, and 448", [](Draft& d) {
+       nvfp4_product(d, 3, 128, d.config.hidden);
+       scale_rows(d["weight_scale"], {0, 5e-5F, 1, 1e3F}); }},
+
+    {"nvfp4-expert-linear", "up", "one input for all slots, and a global scale for each expert", [](Draft& d) {
+       expert_product(d, {StackFormat::nvfp4}); }},
+    {"nvfp4-expert-linear", "down", "an input for each slot", [](Draft& d) {
+       expert_product(d, {.format = StackFormat::nvfp4, .down = true}); }},
   };
   // clang-format on
 }

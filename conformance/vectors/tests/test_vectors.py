@@ -44,6 +44,24 @@ def test_foreign_kernels_pass_every_op(step5, tmp_path, options):
     assert len({case["op"] for case in report["cases"]}) == 21
 
 
+@pytest.mark.parametrize("options", [[], ["--size", "small", "--raw"]])
+def test_foreign_kernels_pass_the_ops_that_must_be_named(step5, tmp_path, options):
+    step5("vectors", "rope-table,nvfp4-*", *options, "--no-expected", "--out", tmp_path / "v")
+    report = report_of(step5, tmp_path / "v", answer(tmp_path / "v", tmp_path / "out"))
+    assert len({case["op"] for case in report["cases"]}) == 3
+    assert "nvfp4" not in step5("vectors", "*/small/*", "--list").stdout
+
+
+def test_a_rope_table_for_another_position_is_wrong(step5, tmp_path):
+    def late(folder, case):
+        given = arguments(folder, case)
+        return numpy_kernels.rope_table(**given | {"positions": given["positions"] + 1})
+
+    step5("vectors", "rope-table", "--out", tmp_path / "v")
+    report = report_of(step5, tmp_path / "v", answer(tmp_path / "v", tmp_path / "o", late), status=1)
+    assert {case["verdict"] for case in report["cases"]} == {"wrong"}
+
+
 def test_the_expected_outputs_are_exact_but_are_no_answer(step5, swiglu):
     report = report_of(step5, swiglu, "--require", "approximate", status=1)
     assert {case["status"] for case in report["cases"]} == {"missing"}

@@ -9,6 +9,8 @@ namespace {
 
 using oracle::Estimates;
 
+const std::vector<std::string> every_op{"all", "rope-table", "nvfp4-*"};
+
 Rows centres_of(const Estimates& estimates) {
   Rows rows(estimates.positions(), estimates.width());
   std::ranges::transform(estimates.values(), rows.values().begin(), &oracle::Uncertain::value);
@@ -86,21 +88,21 @@ bool is_named(const Fault& fault, const std::vector<Case>& cases) {
 }  // namespace
 
 TEST_CASE("the reference and a foreign port are within the bounds on the small cases") {
-  check_correct_kernels({.size = "small"}, 3);
+  check_correct_kernels({.patterns = every_op, .size = "small"}, 3);
 }
 
 TEST_CASE("and for many seeds, and on the real cases", "[.slow]") {
-  check_correct_kernels({.size = "small"}, 40);
-  check_correct_kernels({.size = "real"}, 4);
+  check_correct_kernels({.patterns = every_op, .size = "small"}, 40);
+  check_correct_kernels({.patterns = every_op, .size = "real"}, 4);
 }
 
 TEST_CASE("the small cases name each catalogued fault that one kernel can have") {
   std::vector<Case> cases;
-  for (const std::string& id : case_ids({.size = "small"})) cases.push_back(make_case(id));
+  for (const std::string& id : case_ids({.patterns = every_op, .size = "small"}))
+    cases.push_back(make_case(id));
   // These lie in how weights are loaded, or in how ops are wired together.
   const std::set<std::string_view> beyond_one_kernel{
-      "index-weights-fp32",   "attn-scale-ssmax",        "nvfp4-nibbles-swapped",
-      "nvfp4-scale-inverted", "shared-scaled",           "shared-add-bf16",
+      "index-weights-fp32",   "attn-scale-ssmax",        "shared-scaled",  "shared-add-bf16",
       "attn-scale-ssmax-log", "nvfp4-gate-scale-for-up", "shared-per-rank"};
   for (const Fault& fault : catalogue()) {
     INFO(fault.id);
