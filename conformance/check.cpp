@@ -73,6 +73,7 @@ Report blank_report(const Evidence& evidence, const CheckOptions& options) {
                 .profile = options.profile.name,
                 .declared = declarations(options.profile),
                 .sample = options.sample};
+  std::ranges::copy(warnings_about(model.config), std::back_inserter(report.warnings));
   for (const auto& [fault, form] : options.profile.accepted) {
     if (fault->verdict != Verdict::wrong) continue;
     report.warnings.push_back(fmt::format(

@@ -225,6 +225,12 @@ void drop_imprecise_rows(const KnownOp& op, Positions objected_to, Judgement& fa
   }
 }
 
+bool differs_only_in_ties(const KnownOp& op, const Judgement& failure) {
+  return op.tap() == Tap::regions && op.with_inputs(failure.failing) == failure.failing &&
+         op.compare(failure.failing, &unordered_ties().variants.front(), Tolerance::conformant)
+             .failing.empty();
+}
+
 /// For a failure that no catalogued fault explains to the last rounding.
 void explain_uncatalogued(const KnownOp& op, Explanation& result) {
   Judgement& failure = result.failure;
@@ -282,6 +288,8 @@ Explanation explain(const KnownOp& op, const Judgement& failure) {
   Causes& found = result.found;
   if (failure.rows.at(failure.failing.front()).flaw == Flaw::not_finite) return result;
   found = find_causes(op, failure, Tolerance::conformant);
+  if (found.causes.empty() && differs_only_in_ties(op, failure))
+    found = {{&unordered_ties()}, {}, unordered_ties().variants.front()};
   if (!found.causes.empty()) {
     result.verdict = found.causes.front()->verdict;
     const auto is_milder = [&](const Fault* other) { return other->verdict < result.verdict; };

@@ -112,12 +112,11 @@ std::vector<Fault> make_catalogue() {
      over({{attn_heads}}, interleave_groups)},
     {"attn-scale-ssmax", wrong, "scaled attention by ssmax_s",
      "ssmax_s is stored and never used: the scale is head_dim^−½.",
-     over({{attn_heads}}, on_layers(true, change<ops::Attention>([](ops::Attention& op, const Site& site) {
-         op.head_scales = site.weights().indexer.ssmax; })))},
+     over({{attn_heads}}, scale_by_ssmax)},
     {"attn-scale-ssmax-log", wrong, "scaled attention by ssmax_s · log n",
      "ssmax_s is stored and never used: the scale is head_dim^−½ at every length.",
-     {{{attn_heads}, on_layers(true, scaling_by_log_length(false))},
-      {{attn_heads}, on_layers(true, scaling_by_log_length(true))}}},
+     {{{attn_heads}, scaling_by_log_length(false)},
+      {{attn_heads}, scaling_by_log_length(true)}}},
     {"attn-scores-bf16", approximate, "rounded attention's scores to BF16",
      "Keep query · key, and its scaling, in FP32.", over({{attn_heads}}, set(&ops::Attention::scores, bf16))},
     {"gate-missing", wrong, "left out the attention gate",
@@ -277,6 +276,24 @@ std::vector<Tap> product_taps() {
 const std::vector<Fault>& catalogue() {
   static const std::vector<Fault> faults = make_catalogue();
   return faults;
+}
+
+const Fault& unordered_ties() {
+  static const Fault fault{
+      "regions-tie-order",
+      Verdict::wrong,
+      "kept other regions than the lowest among equal scores",
+      R"(Of equal scores keep the lower ids, or declare "region_ties": "any" in a profile.)",
+      {{{Tap::regions}, fault_edits::set(&oracle::ops::SelectRegions::has_free_ties, true)}}};
+  return fault;
+}
+
+const Fault* cause_named(std::string_view id) {
+  for (const std::vector<Fault>* faults : {&catalogue(), &conversion_faults()}) {
+    const auto found = std::ranges::find(*faults, id, &Fault::id);
+    if (found != faults->end()) return &*found;
+  }
+  return id == unordered_ties().id ? &unordered_ties() : nullptr;
 }
 
 const Fault& fault_named(std::string_view id) {

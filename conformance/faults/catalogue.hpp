@@ -50,7 +50,14 @@ const std::vector<Fault>& catalogue();
 /// What a conversion of weights can get wrong. These have no variants.
 const std::vector<Fault>& conversion_faults();
 
-/// An InputError for an unknown id.
+/// The cause for a selector that differs only among equal scores, in no catalogued way. It stands
+/// for any order, so no port can be made to have it, and no trace rules it out.
+const Fault& unordered_ties();
+
+/// Any of the above, as a report names it. Null for an unknown id.
+const Fault* cause_named(std::string_view id);
+
+/// One of the catalogue. An InputError for an unknown id.
 const Fault& fault_named(std::string_view id);
 
 }  // namespace step5

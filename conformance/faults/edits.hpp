@@ -71,11 +71,17 @@ inline Index rope_span(const ops::Norm& op) { return op.rope.span; }
 inline Index head_dim(const ops::Norm& op) { return op.weight.spec.columns(); }
 inline Index half_head(const ops::Norm& op) { return head_dim(op) / 4 * 2; }
 
+inline bool scale_by_ssmax(Recipe& recipe, const Site& site) {
+  const Weight& ssmax = site.weights().indexer.ssmax;
+  if (ssmax) std::get<ops::Attention>(recipe.op).head_scales = ssmax;
+  return static_cast<bool>(ssmax);
+}
+
 /// Scalable softmax: ssmax_s · log n for a query at position n − 1, with or without head_dim^−½.
 inline Edit scaling_by_log_length(bool keeps_usual_scale) {
   return [=](Recipe& recipe, const Site& site) {
-    auto& op = std::get<ops::Attention>(recipe.op);
-    op.head_scales = site.weights().indexer.ssmax;
+    if (!scale_by_ssmax(recipe, site)) return false;
+    const auto& op = std::get<ops::Attention>(recipe.op);
     const float usual = keeps_usual_scale ? attention_scale(op.heads.dim) : 1;
     recipe.row_edits.push_back(
         {0, [=](Index position, Index column) {

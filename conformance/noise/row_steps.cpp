@@ -1,4 +1,5 @@
 #include "conformance/noise/steps.hpp"
+#include "conformance/oracle/oracle.hpp"
 #include "ref_cpu/base/clones.hpp"
 #include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
@@ -19,18 +20,6 @@ STEP5_CLONES void take_sigmoids(std::span<const float> x, float* __restrict y) {
 class RowStep {
  public:
   RowStep(Workbench& bench, Step& step) : bench_(bench), step_(step), in_(step.inputs) {}
-
-  void operator()(const ops::Embed& op) {
-    const Rows tokens = bench_.download(in_[0]);
-    const Index width = op.table.spec.columns();
-    step_.result = bench_.upload(step_.positions, width, [&](const Positions& some, auto rows) {
-      for (Index row = 0; row < std::ssize(some); ++row) {
-        const auto token = static_cast<Index>(tokens.at(some[row])[0]);
-        std::ranges::copy(op.table.read(token, 1).floats(), part(rows, row, width).begin());
-      }
-    });
-    settle(bench_, step_, {}, width);
-  }
 
   void operator()(const ops::Norm& op) {
     const Index width = op.weight.spec.columns();
@@ -136,7 +125,28 @@ class RowStep {
 
   void operator()(const ops::Attention& op) { attend(bench_, step_, op); }
   void operator()(const ops::RegionScores& op) { score_regions(bench_, step_, op); }
-  void operator()(const auto& /*op*/) { throw std::logic_error("not an op on single rows"); }
+
+  /// An op without a task of its own takes the oracle's values, from the host.
+  void operator()(const auto& /*op*/) {
+    std::vector<Estimates> inputs(in_.size());
+    Operands operands;
+    for (std::size_t i = 0; i < in_.size(); ++i) {
+      inputs[i] = Estimates(in_[i].positions, in_[i].width);
+      std::ranges::copy(bench_.download(in_[i]).values(), inputs[i].values().begin());
+      operands.push_back(&inputs[i]);
+    }
+    Recipe unedited = *step_.recipe;
+    unedited.row_edits.clear();  // the rerunner makes them
+    const Estimates y = evaluate({unedited}, operands);
+    step_.result = bench_.upload(step_.positions, y.width(), [&](const Positions& some, auto rows) {
+      for (Index row = 0; row < std::ssize(some); ++row) {
+        std::ranges::transform(y.at(some[row]), part(rows, row, y.width()).begin(),
+                               &Uncertain::value);
+      }
+    });
+    const bool is_exact = std::ranges::all_of(y.values(), [](Uncertain x) { return x.reach == 0; });
+    finish(is_exact ? fp32::Shake{} : step_.last_bits());
+  }
 
  private:
   Index rows() const { return std::ssize(step_.positions); }

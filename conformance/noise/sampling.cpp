@@ -29,7 +29,8 @@ Index oddest_row(const TraceTap& tap, const Positions& rows) {
 /// In order of worth: where engines change paths, and then rows that differ from layer to layer.
 Positions telling_rows(const Config& config, TapId id, const Positions& rows, Index oddest,
                        Index count) {
-  const bool is_full = stage_of(id.tap) == Stage::layers && config.layers[id.layer].full_attention;
+  const bool is_full =
+      stage_of(id.tap) == Stage::layers && config.is_sparse(config.layers[id.layer]);
   const Index first_to_lose_keys =
       is_full ? (config.indexer.topk + 1) * config.indexer.region : config.window;
   std::set<Index> chosen;

@@ -23,7 +23,7 @@ struct Translation {
     return with_stored_weight(norm);
   }
 
-  AnyOp operator()(const Embed& op) const { return ops::Embed{op.table}; }
+  AnyOp operator()(const auto& plain) const { return plain; }
   AnyOp operator()(const RmsNorm& op) const { return ops::Norm{op.weight, op.eps}; }
   AnyOp operator()(const FinalNorm& op) const {
     return ops::Norm{.weight = op.norm.weight, .eps = op.norm.eps, .input = bf16};

@@ -72,9 +72,7 @@ struct RouterScoring {
 /// Each has the name of the model's op that it stands for. Norm and Attention stand for several.
 namespace ops {
 
-struct Embed {
-  Weight table;
-};
+using step5::Embed;
 
 /// Normalises each head, or the whole row, and then rotates it if there are frequencies.
 struct Norm {
@@ -213,9 +211,9 @@ struct RoutedSum {
 }  // namespace ops
 
 using AnyOp =
-    std::variant<ops::Embed, ops::Norm, ops::Linear, ops::ExpertLinear, ops::Summarize,
-                 ops::RegionScores, ops::SelectRegions, ops::Attention, ops::HeadGate, ops::Add,
-                 ops::SwiGlu, ops::TopExperts, ops::RouterWeights, ops::RoutedSum>;
+    PlainOpsAnd<ops::Norm, ops::Linear, ops::ExpertLinear, ops::Summarize, ops::RegionScores,
+                ops::SelectRegions, ops::Attention, ops::HeadGate, ops::Add, ops::SwiGlu,
+                ops::TopExperts, ops::RouterWeights, ops::RoutedSum>;
 
 /// Rewires and scales the elements of one of an op's inputs, or of its result. Not for a choice.
 struct RowEdit {

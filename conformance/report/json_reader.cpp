@@ -31,10 +31,7 @@ Verdict verdict_in(const JsonField& field) {
 }
 
 const Fault* fault_in(const JsonField& field) {
-  for (const std::vector<Fault>* faults : {&catalogue(), &conversion_faults()}) {
-    const auto found = std::ranges::find(*faults, field.string(), &Fault::id);
-    if (found != faults->end()) return &*found;
-  }
+  if (const Fault* fault = cause_named(field.string())) return fault;
   field.fail("a fault that this version knows");
 }
 

@@ -100,6 +100,26 @@ def test_experts_stored_one_by_one_are_the_same_model(step5, calibrated, tmp_pat
     trace.parent.mkdir()
     step5("record", "--model", calibrated, "--random-tokens", 12, "--out", trace)
     assert step5.check(trace, model=tmp_path)["verdict"] == "exact"
+    assert "NVFP4" in step5("inspect", tmp_path).stdout
+    complaint = step5.refusal("convert", "--model", tmp_path, "--out", tmp_path / "again")
+    assert "holds each expert on its own" in complaint
+
+
+def test_a_disabled_indexer_means_dense_attention(step5, tmp_path):
+    folder, trace = tmp_path / "model", tmp_path / "t.safetensors"
+    step5("synth", "mini", "--set", "vocab_size=512", "--out", folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["sparse_config"]["enabled"] = False
+    (folder / "config.json").write_text(json.dumps(config))
+    done = step5("record", "--model", folder, "--random-tokens", 60, "--out", trace)
+    assert "attend to every key" in done.stderr
+    assert "attend to every key" in step5("inspect", folder, "--json", "-").stdout
+    taps = tensor_files.load(trace)
+    assert not [name for name in taps if "index" in name]
+    keeps_all = "synth:mini:vocab_size=512:topk=8"
+    assert step5.check(trace, model=keeps_all)["verdict"] in ("exact", "conformant")
+    found = step5.check(trace, model="synth:mini:vocab_size=512", status=1)
+    assert found["first"]["cause"] == "dense-past-topk"
 
 
 def test_scales_that_are_powers_of_two(model, drafted):

@@ -129,6 +129,15 @@ Result check_case(const Case& problem, const Path& folder, const Profile& profil
   return judge(problem, output, profile);
 }
 
+/// A selector with no order breaks a lone tie upward half of the time.
+void agree_on_ties(std::vector<Result>& results) {
+  const std::vector<std::string> unordered{std::string(unordered_ties().id)};
+  if (std::ranges::count(results, unordered, &Result::causes) == 0) return;
+  for (Result& result : results) {
+    if (std::ranges::count(result.causes, "regions-tie-high") > 0) result.causes = unordered;
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> write_vectors(const Selection& selection, const Path& folder,
@@ -217,6 +226,7 @@ std::vector<Result> Folder::check_with(const Profile& profile, const Path& outpu
     if (progress) progress(id, std::ssize(results), std::ssize(ids_));
     results.push_back(check_case(read(id), outputs / id, profile));
   }
+  agree_on_ties(results);
   return results;
 }
 

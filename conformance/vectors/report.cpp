@@ -55,7 +55,7 @@ std::string ops_table(const std::vector<Result>& results) {
 }
 
 OrderedJson result_json(const Result& result) {
-  const Fault* cause = result.causes.empty() ? nullptr : &fault_named(result.causes.front());
+  const Fault* cause = result.causes.empty() ? nullptr : cause_named(result.causes.front());
   OrderedJson json{{"case", result.id},
                    {"op", op_of(result)},
                    {"status", status_name(result.status)},
@@ -91,12 +91,12 @@ std::string Result::text() const {
   add("case", printable(purpose));
   add("value", detail);
   for (const std::string& note : pattern) add(&note == &pattern.front() ? "pattern" : "", note);
-  if (causes.empty()) {
+  const Fault* cause = causes.empty() ? nullptr : cause_named(causes.front());
+  if (cause == nullptr) {
     add("cause", "unknown: no catalogued fault gives these values");
   } else {
-    const Fault& cause = fault_named(causes.front());
-    add("cause", fmt::format("{}: the kernel {}", fmt::join(causes, " or "), cause.what));
-    add("fix", cause.fix);
+    add("cause", fmt::format("{}: the kernel {}", fmt::join(causes, " or "), cause->what));
+    add("fix", cause->fix);
   }
   return text;
 }

@@ -10,6 +10,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/whole_input.hpp"
+#include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5::converter {
 namespace {
@@ -24,6 +25,31 @@ Index layer_of(std::string_view name) {
 
 bool is_stack(std::string_view name) {
   return name.find(".moe.") != name.npos && name.find("_proj.") != name.npos;
+}
+
+/// The first expert's own tensor where the folder has one for each, and otherwise the name itself.
+std::string stored_name(const Headers& headers, const std::string& name) {
+  if (!is_stack(name)) return name;
+  std::string single = expert_tensor_name(name, 0);
+  const std::string weight = single.substr(0, single.rfind(".weight")) + ".weight";
+  return headers.index.shard_of.contains(weight) ? single : name;
+}
+
+/// The model's tensors as the folder should hold them.
+std::vector<TensorSpec> stored_tensors(const Model& model, const Headers& headers) {
+  std::vector<TensorSpec> stored;
+  for (const TensorSpec& spec : model.tensors) {
+    if (stored_name(headers, spec.name) == spec.name) {
+      stored.push_back(spec);
+      continue;
+    }
+    for (Index expert = 0; expert < spec.shape[0]; ++expert) {
+      stored.push_back({expert_tensor_name(spec.name, expert),
+                        spec.type,
+                        {spec.shape.begin() + 1, spec.shape.end()}});
+    }
+  }
+  return stored;
 }
 
 /// The format that the config claims for "….weight".
@@ -48,7 +74,8 @@ class ExpectedWeights : public WeightSource {
   ExpectedWeights(const Config& config, const Headers& headers)
       : config_(config), headers_(headers) {}
 
-  bool contains(const std::string& scales) const override {
+  bool contains(const std::string& name) const override {
+    const std::string scales = stored_name(headers_, name);
     if (headers_.index.shard_of.contains(scales)) return true;
     const bool of_fp8 = scales.ends_with("_scale_inv");
     const std::string weight = scales.substr(0, scales.rfind("_scale"));
@@ -71,7 +98,10 @@ class ExpectedWeights : public WeightSource {
 class Survey {
  public:
   Survey(const Model& model, const Headers& headers, Inspection& result)
-      : model_(model), headers_(headers), result_(result) {}
+      : model_(model),
+        headers_(headers),
+        tensors_(stored_tensors(model, headers)),
+        result_(result) {}
 
   void list_layers() {
     for (std::size_t index = 0; index < model_.layers.size(); ++index) {
@@ -83,7 +113,8 @@ class Survey {
       for (const ExpertStack& stack : {w.experts.gate, w.experts.up, w.experts.down}) {
         if (stack.values) layer.stacks.push_back(format_of(stack.values));
       }
-      layer.assumed = !is_listed((layer.kind.moe ? w.experts.gate.values : dense.gate).spec.name);
+      layer.assumed = !is_listed(
+          stored_name(headers_, (layer.kind.moe ? w.experts.gate.values : dense.gate).spec.name));
       result_.layers.push_back(layer);
     }
     if (!undeclared_.empty()) {
@@ -95,7 +126,7 @@ class Survey {
   }
 
   void check_model_tensors() {
-    for (const TensorSpec& spec : model_.tensors) {
+    for (const TensorSpec& spec : tensors_) {
       (is_stack(spec.name) ? result_.experts : result_.rest).add(spec.bytes());
       const StoredTensor* stored = headers_.find(spec.name);
       if (headers_.is_index_whole && !is_listed(spec.name)) {
@@ -111,7 +142,7 @@ class Survey {
   /// `prediction_layers` follow the model's own, where the config says how many.
   void check_other_tensors(std::optional<Index> prediction_layers) {
     std::set<std::string> used;
-    for (const TensorSpec& spec : model_.tensors) used.insert(spec.name);
+    for (const TensorSpec& spec : tensors_) used.insert(spec.name);
     for (const auto& [name, shard] : headers_.index.shard_of) {
       const StoredTensor* stored = headers_.find(name);
       if (stored == nullptr && headers_.files.contains(shard)) {
@@ -173,12 +204,17 @@ class Survey {
     if (layer < 0)
       return name.starts_with("vision_") || name.starts_with("vit_") ? "vision" : "other";
     const Index beyond = layer - std::ssize(model_.layers);
+    const bool is_of_indexer =
+        name.find(".sparse_indexer_") != name.npos || name.ends_with(".ssmax_s");
+    if (beyond < 0 && is_of_indexer && !warnings_about(model_.config).empty())
+      return "disabled indexer";
     if (beyond < 0) return name.ends_with(".inv_freq") ? "other" : "";
     return beyond < prediction_layers.value_or(INT64_MAX) ? "multi-token prediction" : "";
   }
 
   const Model& model_;
   const Headers& headers_;
+  std::vector<TensorSpec> tensors_;
   Inspection& result_;
   std::vector<std::string> undeclared_;
 };
@@ -228,6 +264,7 @@ Inspection inspect(const Path& path) {
   survey.check_model_tensors();
   survey.check_other_tensors(prediction_layers_in(config_text));
   survey.list_layers();
+  std::ranges::copy(warnings_about(config), std::back_inserter(result.warnings));
   warn_of_traps(model, headers, result);
   return result;
 }

@@ -59,6 +59,12 @@ Source Source::open(const std::string& name) {
 
 Source Source::open(const Path& folder, Listing listing) {
   Config config = parse_config(listing.config, (folder / config_file_name).string());
+  for (const auto& [tensor, shard] : listing.index.shard_of) {
+    if (tensor.find(".moe.experts.0.") == tensor.npos) continue;
+    throw InputError(
+        "{}: holds each expert on its own, as in {}, expected stacks of experts to convert",
+        folder.string(), printable(tensor));
+  }
   config.has_nvfp4 = listing.index.has_nvfp4();
   const auto stored = std::make_shared<ShardedWeights>(folder, listing.index);
   return {folder, std::move(listing), stored, bind_unchecked(folder.string(), config, stored)};

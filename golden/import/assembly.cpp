@@ -105,7 +105,8 @@ Block Assembly::read(const Source& source, const Item& item, Index slices, Share
   std::vector<Share> shares;
   Block block{array.spec.type};
   for (const Target& target : rule_.targets) {
-    shares.push_back(share_of(source, target.tap, slices, array.spec));
+    shares.push_back(share_of(source, target.tap, target.is_copied ? 1 : slices, array.spec));
+    if (target.is_copied) shares.back().copies = slices;
     if (target == target_) own = shares.back();
     block.columns += shares.back().columns();
     if (shares.back().lines != shares.front().lines ||

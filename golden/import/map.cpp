@@ -18,7 +18,7 @@ using Words = std::vector<std::string>;
 
 const Words source_keys{"file",  "tensor",    "dtype", "offset",
                         "shape", "transpose", "ranks", "round"};
-const Words rule_keys{"to", "split", "block", "plus", "positions", "optional"};
+const Words rule_keys{"to", "split", "block", "copied", "plus", "positions", "optional"};
 
 /// Any object of a map may have a comment.
 void allow_keys(const JsonField& field, Words known, const Words& more = {}) {
@@ -133,9 +133,9 @@ Placement parse_placement(const JsonField& field, const Source& source) {
   if (field.value().is_array()) return {Kind::listed, integer_list(field, 0)};
   if (field.value().is_object())
     return {Kind::dumped, {}, parse_id_source(field, source.origin + ".positions", source)};
-  return {field.one_of({"first", "last"}, "first, last, a list, or a file or tensor") == 0
-              ? Kind::first
-              : Kind::last};
+  constexpr std::array named{Kind::first, Kind::last, Kind::before_last};
+  return {named.at(field.one_of({"first", "last", "before-last"},
+                                "first, last, before-last, a list, or a file or tensor"))};
 }
 
 void parse_targets(const JsonField& field, Rule& rule) {
@@ -150,6 +150,12 @@ void parse_targets(const JsonField& field, Rule& rule) {
     rule.targets.push_back(target);
   }
   if (rule.targets.empty()) to.fail("a tap, or the taps of a fused tensor");
+  for (Index i = 0; field.has("copied") && i < field["copied"].list_size(); ++i) {
+    const auto copied =
+        std::ranges::find(rule.targets, parse_target(field["copied"][i], rule.source));
+    if (copied == rule.targets.end()) field["copied"][i].fail("one of the taps in `to`, once");
+    copied->is_copied = true;
+  }
   if (field.has("split")) {
     if (rule.targets.size() == 1) field["split"].fail("no such key when `to` is one tap");
     rule.interleaved = field["split"].one_of({"concatenated", "interleaved"}) == 1;

@@ -31,13 +31,14 @@ struct Target {
   Tap tap;
   std::optional<Index> layer;  ///< unset when it comes from {layer}
   bool plain_region_ids = false;
+  bool is_copied = false;  ///< whole on every rank, in a fused tensor whose other taps are joined
 
   bool operator==(const Target&) const = default;
 };
 
 /// Which positions a rule's rows are at.
 struct Placement {
-  enum class Kind { unstated, first, last, listed, dumped };
+  enum class Kind { unstated, first, last, listed, dumped, before_last };
 
   Kind kind = Kind::unstated;
   std::vector<Index> list;

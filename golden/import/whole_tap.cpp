@@ -27,6 +27,7 @@ std::vector<Index> place_rows(Dump& dump, const Contribution& part, Index rows,
   using Kind = Placement::Kind;
   const Placement& placement = part.rule->placement;
   if (placement.kind == Kind::last) return position_range(total - rows, total);
+  if (placement.kind == Kind::before_last) return position_range(total - 1 - rows, total - 1);
   if (placement.kind == Kind::first || placement.kind == Kind::unstated) {
     const Index first = placement.kind == Kind::first || earlier.empty() ? 0 : earlier.back() + 1;
     return position_range(first, first + rows);

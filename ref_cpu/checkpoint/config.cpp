@@ -81,7 +81,7 @@ Heads parse_heads(const JsonField& text) {
 }
 
 IndexerConfig parse_indexer(const JsonField& sparse, Index groups) {
-  expect(sparse, "enabled", true);
+  if (sparse.has("enabled") && !sparse["enabled"].boolean()) return {};
   expect(sparse, "sparse_indexer_use_rope", true);
   expect(sparse, "sparse_indexer_num_k_heads", 1);
   expect(sparse, "sparse_indexer_q_norm_type", "rmsnorm");
@@ -214,6 +214,15 @@ void check_products(const Config& c, const std::string& origin) {
 }
 
 }  // namespace
+
+std::vector<std::string> warnings_about(const Config& config) {
+  if (config.indexer.region > 0 ||
+      std::ranges::none_of(config.layers, &LayerConfig::full_attention))
+    return {};
+  return {
+      "sparse_config.enabled is false, so full-attention layers attend to every key. The "
+      "release does that only up to 4,104 tokens"};
+}
 
 bool declares_fp8(const Config& config, const std::string& tensor) {
   const std::string module = tensor.substr(0, tensor.find(".moe.")) + ".moe.experts.w13_weight";

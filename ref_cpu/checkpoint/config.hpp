@@ -27,7 +27,7 @@ struct Heads {
   bool operator==(const Heads&) const = default;
 };
 
-/// The DSA indexer. All zero in a model without full-attention layers.
+/// The DSA indexer. All zero in a model without full-attention layers, or whose config disables it.
 struct IndexerConfig {
   Heads heads;
   Index rope_span = 0;
@@ -38,7 +38,7 @@ struct IndexerConfig {
 };
 
 struct LayerConfig {
-  bool full_attention = false;  ///< sparse attention over the whole context; otherwise a window
+  bool full_attention = false;  ///< over the whole context; otherwise over a window
   bool moe = false;
   Rope rope;
   float swiglu_limit = 0;
@@ -81,7 +81,18 @@ struct Config {
   Index logits = 0;
 
   bool operator==(const Config&) const = default;
+
+  bool is_sparse(const LayerConfig& layer) const {
+    return layer.full_attention && indexer.region > 0;
+  }
+  /// For a layer that is not sparse.
+  Index window_of(const LayerConfig& layer) const {
+    return layer.full_attention ? max_positions : window;
+  }
 };
+
+/// Where the config asks for another function than the release's.
+std::vector<std::string> warnings_about(const Config& config);
 
 /// Whether `quantization_config` makes FP8 of the experts that a tensor of this name belongs to.
 bool declares_fp8(const Config& config, const std::string& tensor);

@@ -96,7 +96,7 @@ LayerWeights bind_layer(const Scope& layer, const Config& c, const LayerConfig& 
   w.o = attention.matrix("o_proj", c.hidden, c.heads.count * c.heads.dim);
   w.q_norm = attention.norm("q_norm", c.heads.dim);
   w.k_norm = attention.norm("k_norm", c.heads.dim);
-  if (kind.full_attention) w.indexer = bind_indexer(attention, c);
+  if (c.is_sparse(kind)) w.indexer = bind_indexer(attention, c);
 
   w.ffn_norm = layer.norm("post_attention_layernorm", c.hidden);
   if (!kind.moe) {

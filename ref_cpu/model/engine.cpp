@@ -47,6 +47,7 @@ std::vector<float> Engine::feed(std::span<const Token> tokens, std::span<const I
   NoTaps no_taps;
   std::vector<float> logits = advance(columns, sink != nullptr ? *sink : no_taps);
   position_ += done;
+  last_pass_ = columns.back().position(0);
   return logits;
 }
 
@@ -73,7 +74,40 @@ std::vector<float> Engine::run_whole(std::span<const Token> tokens, std::span<co
 
 void Engine::reset() {
   clear_caches();
-  position_ = 0;
+  position_ = last_pass_ = 0;
+}
+
+void Engine::roll_back(Index position) {
+  if (position < last_pass_ || position > position_) {
+    throw InputError("{}: cannot roll back to position {}, expected {} to {}, within the last pass",
+                     model_.name, position, last_pass_, position_);
+  }
+  cut_caches(position);
+  position_ = position;
+}
+
+SavedSequence Engine::save() const {
+  SavedSequence saved;
+  saved.engine_ = this;
+  saved.position_ = position_;
+  saved.last_pass_ = last_pass_;
+  saved.caches_ = copy_caches();
+  return saved;
+}
+
+void Engine::restore(const SavedSequence& saved) {
+  if (saved.engine_ != this)
+    throw InputError("{}: cannot restore a sequence, expected one that this engine saved",
+                     model_.name);
+  set_caches(saved.caches_);
+  position_ = saved.position_;
+  last_pass_ = saved.last_pass_;
+}
+
+void Engine::cut_caches(Index /*position*/) { throw InputError("this engine cannot roll back"); }
+std::any Engine::copy_caches() const { throw InputError("this engine cannot save a sequence"); }
+void Engine::set_caches(const std::any& /*copy*/) {
+  throw InputError("this engine cannot restore a sequence");
 }
 
 std::vector<Index> prefill_then_decode(Index tokens, Index prefill, Index chunk) {

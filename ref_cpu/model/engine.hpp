@@ -1,6 +1,7 @@
 // The interface of a back end.
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <functional>
 #include <string_view>
@@ -34,6 +35,20 @@ struct Resumption {
   std::function<Rows(const Positions&)> residual;
 };
 
+/// A copy of a sequence's caches. It must not outlive the engine that made it.
+class SavedSequence {
+ public:
+  Index position() const { return position_; }
+
+ private:
+  friend class Engine;
+
+  const void* engine_ = nullptr;
+  Index position_ = 0;
+  Index last_pass_ = 0;
+  std::any caches_;
+};
+
 /// Runs one sequence and keeps its caches. The model must outlive the engine.
 class Engine {
  public:
@@ -58,6 +73,14 @@ class Engine {
   /// Starts a new sequence. Weights stay loaded.
   void reset();
 
+  /// Forgets the tokens from `position` on, such as rejected drafts. They must all be of the last
+  /// pass, since a window keeps no more.
+  void roll_back(Index position);
+
+  /// With these one engine can take several sequences in turn, or go on from one prefix twice.
+  SavedSequence save() const;
+  void restore(const SavedSequence& saved);
+
   const Model& model() const { return model_; }
   Index position() const { return position_; }
 
@@ -65,6 +88,10 @@ class Engine {
   /// Each pass is a column of token ids at their positions.
   virtual std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) = 0;
   virtual void clear_caches() = 0;
+  // By default these three are refused.
+  virtual void cut_caches(Index position);
+  virtual std::any copy_caches() const;
+  virtual void set_caches(const std::any& copy);
 
   /// Null unless advance() works for run_whole().
   const Resumption* whole_run() const { return whole_run_; }
@@ -72,6 +99,7 @@ class Engine {
  private:
   const Model& model_;
   Index position_ = 0;
+  Index last_pass_ = 0;  // where it began
   const Resumption* whole_run_ = nullptr;
 };
 

@@ -8,47 +8,6 @@
 namespace step5 {
 namespace {
 
-/// The layout of each op's result. Most give BF16 rows that look like their first input's.
-struct ResultLayout {
-  const RowLayout& first;
-  const RowLayout& last;
-  Index tokens;
-
-  template <class AnyOp>
-  RowLayout operator()(const AnyOp& /*op*/) const {
-    return {first.shape, DType::bf16, first.by_slot};
-  }
-
-  RowLayout operator()(const Embed& op) const { return {{op.table.spec.columns()}}; }
-  RowLayout operator()(const Linear& op) const { return {{op.weight.spec.rows()}}; }
-  RowLayout operator()(const ScaledLinear& op) const {
-    return {{op.linear.weight.spec.rows()}, DType::f32};
-  }
-  RowLayout operator()(const NormRope& op) const {
-    const Index dim = op.norm.weight.spec.columns();
-    return {{first.width() / dim, dim}};
-  }
-  RowLayout operator()(const Summarize& op) const {
-    return {.shape = first.shape, .type = DType::e4m3, .tokens_per_row = op.region};
-  }
-  RowLayout operator()(const RegionScores& op) const {
-    return {{op.indexer.heads.groups, tokens / op.indexer.region}, DType::f32};
-  }
-  RowLayout operator()(const SelectRegions& op) const {
-    return {{op.indexer.heads.groups, op.indexer.topk + 1}, DType::i32};
-  }
-  RowLayout operator()(const Add& /*op*/) const { return {first.shape, DType::f32}; }
-  RowLayout operator()(const RouterLogits& op) const {
-    return {{op.weight.spec.shape.front()}, DType::f32};
-  }
-  RowLayout operator()(const TopExperts& op) const { return {{op.slots}, DType::i32}; }
-  RowLayout operator()(const RouterWeights& /*op*/) const { return {last.shape, DType::f32, true}; }
-  RowLayout operator()(const ExpertLinear& op) const {
-    return {{last.width(), op.stack.outputs()}, DType::bf16, true};
-  }
-  RowLayout operator()(const RoutedSum& /*op*/) const { return {{first.shape.back()}}; }
-};
-
 /// The executor that writes the ops down.
 struct GraphBuilder {
   struct Input {

@@ -15,16 +15,6 @@ using NodeId = Index;
 /// The input of the first node, in place of an id.
 constexpr NodeId tokens_node = -1;
 
-/// How the rows of a result look.
-struct RowLayout {
-  Shape shape;
-  DType type = DType::bf16;
-  bool by_slot = false;  ///< the first axis follows `router_ids`
-  Index tokens_per_row = 1;
-
-  Index width() const;
-};
-
 struct ModelNode {
   Stage stage;
   TapId id;

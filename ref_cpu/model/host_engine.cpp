@@ -90,6 +90,11 @@ class HostEngine : public Engine {
   }
 
   void clear_caches() override { caches_.clear(); }
+  void cut_caches(Index position) override {
+    for (auto& [id, rows] : caches_) rows.drop_from(row_count(model().config, id.tap, position));
+  }
+  std::any copy_caches() const override { return caches_; }
+  void set_caches(const std::any& copy) override { caches_ = std::any_cast<const Caches&>(copy); }
 
   Evaluator evaluate_;
   Caches caches_;

@@ -51,12 +51,12 @@ Value attention(Executor& run, const Config& c, const LayerConfig& layer, const 
   const auto& keys = run.history(Tap::k_rope, k, reach);
   const auto& values = run.history(Tap::v_proj, v, reach);
   Value heads;
-  if (layer.full_attention) {
+  if (c.is_sparse(layer)) {
     Value regions = choose_regions(run, c, layer, w.indexer, x);
     heads =
         run(Tap::attn_heads, SparseAttention{c.heads, c.indexer.region}, q, keys, values, regions);
   } else {
-    heads = run(Tap::attn_heads, SlidingAttention{c.heads, c.window}, q, keys, values);
+    heads = run(Tap::attn_heads, SlidingAttention{c.heads, c.window_of(layer)}, q, keys, values);
   }
   heads = run(Tap::attn_gated, HeadGate{}, heads, gates);
   return run(Tap::attn_out, Linear{w.o}, heads);

@@ -113,10 +113,66 @@ struct ExpertLinear {
 /// each slot's output, each slot's weight → bf(Σ output · weight)
 struct RoutedSum {};
 
-using Op = std::variant<Embed, RmsNorm, FinalNorm, Linear, ScaledLinear, NormRope, LayerNormRope,
-                        Summarize, RegionScores, SelectRegions, SlidingAttention, SparseAttention,
-                        HeadGate, Add, SwiGlu, RouterLogits, TopExperts, RouterWeights,
-                        ExpertLinear, RoutedSum>;
+/// A new op goes at the end of this list. The checker takes these as they are, and has versions of
+/// its own of the `Others`, in which a port's settings can differ.
+template <class... Others>
+using PlainOpsAnd = std::variant<Embed, Others...>;
+
+using Op =
+    PlainOpsAnd<RmsNorm, FinalNorm, Linear, ScaledLinear, NormRope, LayerNormRope, Summarize,
+                RegionScores, SelectRegions, SlidingAttention, SparseAttention, HeadGate, Add,
+                SwiGlu, RouterLogits, TopExperts, RouterWeights, ExpertLinear, RoutedSum>;
+
+/// How the rows of a result look.
+struct RowLayout {
+  Shape shape;
+  DType type = DType::bf16;
+  bool by_slot = false;  ///< the first axis follows `router_ids`
+  Index tokens_per_row = 1;
+
+  Index width() const;
+};
+
+/// The layout of each op's result. Most give BF16 rows that look like their first input's.
+struct ResultLayout {
+  const RowLayout& first;
+  const RowLayout& last;
+  Index tokens;
+
+  template <class AnyOp>
+  RowLayout operator()(const AnyOp& /*op*/) const {
+    return {first.shape, DType::bf16, first.by_slot};
+  }
+
+  RowLayout operator()(const Embed& op) const { return {{op.table.spec.columns()}}; }
+  RowLayout operator()(const Linear& op) const { return {{op.weight.spec.rows()}}; }
+  RowLayout operator()(const ScaledLinear& op) const {
+    return {{op.linear.weight.spec.rows()}, DType::f32};
+  }
+  RowLayout operator()(const NormRope& op) const {
+    const Index dim = op.norm.weight.spec.columns();
+    return {{first.width() / dim, dim}};
+  }
+  RowLayout operator()(const Summarize& op) const {
+    return {.shape = first.shape, .type = DType::e4m3, .tokens_per_row = op.region};
+  }
+  RowLayout operator()(const RegionScores& op) const {
+    return {{op.indexer.heads.groups, tokens / op.indexer.region}, DType::f32};
+  }
+  RowLayout operator()(const SelectRegions& op) const {
+    return {{op.indexer.heads.groups, op.indexer.topk + 1}, DType::i32};
+  }
+  RowLayout operator()(const Add& /*op*/) const { return {first.shape, DType::f32}; }
+  RowLayout operator()(const RouterLogits& op) const {
+    return {{op.weight.spec.shape.front()}, DType::f32};
+  }
+  RowLayout operator()(const TopExperts& op) const { return {{op.slots}, DType::i32}; }
+  RowLayout operator()(const RouterWeights& /*op*/) const { return {last.shape, DType::f32, true}; }
+  RowLayout operator()(const ExpertLinear& op) const {
+    return {{last.width(), op.stack.outputs()}, DType::bf16, true};
+  }
+  RowLayout operator()(const RoutedSum& /*op*/) const { return {{first.shape.back()}}; }
+};
 
 /// How far back an op looks, and so what a cache must keep.
 struct Reach {

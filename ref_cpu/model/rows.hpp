@@ -70,6 +70,11 @@ class Table {
     values_.erase(values_.begin(), values_.begin() + rows * width_);
   }
 
+  void drop_from(Index position) {
+    positions_.erase(std::ranges::lower_bound(positions_, position), positions_.end());
+    values_.resize(size() * width_);
+  }
+
  private:
   Index row_of(Index position) const {
     const Index if_consecutive = positions_.empty() ? -1 : position - positions_.front();

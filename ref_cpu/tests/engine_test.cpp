@@ -6,6 +6,7 @@
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/scalar/scalar.hpp"
+#include "ref_cpu/tests/support/detours.hpp"
 #include "ref_cpu/tests/support/tiny.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 
@@ -61,6 +62,12 @@ TEST_CASE("an engine continues a sequence, and starts again after reset") {
   CHECK_THROWS_WITH(engine->feed(std::vector<Token>{1, 333}),
                     "odd: token 333 at position 12 is outside the vocabulary, expected 0 to 332");
   CHECK(engine->feed(std::span(tokens).subspan(11)) == at_once);
+}
+
+TEST_CASE("drafts that are rolled back, and other sequences in between, change no bit") {
+  const Model model = synthetic_model("odd", testing::odd_config(), 1);
+  testing::check_detours(*make_host_engine(model, cpu::evaluator()),
+                         *make_host_engine(model, cpu::evaluator()), 170);
 }
 
 TEST_CASE("a NaN behind the mask does not reach attention's result") {

@@ -11,6 +11,20 @@ History::Keeping Caches::keeping(const CachedTap& history, const Places& latest)
   return {0, plan_.tokens, plan_.caches_on_host};
 }
 
+void Caches::cut(Index position) {
+  for (auto& [id, history] : histories_) history.drop_from(row_count(config_, id.tap, position));
+}
+
+Caches::Histories Caches::copy_of(Histories histories) const {
+  for (auto& [id, history] : histories) history.unshare(stream_);
+  return histories;
+}
+
+void Caches::set(const Histories& saved) {
+  clear();  // first, to make room
+  histories_ = copy_of(saved);
+}
+
 std::optional<Tensor> Caches::reserve(const CachedTap& history, const Places& places, Index width) {
   const History::Keeping kept = keeping(history, places);
   if (kept.on_host || width * size_of(DType::bf16) % chunk_bytes != 0) return std::nullopt;
@@ -33,8 +47,8 @@ Tensor Caches::read(const CachedTap& history, Index queries) {
   Tensor rows = cache.rows();
   if (!cache.on_host()) return rows;
   const Index bytes = rows.rows() * rows.row_bytes();
-  const Index gathered =
-      queries * std::min(rows.rows(), (config_.indexer.topk + 1) * config_.indexer.region);
+  const Index selected = (config_.indexer.topk + 1) * config_.indexer.region;
+  const Index gathered = queries * (selected > 0 ? std::min(rows.rows(), selected) : rows.rows());
   if (gathered > 2 * rows.rows() && bytes + plan_.working_bytes <= stream_.pool().room()) {
     rows.memory = stream_.allocate(bytes);
     stream_.copy(rows.memory, cache.rows().memory, bytes);

@@ -18,11 +18,17 @@ struct CachedTap {
 /// The histories of one sequence, and where they are kept.
 class Caches {
  public:
+  using Histories = std::map<TapId, History>;
+
   Caches(const Stream& stream, const Config& config) : stream_(stream), config_(config) {}
 
   /// For the passes from now on.
   void follow(const MemoryPlan& plan) { plan_ = plan; }
   void clear() { histories_.clear(); }
+  /// Forgets the tokens from `position` on.
+  void cut(Index position);
+  Histories copy() const { return copy_of(histories_); }
+  void set(const Histories& saved);
 
   /// Where the next rows of `history` can be written directly; nothing if they must be appended.
   std::optional<Tensor> reserve(const CachedTap& history, const Places& places, Index width);
@@ -35,10 +41,11 @@ class Caches {
 
  private:
   History::Keeping keeping(const CachedTap& history, const Places& latest) const;
+  Histories copy_of(Histories histories) const;
 
   const Stream& stream_;
   const Config& config_;
-  std::map<TapId, History> histories_;
+  Histories histories_;
   MemoryPlan plan_;
   Index peak_host_bytes_ = 0;
 };

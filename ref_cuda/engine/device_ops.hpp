@@ -1,4 +1,4 @@
-// Every op of ref_cpu/model/ops.hpp on device tensors. A call queues kernels and does not wait.
+// The ops of ref_cpu/model/ops.hpp on device tensors. A call queues kernels and does not wait.
 #pragma once
 
 #include "ref_cpu/model/ops.hpp"
@@ -42,6 +42,9 @@ class DeviceOps {
   Tensor operator()(const HeadGate& op, const Tensor& heads, const Tensor& gates);
   Tensor operator()(const Add& op, const Tensor& a, const Tensor& b);
   Tensor operator()(const SwiGlu& op, const Tensor& gate, const Tensor& up);
+
+  /// For an op without a kernel. It waits for the device, and the cpu back end does the work.
+  Tensor on_host(const Op& op, std::span<const Tensor* const> inputs, DType result_type);
 
   // The same in parts, which the engine puts together.
   void project(const Tensor& x, std::span<kernels::Projection> projections);
@@ -134,6 +137,12 @@ class DeviceOps {
   Memory ids_on_host_;
   Index ids_capacity_ = 0;
 };
+
+template <class AnyOp>
+constexpr bool has_kernel = std::is_invocable_v<DeviceOps&, AnyOp, Tensor> ||
+                            std::is_invocable_v<DeviceOps&, AnyOp, Tensor, Tensor> ||
+                            std::is_invocable_v<DeviceOps&, AnyOp, Tensor, Tensor, Tensor> ||
+                            std::is_invocable_v<DeviceOps&, AnyOp, Tensor, Tensor, Tensor, Tensor>;
 
 /// Kernels check no bounds, so shapes are checked before each launch.
 void require_shape(const Tensor& x, Index rows, Index width);

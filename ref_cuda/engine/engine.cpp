@@ -1,4 +1,5 @@
 // Takes a sequence through the layers, with weights, caches and residuals where the plan puts them.
+#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/model/passes.hpp"
 #include "ref_cuda/engine/device.hpp"
 #include "ref_cuda/engine/pass.hpp"
@@ -50,6 +51,11 @@ class DeviceEngine : public Engine {
   }
 
  private:
+  struct Saved {
+    Caches::Histories histories;
+    Index last_run;
+  };
+
   const Stream& stream() const { return ops_.stream(); }
 
   std::vector<float> advance(const std::vector<Rows>& passes, TapSink& sink) override {
@@ -85,7 +91,24 @@ class DeviceEngine : public Engine {
     return answer(logits);
   }
 
-  void clear_caches() override { caches_.clear(); }
+  void clear_caches() override {
+    caches_.clear();
+    last_run_ = 0;
+  }
+  void cut_caches(Index position) override {
+    if (position < last_run_) {
+      throw EnvironmentError(
+          "cuda: the memory budget cut the last pass, so tokens before {} cannot be rolled back",
+          last_run_);
+    }
+    caches_.cut(position);
+  }
+  std::any copy_caches() const override { return Saved{caches_.copy(), last_run_}; }
+  void set_caches(const std::any& copy) override {
+    const auto& saved = std::any_cast<const Saved&>(copy);
+    caches_.set(saved.histories);
+    last_run_ = saved.last_run;
+  }
 
   /// Weights stay loaded, unless the plan moves them.
   void adopt(MemoryPlan plan) {
@@ -151,6 +174,7 @@ class DeviceEngine : public Engine {
     }
     parking_ = {};
     fed_tokens_ = count;
+    last_run_ = columns.back().places.first();
     return columns;
   }
 
@@ -207,6 +231,7 @@ class DeviceEngine : public Engine {
   Program logits_;
   MemoryPlan plan_;
   Index fed_tokens_ = 0;  // in the present call
+  Index last_run_ = 0;    // where the last of the plan's passes began
 
   // In pinned host memory.
   Memory answer_;

@@ -5,6 +5,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/scalar/attention.hpp"
 #include "ref_cpu/scalar/indexer.hpp"
+#include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/engine/device.hpp"
 #include "ref_cuda/engine/device_ops.hpp"
 
@@ -152,10 +153,16 @@ class DeviceEvaluator {
     const std::lock_guard lock(mutex_);
     ops_.unload();  // an earlier op's source may be gone, and another have its address
     ops_.watch().reset();
-    const Tensor result =
-        std::visit([&](const auto& known) { return spread(Uploader(ops_), known, inputs); }, op);
-    ops_.watch().raise();
-    return download(ops_.stream(), result);
+    const auto compute = [&]<class AnyOp>(const AnyOp& known) {
+      if constexpr (has_kernel<AnyOp>) {
+        const Tensor result = spread(Uploader(ops_), known, inputs);
+        ops_.watch().raise();
+        return download(ops_.stream(), result);
+      } else {
+        return cpu::evaluator()(op, inputs);
+      }
+    };
+    return std::visit(compute, op);
   }
 
  private:

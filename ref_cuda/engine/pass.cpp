@@ -148,8 +148,14 @@ class Pass {
     const auto apply = [&](const auto&... arguments) -> decltype(ops_(arguments...)) {
       return ops_(arguments...);
     };
-    values_[node] =
-        std::visit([&](const auto& op) { return spread(apply, op, inputs); }, graph_[node].op);
+    const auto compute = [&]<class AnyOp>(const AnyOp& op) {
+      if constexpr (has_kernel<AnyOp>) {
+        return spread(apply, op, inputs);
+      } else {
+        return ops_.on_host(op, inputs, graph_[node].row.type);
+      }
+    };
+    values_[node] = std::visit(compute, graph_[node].op);
   }
 
   void project(const std::vector<NodeId>& nodes) {

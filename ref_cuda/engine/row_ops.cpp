@@ -1,5 +1,6 @@
 // The ops that work on each row by itself, outside the mixture of experts.
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/engine/device_ops.hpp"
 
 namespace step5::cuda {
@@ -8,6 +9,17 @@ void require_shape(const Tensor& x, Index rows, Index width) {
   if (x.rows() == rows && (x.width == width || rows == 0)) return;
   throw InputError("an input has {} rows of {}, expected {} rows of {}", x.rows(), x.width, rows,
                    width);
+}
+
+Tensor DeviceOps::on_host(const Op& op, std::span<const Tensor* const> inputs, DType result_type) {
+  std::vector<Rows> rows(inputs.size());
+  Inputs operands;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    rows[i] = download(stream_, *inputs[i]);
+    operands.push_back(&rows[i]);
+  }
+  return upload(stream_, cpu::evaluator()(op, operands),
+                result_type == DType::e4m3 ? DType::bf16 : result_type);
 }
 
 Tensor DeviceOps::operator()(const Embed& op, const Tensor& tokens) {

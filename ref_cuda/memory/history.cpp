@@ -31,4 +31,18 @@ void History::append(const Stream& stream, const Tensor& latest, Keeping keeping
   stream.copy(end.memory, latest.memory, latest.rows() * latest.row_bytes());
 }
 
+void History::drop_from(Index position) {
+  const Index kept = std::clamp<Index>(position - rows_.places.first(), 0, rows_.rows());
+  spare_rows_ += rows_.rows() - kept;
+  rows_.places = Places(rows_.places.first(), kept);
+}
+
+void History::unshare(const Stream& stream) {
+  const Index bytes = rows_.rows() * rows_.row_bytes();
+  const Memory own = on_host_ ? stream.allocate_on_host(bytes) : stream.allocate(bytes);
+  stream.copy(own, rows_.memory, bytes);
+  rows_.memory = own;
+  spare_rows_ = 0;
+}
+
 }  // namespace step5::cuda

@@ -24,6 +24,9 @@ class History {
   Tensor extend(const Stream& stream, const Places& places, Index width, DType type,
                 Keeping keeping);
   void append(const Stream& stream, const Tensor& latest, Keeping keeping);
+  void drop_from(Index position);
+  /// Gives a copied history memory of its own.
+  void unshare(const Stream& stream);
 
  private:
   Tensor rows_;

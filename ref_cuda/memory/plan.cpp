@@ -42,7 +42,10 @@ Index working_row_bytes(const Config& c) {
 /// The most scratch space of any kernel that does not grow with the rows: the indexer's,
 /// attention's, or an NVFP4 matrix widened.
 Index fixed_scratch_bytes(const Config& c, Index pass_rows, Index tokens) {
-  const Index seen = std::min(tokens, std::max(c.window, (c.indexer.topk + 1) * c.indexer.region));
+  Index most_keys = (c.indexer.topk + 1) * c.indexer.region;
+  for (const LayerConfig& layer : c.layers)
+    most_keys = std::max(most_keys, c.is_sparse(layer) ? c.window : c.window_of(layer));
+  const Index seen = std::min(tokens, most_keys);
   const Index widened =
       std::max(c.dense_width, c.heads.count * c.heads.dim) * c.hidden * bf16_bytes;
   return std::max({kernels::score_scratch_bytes(c.indexer, pass_rows, tokens),
@@ -64,7 +67,7 @@ Index fixed_cache_bytes(const Config& c, Index pass_rows, Index tokens, bool one
   const Index sliding = std::ssize(c.layers) - full;
   const Index window =
       key_and_value_bytes(c, std::min(c.window + pass_rows, tokens) + History::spare_rows);
-  if (full == 0) return (one_layer ? 2 : sliding + 1) * window;
+  if (c.indexer.region == 0) return (one_layer ? 2 : sliding + 1) * window;
   const Index regions = tokens / c.indexer.region;
   const Index indexer = (regions + 2 * (pass_rows + c.indexer.region + History::spare_rows)) *
                         c.indexer.heads.dim * bf16_bytes;

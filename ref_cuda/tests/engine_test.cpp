@@ -1,7 +1,9 @@
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/tests/support/detours.hpp"
 #include "ref_cpu/tests/support/nvfp4.hpp"
+#include "ref_cuda/engine/device_ops.hpp"
 #include "ref_cuda/tests/runs.hpp"
 
 namespace step5::testing {
@@ -57,6 +59,27 @@ TEST_CASE("a fused prefill and a decode step give the CPU's logits") {
 
 TEST_CASE("every tap matches on a model of odd sizes", "[slow]") {
   check_engine(synthetic_model("odd", ragged_config, 3), {{1, 1, 9, 1, 70, 1, 67}});
+}
+
+TEST_CASE("drafts that are rolled back, and other sequences in between, change no bit", "[slow]") {
+  const Model model = synthetic_model("odd", ragged_config, 3);
+  check_detours(*cuda::make_engine(model), *make_host_engine(model, cpu::evaluator()), 150);
+}
+
+TEST_CASE("every tap matches with the indexer disabled", "[slow]") {
+  std::string config(ragged_config);
+  config.insert(config.find("\"proxy_dim"), R"("enabled": false, )");
+  check_engine(synthetic_model("dense", config, 3), {{1, 70, 1, 200, 1}});
+}
+
+TEST_CASE("an op without a kernel can be left to the host") {
+  cuda::DeviceOps ops(false);
+  Rows x({3, 5}, 8);
+  std::iota(x.values().begin(), x.values().end(), -7.0F);
+  const cuda::Tensor given = upload(ops.stream(), x, DType::bf16);
+  const cuda::Tensor y = ops.on_host(SwiGlu{5}, std::array{&given, &given}, DType::bf16);
+  CHECK(difference(download(ops.stream(), y), download(ops.stream(), ops(SwiGlu{5}, given, given)))
+            .empty());
 }
 
 TEST_CASE("every tap matches on an NVFP4 model", "[slow][nvfp4]") {

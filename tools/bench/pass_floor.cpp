@@ -17,7 +17,7 @@ class PassFloor {
   }
 
   double layer(const LayerConfig& layer, const LayerWeights& w) const {
-    double total = layer.full_attention ? sparse_attention() + indexer() : sliding_attention();
+    double total = config_.is_sparse(layer) ? sparse_attention() + indexer() : sliding_attention();
     for (const Weight& weight :
          {w.q, w.k, w.v, w.g, w.o, w.indexer.q, w.indexer.k, w.indexer.z, w.indexer.w, w.mlp.gate,
           w.mlp.up, w.mlp.down, w.router, w.shared.gate, w.shared.up, w.shared.down}) {

@@ -77,6 +77,7 @@ ExitStatus run(const GenerateOptions& options) {
   ResultFile json(options.json, {options.messages, options.raw, options.tools, options.tokenizer});
   const Request request = read_request(options);
   const Model model = open_model(options.model);
+  for (const std::string& warning : warnings_about(model.config)) warn(warning);
   const Tokenizer tokenizer = load_tokenizer(options);
   const std::vector<Token> prompt = tokenizer.encode(request.prompt);
   checked_tokens(model.config, std::vector<Index>(prompt.begin(), prompt.end()), "the prompt");

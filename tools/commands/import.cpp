@@ -1,12 +1,32 @@
 #include "golden/import/import.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "fixtures/fixtures.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "tools/cli/bundled.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace step5::commands {
+
+namespace {
+
+/// A folder of that name is likelier to be the engine's source than a map.
+Path map_file(const Path& given) {
+  if (given.has_parent_path() || given.has_extension() || std::filesystem::is_regular_file(given))
+    return given;
+  std::set<std::string> names;
+  for (const auto& entry :
+       std::filesystem::directory_iterator(bundled_path("golden/import/maps"))) {
+    if (entry.path().stem() == given) return entry.path();
+    names.insert(entry.path().stem());
+  }
+  throw InputError("{}: no such file, expected a map's file or one of {}",
+                   printable(given.string()), fmt::join(names, ", "));
+}
+
+}  // namespace
 
 Action import_dump(Command& command) {
   struct Arguments {
@@ -24,7 +44,9 @@ Action import_dump(Command& command) {
            "A folder of safetensors, torch.save, .npy or raw files, or one such file")
       .value("DUMP")
       .required();
-  command.add("--map", o->map, "Says where each tap is, and in what form").value("FILE").required();
+  command.add("--map", o->map, "Says where each tap is: a file, or a ready map such as vllm")
+      .value("FILE")
+      .required();
   command.add("--model", o->model, "A model or its config.json, for the taps' shapes")
       .value("MODEL")
       .required();
@@ -33,8 +55,8 @@ Action import_dump(Command& command) {
 
   return [o] {
     const StatusLine status;
-    const Imported imported = import_trace(open_config(o->model),
-                                           {o->dump, o->map, o->out, o->tokens, std::cref(status)});
+    const Imported imported = import_trace(
+        open_config(o->model), {o->dump, map_file(o->map), o->out, o->tokens, std::cref(status)});
     for (const std::string& warning : imported.warnings) warn(warning);
     print_out("wrote {} taps over {} tokens to {}\n", imported.taps.size(), imported.tokens,
               o->out);

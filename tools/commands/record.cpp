@@ -51,6 +51,7 @@ ExitStatus run(RecordArguments options) {
   }
   const Backend backend = choose_backend(options);
   const Model model = open_model(options.model);
+  for (const std::string& warning : warnings_about(model.config)) warn(warning);
   const std::vector<Token> tokens = choose_tokens(options, model);
   const Index count = std::ssize(tokens);
   if (options.prefill > count) {

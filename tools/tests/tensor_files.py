@@ -8,6 +8,7 @@ import safetensors.numpy
 BF16 = ml_dtypes.bfloat16
 E4M3 = ml_dtypes.float8_e4m3fn
 TYPES = {"F32": np.float32, "BF16": BF16, "F8_E4M3": E4M3, "I32": np.int32, "U8": np.uint8}
+TYPES |= {"I64": np.int64}
 
 
 def load(path):

@@ -58,7 +58,9 @@ def test_a_rope_table_for_another_position_is_wrong(step5, tmp_path):
         return numpy_kernels.rope_table(**given | {"positions": given["positions"] + 1})
 
     step5("vectors", "rope-table", "--out", tmp_path / "v")
-    report = report_of(step5, tmp_path / "v", answer(tmp_path / "v", tmp_path / "o", late), status=1)
+    report = report_of(
+        step5, tmp_path / "v", answer(tmp_path / "v", tmp_path / "o", late), status=1
+    )
     assert {case["verdict"] for case in report["cases"]} == {"wrong"}
 
 
@@ -170,3 +172,21 @@ def test_an_output_that_is_stored_too_narrow_is_reported(step5, tmp_path):
     report = report_of(step5, tmp_path, status=1)
     assert report["verdict"] == "approximate"
     assert "stored as BF16" in report["first"]["detail"]
+
+
+def test_ties_in_no_order_get_one_cause_and_pass_when_declared(step5, tmp_path):
+    def shuffled(folder, case):
+        given = arguments(folder, case)
+        scores, ids = given["scores"], numpy_kernels.run(folder, case)
+        for row, group in np.ndindex(scores.shape[:2]):
+            order = np.random.default_rng(row).permutation(given["positions"][row] // 8)
+            best = order[np.argsort(-scores[row, group, order], kind="stable")][: given["topk"]]
+            ids[row, group] = np.pad(best, (0, ids.shape[2] - len(best)), constant_values=-1)
+        return ids
+
+    step5("vectors", "select-regions", "--size", "small", "--out", tmp_path / "v")
+    folders = tmp_path / "v", answer(tmp_path / "v", tmp_path / "out", shuffled)
+    cases = report_of(step5, *folders, status=1)["cases"]
+    outcomes = {(case["verdict"], case["cause"]) for case in cases}
+    assert outcomes == {("exact", None), ("wrong", "regions-tie-order")}
+    assert report_of(step5, *folders, "--profile", "sglang")["passed"]
