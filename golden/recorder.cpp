@@ -98,12 +98,20 @@ Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Se
   for (const TapId id : matching_taps(config, selection.globs)) {
     const bool is_empty = row_count(config, id.tap, token_count_) == 0 ||
                           row_width(config, id.tap, token_count_) == 0;
-    if (!is_empty) taps_[id].rows = rows_to_keep(id, selection, token_count_);
+    if (is_empty) continue;
+    std::optional<Positions> rows = rows_to_keep(id, selection, token_count_);
+    if (selection.first_position > 0) {
+      const Positions own = position_range(row_count(config, id.tap, selection.first_position),
+                                           row_count(config, id.tap, token_count_));
+      rows = shared(rows.value_or(own), own);
+      if (rows->empty()) continue;
+    }
+    taps_[id].rows = rows;
   }
-  if (!trace_path.empty()) open_trace(trace_path, tokens);
+  if (!trace_path.empty()) open_trace(trace_path, tokens, selection.first_position == 0);
 }
 
-void Recorder::open_trace(const Path& path, std::span<const Token> tokens) {
+void Recorder::open_trace(const Path& path, std::span<const Token> tokens, bool shares_positions) {
   std::map<std::string, std::vector<std::int32_t>> lists{
       {"tokens", {tokens.begin(), tokens.end()}}};
   std::vector<TensorSpec> specs;
@@ -113,7 +121,8 @@ void Recorder::open_trace(const Path& path, std::span<const Token> tokens) {
                  tap.rows ? std::ssize(*tap.rows) : row_count(config_, id.tap, token_count_));
     specs.push_back({id.name(), type_of(id.tap), shape});
     if (!tap.rows) continue;
-    const std::string list = id.tap == Tap::logits ? "logits.positions" : "positions";
+    const std::string list =
+        shares_positions && id.tap != Tap::logits ? "positions" : id.name() + ".positions";
     lists[list].assign(tap.rows->begin(), tap.rows->end());
   }
   for (const auto& [name, list] : lists) specs.push_back({name, DType::i32, {std::ssize(list)}});

@@ -22,6 +22,8 @@ struct Selection {
   std::set<TapId> whole;
   /// Keep the last row of `logits`, whatever `rows` says.
   bool last_logits_only = false;
+  /// The tokens before this one come from a cache, and have no rows.
+  Index first_position = 0;
 };
 
 class Recorder : public TapSink {
@@ -51,7 +53,7 @@ class Recorder : public TapSink {
     Hasher hasher;
   };
 
-  void open_trace(const Path& path, std::span<const Token> tokens);
+  void open_trace(const Path& path, std::span<const Token> tokens, bool shares_positions);
   Digest digest_before(Index layer) const;
 
   const Config& config_;

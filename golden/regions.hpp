@@ -17,11 +17,12 @@ inline std::int32_t pack_region(Index id, Index position, Index region_tokens) {
   return static_cast<std::int32_t>(id | visible << 24);
 }
 
-/// A pass scores only the regions so far. In a trace every row is as wide as the last.
+/// A pass scores the regions so far, its drafts' too. In a trace every row is as wide as the last.
 inline Rows widened_scores(const Rows& scores, Index groups, Index regions) {
   Rows wide(scores.positions(), groups * regions);
   for (Index line = 0; line < scores.size() * groups; ++line) {
-    std::ranges::copy(part(scores.values(), line, scores.width() / groups),
+    const Index given = scores.width() / groups;
+    std::ranges::copy(part(scores.values(), line, given).first(std::min(given, regions)),
                       part(wide.values(), line, regions).begin());
   }
   return wide;

@@ -11,8 +11,8 @@ fail() {
 }
 
 build_packages=(g++ cmake ninja-build pkg-config
-  catch2 libcli11-dev libeigen3-dev libfmt-dev libkainjow-mustache-dev libpcre2-dev libpugixml-dev
-  libutfcpp-dev libxxhash-dev libzip-dev nlohmann-json3-dev)
+  catch2 libcli11-dev libcpp-httplib-dev libeigen3-dev libfmt-dev libkainjow-mustache-dev
+  libpcre2-dev libpugixml-dev libutfcpp-dev libxxhash-dev libzip-dev nlohmann-json3-dev)
 
 # Installs those of the Debian packages that are missing, and what a build needs, so that an
 # administrator is asked once. Elsewhere CMake will name what it lacks.

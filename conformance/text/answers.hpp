@@ -7,6 +7,8 @@
 namespace step5::text {
 
 Value answer_tokenize(const Tokenizer& tokenizer, const Field& item);
+/// The text that each id completes.
+Value answer_detokenize(const Tokenizer& tokenizer, const Field& item);
 Value answer_frame(const Field& item);
 Value answer_parse(const Field& item);
 

@@ -13,7 +13,7 @@ using Kind = Value::Kind;
 using Status = CaseResult::Status;
 using Lines = std::vector<JsonLine>;
 
-constexpr std::string_view suite_names[] = {"tokenize", "frame", "parse"};
+constexpr std::string_view suite_names[] = {"tokenize", "frame", "parse", "detokenize"};
 constexpr std::string_view vendor_parsers[] = {"vllm_python_whole", "vllm_python_streamed",
                                                "vllm_rust_by_reading"};
 
@@ -104,6 +104,21 @@ CaseResult judge_prompt(const JsonLine& line, const Field& answer) {
   return settle(line, std::move(difference), Status::failed);
 }
 
+/// A port may hold text back, and may add a delta at the end for what it still holds.
+CaseResult judge_deltas(const JsonLine& line, const Field& answer) {
+  if (answer.has("error")) return settle(line, refusal(answer), Status::failed);
+  const std::size_t ids = line.field()["ids"].list().size();
+  const std::vector<Field> deltas = answer["deltas"].list();
+  if (deltas.size() != ids && deltas.size() != ids + 1) {
+    return settle(
+        line, fmt::format("has {} deltas, expected one for each of the {} ids", deltas.size(), ids),
+        Status::failed);
+  }
+  std::string text;
+  for (const Field& delta : deltas) text += delta.string();
+  return settle(line, first_difference(line.field()["expect"].string(), text), Status::failed);
+}
+
 /// Takes what servers send as well: null for empty text, and arguments as a string of JSON.
 Reply read_reply(const Field& field) {
   Reply reply;
@@ -144,7 +159,13 @@ CaseResult judge_reply(const JsonLine& line, const Field& answer) {
   if (is_disputed(line)) return report_dispute(line, answer);
   std::string difference = refusal(answer);
   if (difference.empty()) {
-    difference = first_difference(read_reply(line.field()["expect"]), read_reply(answer));
+    const Reply found = read_reply(answer);
+    difference = first_difference(read_reply(line.field()["expect"]), found);
+    // Ports that recover a call from the reasoning differ in the text that they leave around it.
+    if (line.field().has("recovered") &&
+        first_difference(read_reply(line.field()["recovered"]), Reply{.calls = found.calls})
+            .empty())
+      difference.clear();
   }
   return settle(line, std::move(difference), Status::failed);
 }
@@ -156,10 +177,22 @@ std::string_view name_of(Suite suite) { return suite_names[static_cast<int>(suit
 Suite suite_named(std::string_view name) {
   const auto* found = std::ranges::find(suite_names, name);
   if (found != std::end(suite_names)) return static_cast<Suite>(found - suite_names);
-  throw InputError("suite {} is unknown, expected tokenize, frame or parse", quote(name));
+  throw InputError("suite {} is unknown, expected tokenize, frame, parse or detokenize",
+                   quote(name));
 }
 
-std::string bundled_cases(Suite suite) {
+std::string bundled_cases(Suite suite) { return bundled_cases(suite, synthetic_tokenizer()); }
+
+std::string bundled_cases(Suite suite, const TokenizerFile& tokenizer) {
+  if (suite == Suite::detokenize) {
+    const Tokenizer encoder(tokenizer.spec());
+    std::string cases;
+    for (JsonLine& line : read_json_lines(bundled_file("split-characters.jsonl"), "the suite")) {
+      const std::vector<Token> ids = encoder.encode(line.field()["expect"].string());
+      cases += to_json(line.value.add("ids", to_value(ids))) + "\n";
+    }
+    return cases;
+  }
   if (suite == Suite::tokenize) return std::string(bundled_file("tokenizer.jsonl"));
   if (suite == Suite::frame) return std::string(bundled_file("chat.jsonl"));
   return std::string(bundled_file("tool-calls.jsonl"))
@@ -184,7 +217,9 @@ Judgement judge(Suite suite, const Lines& cases, const Lines& answers,
                 const TokenizerFile* tokenizer) {
   check_pairing(cases, answers);
   if (suite == Suite::tokenize) return judge_ids(cases, answers, tokenizer);
-  const auto judge_case = suite == Suite::frame ? judge_prompt : judge_reply;
+  const auto judge_case = suite == Suite::frame   ? judge_prompt
+                          : suite == Suite::parse ? judge_reply
+                                                  : judge_deltas;
   Judgement judgement;
   for (std::size_t i = 0; i < cases.size(); ++i) {
     judgement.cases.push_back(i < answers.size() ? judge_case(cases[i], answers[i].field())

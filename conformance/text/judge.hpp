@@ -7,7 +7,7 @@
 namespace step5::text {
 
 /// Named after the commands that answer them.
-enum class Suite { tokenize, frame, parse };
+enum class Suite { tokenize, frame, parse, detokenize };
 
 std::string_view name_of(Suite suite);
 /// An InputError for an unknown name.
@@ -15,6 +15,12 @@ Suite suite_named(std::string_view name);
 
 /// JSON Lines. The disputed cases of `parse` come last.
 std::string bundled_cases(Suite suite);
+/// The ids of `detokenize` are this tokenizer's, and otherwise the synthetic one's.
+std::string bundled_cases(Suite suite, const TokenizerFile& tokenizer);
+
+inline bool needs_tokenizer(Suite suite) {
+  return suite == Suite::tokenize || suite == Suite::detokenize;
+}
 
 struct CaseResult {
   /// `reported`: the right answer is not known, so the case neither passes nor fails.

@@ -95,7 +95,7 @@ Value answer_parse_streamed(const Field& item) {
   return to_value(reply += parser.finish());
 }
 
-Outcome check(Suite suite, std::string subject, Value (*answer)(const Field&)) {
+Outcome check(Suite suite, std::string subject, const std::function<Value(const Field&)>& answer) {
   const Lines cases = cases_of(suite);
   return outcome_of(fmt::format("text {}", name_of(suite)), std::move(subject),
                     judge(suite, cases, answer_each(cases, answer)));
@@ -105,12 +105,15 @@ Outcome check(Suite suite, std::string subject, Value (*answer)(const Field&)) {
 
 std::vector<Outcome> run_suites(const std::string& tokenizer) {
   const Lines texts = cases_of(Suite::tokenize);
+  const Tokenizer synthetic(synthetic_tokenizer().spec());
   return {check_synthetic_ids(texts),
           check_own_tokenizer(texts, tokenizer),
           check_traps(texts),
           check(Suite::frame, "reference", answer_frame),
           check(Suite::parse, "whole", answer_parse),
-          check(Suite::parse, "streamed", answer_parse_streamed)};
+          check(Suite::parse, "streamed", answer_parse_streamed),
+          check(Suite::detokenize, "synthetic",
+                [&](const Field& item) { return answer_detokenize(synthetic, item); })};
 }
 
 }  // namespace step5::text

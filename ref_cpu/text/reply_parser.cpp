@@ -57,6 +57,7 @@ Reply ReplyParser::finish() {
 bool ReplyParser::step() {
   switch (state_) {
     case State::reasoning:
+      return step_through_reasoning();
     case State::content:
     case State::broken_block:
       return step_through_text();
@@ -75,11 +76,29 @@ bool ReplyParser::step() {
   return false;
 }
 
+bool ReplyParser::step_through_reasoning() {
+  const std::string_view tag = seek({markers::think_end.text, call_start, call_end});
+  part_.reasoning += release();
+  if (tag.empty()) return false;
+
+  cursor_ += tag.size();
+  if (tag == call_start) {
+    call_in_reasoning_ = buffer_offset_ + Index(released_);
+  } else if (tag != call_end) {
+    released_ = cursor_;  // the marker belongs to neither side
+    state_ = State::content;
+  } else if (const std::optional<Index> offset = std::exchange(call_in_reasoning_, {})) {
+    part_.problems.push_back({Problem::Kind::malformed, *offset,
+                              fmt::format("a call comes before {}, and stays in the reasoning",
+                                          markers::think_end.text)});
+  }
+  return true;
+}
+
 bool ReplyParser::step_through_text() {
-  const std::string_view tag = state_ == State::reasoning ? seek({markers::think_end.text})
-                               : state_ == State::content ? seek({call_start, tags::function})
-                                                          : seek({call_start, call_end});
-  (state_ == State::reasoning ? part_.reasoning : part_.content) += release();
+  const std::string_view tag =
+      state_ == State::content ? seek({call_start, tags::function}) : seek({call_start, call_end});
+  part_.content += release();
   if (tag.empty()) return false;
 
   cursor_ += tag.size();
@@ -88,7 +107,6 @@ bool ReplyParser::step_through_text() {
   } else if (tag == tags::function) {
     abandon_call(Problem::Kind::malformed, fmt::format("found {} outside {}", tag, call_start));
   } else {
-    if (state_ == State::reasoning) released_ = cursor_;  // the marker belongs to neither side
     state_ = State::content;
   }
   return true;

@@ -43,6 +43,7 @@ class ReplyParser {
 
   /// False when nothing more can be settled without more output.
   bool step();
+  bool step_through_reasoning();
   bool step_through_text();
   bool step_over_tag(Tags expected);
   bool step_through_name();
@@ -63,6 +64,7 @@ class ReplyParser {
   std::size_t word_start_ = 0;  // of the name, key or value being read, from released_
   std::size_t cursor_ = 0;      // all before it has been examined
 
+  std::optional<Index> call_in_reasoning_;  // the offset of one that is open
   ToolCall call_;
   std::string key_;
   std::vector<std::string> doubts_;  // about call_

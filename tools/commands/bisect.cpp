@@ -1,5 +1,6 @@
 #include "conformance/certify/bisect/bisect.hpp"
 
+#include "conformance/certify/bisect/shrinker.hpp"
 #include "fixtures/fixtures.hpp"
 #include "golden/token_file.hpp"
 #include "ref_cpu/base/error.hpp"
@@ -13,6 +14,7 @@ namespace step5::commands {
 namespace {
 
 constexpr Index bisected_tokens = 100;
+constexpr Index schedule_budget = 48;
 
 struct BisectArguments {
   PortOptions port;
@@ -21,6 +23,7 @@ struct BisectArguments {
   std::optional<Index> random_tokens;
   std::optional<Index> prefill;
   std::optional<Index> budget;
+  std::string schedule;
   std::string weights;
   std::string json;
   bool offline = false;
@@ -48,6 +51,34 @@ Path checkpoint_of(const Model& model, const Path& parent, const StatusLine& sta
   return folder;
 }
 
+certify::Job schedule_of(const BisectArguments& arguments, const Model& model) {
+  if (!arguments.tokens.empty() || arguments.random_tokens || arguments.prefill)
+    throw InputError(
+        "--schedule has its own tokens, expected no --tokens, --random-tokens or --prefill");
+  certify::Job job = certify::read_job(arguments.schedule);
+  if (job.steps.empty()) {
+    throw InputError("{}: is a job of the kind \"{}\", expected schedule", arguments.schedule,
+                     printable(job.kind));
+  }
+  const std::vector<TapId> taps = taps_of(model.config);
+  for (certify::Sequence& sequence : job.sequences) {
+    checked_tokens(model.config, std::vector<Index>(sequence.tokens.begin(), sequence.tokens.end()),
+                   arguments.schedule);
+    const auto numbered = [&](const std::set<TapId>& named) {
+      std::set<TapId> found;
+      for (const TapId id : taps) {
+        if (named.contains(*parse_tap(id.name()))) found.insert(id);
+      }
+      if (found.size() == named.size()) return found;
+      throw InputError("{}: wants taps that {} lacks, expected the job's model", arguments.schedule,
+                       model.name);
+    };
+    sequence.taps = numbered(sequence.taps);
+    sequence.whole = numbered(sequence.whole);
+  }
+  return job;
+}
+
 certify::Bisection run_port(const BisectArguments& arguments, const Model& model,
                             certify::BisectOptions options) {
   options.tokens = prompt_of(arguments, model);
@@ -56,7 +87,9 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
     throw InputError("--prefill is {}, expected at most the {} tokens", *arguments.prefill,
                      options.tokens.size());
   }
-  options.budget = arguments.budget.value_or(options.budget);
+  const std::optional<certify::Job> schedule =
+      arguments.schedule.empty() ? std::nullopt : std::optional(schedule_of(arguments, model));
+  options.budget = arguments.budget.value_or(schedule ? schedule_budget : options.budget);
   const StatusLine status;
   options.on_job = std::cref(status);
 
@@ -71,7 +104,8 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
   const ScratchFolder scratch;
   const std::string& kept = arguments.port.checkpoints;
   options.checkpoint = checkpoint_of(model, kept.empty() ? scratch.path() : Path(kept), status);
-  certify::Bisection result = bisect_port(driver, model, options);
+  certify::Bisection result = schedule ? shrink_schedule(driver, model, *schedule, options)
+                                       : bisect_port(driver, model, options);
   write_file(driver.folder() / "bisect.json", bisection_json(result));
   return result;
 }
@@ -89,7 +123,10 @@ ExitStatus run(const BisectArguments& arguments) {
   options.weights = arguments.weights;
   const Model own = options.weights.empty() ? model : with_overlay(model, options.weights);
   const std::vector<std::string>& words = arguments.port.words;
-  std::vector inputs{arguments.tokens, arguments.port.profile, arguments.weights};
+  if (arguments.offline && !arguments.schedule.empty())
+    throw InputError("expected at most one of --offline and --schedule");
+  std::vector inputs{arguments.tokens, arguments.schedule, arguments.port.profile,
+                     arguments.weights};
   inputs.insert(inputs.end(), words.begin(), words.end());
   ResultFile json(arguments.json, inputs);
 
@@ -114,7 +151,10 @@ Action bisect(Command& command) {
               "Draw so many ids from the model's seed (default: 100)");
   command.add("--prefill", o->prefill, 0, INT64_MAX,
               "Tokens to prefill (default: all but a quarter, or the last 16)");
-  command.add("--budget", o->budget, 1, INT32_MAX, "The most runs of the port (default: 16)");
+  command.add("--schedule", o->schedule, "Shrink this job, of the kind schedule, while it fails")
+      .value("JOB");
+  command.add("--budget", o->budget, 1, INT32_MAX,
+              "The most runs of the port (default: 16, or 48 for a schedule)");
   command.add("--weights", o->weights, "The port's own weights, as an overlay").value("DIR");
   command.add("--json", o->json, "Also write the result here; - for standard output").value("FILE");
   command.flag(

@@ -1,5 +1,6 @@
 #include "conformance/certify/suite/certify.hpp"
 
+#include "conformance/certify/server/endpoint.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/folder.hpp"
 #include "tools/cli/port_options.hpp"
@@ -20,6 +21,7 @@ struct CertifyArguments {
   std::string json;
   std::string junit;
   std::string html;
+  bool server = false;
   bool fail_fast = false;
   bool trust_weights = false;
 };
@@ -37,6 +39,10 @@ certify::CertifyOptions options_of(const CertifyArguments& arguments) {
                                   .tokenizer = arguments.tokenizer,
                                   .checkpoints = arguments.port.checkpoints};
   if (!arguments.tier.empty()) options.tier = certify::tier_named(arguments.tier);
+  if (arguments.server) {
+    options.subject = certify::Subject::server;
+    certify::require_placeholders(arguments.port.words);
+  }
   options.trusts_weights = arguments.trust_weights;
   if (!arguments.port.profile.empty()) options.profile = read_profile(arguments.port.profile);
   validate(options);
@@ -84,7 +90,8 @@ Action certify(Command& command) {
   command.describe("Take a port through the whole suite, and write a certificate",
                    "step5 certify --tier dense -- python my_port.py");
   std::string names;
-  for (const auto& area : step5::certify::areas()) names += fmt::format(" {}", area.name);
+  for (const auto& area : step5::certify::areas(step5::certify::Subject::port))
+    names += fmt::format(" {}", area.name);
   command.add("--tier", o->tier, "Require short, dense or sparse, and run nothing above it")
       .value("TIER");
   command.add("--areas", o->areas, "Require these and, without --tier, run no others:" + names)
@@ -97,6 +104,8 @@ Action certify(Command& command) {
   command.add("--json", o->json, "Also write the JSON here; - for standard output").value("FILE");
   command.add("--junit", o->junit, "Also write the JUnit XML here").value("FILE");
   command.add("--html", o->html, "Also write the page here").value("FILE");
+  command.flag("--server", o->server,
+               "COMMAND serves /v1/completions for the checkpoint {model} on the port {port}");
   command.flag("--trust-weights", o->trust_weights,
                "Only warn of a port's weights that quantising cannot explain");
   command.flag("--fail-fast", o->fail_fast, "Stop at the first case that fails");

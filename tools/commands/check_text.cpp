@@ -68,12 +68,15 @@ ExitStatus run(const CheckTextOptions& options) {
   ResultFile json(options.json, {options.answers, options.cases, options.tokenizer});
   std::optional<TokenizerFile> tokenizer;
   if (!options.tokenizer.empty()) {
-    if (suite != Suite::tokenize) throw InputError("--tokenizer goes with the suite tokenize only");
+    if (!needs_tokenizer(suite))
+      throw InputError("--tokenizer goes with the suite tokenize only, and with detokenize");
     tokenizer = open_tokenizer(options.tokenizer);
   }
-  const std::vector<JsonLine> cases = options.cases.empty()
-                                          ? read_json_lines(bundled_cases(suite), "the suite")
-                                          : read_lines(options.cases);
+  const std::vector<JsonLine> cases =
+      options.cases.empty()
+          ? read_json_lines(bundled_cases(suite, tokenizer.value_or(synthetic_tokenizer())),
+                            "the suite")
+          : read_lines(options.cases);
   const Judgement judgement =
       judge(suite, cases, read_lines(options.answers), tokenizer ? &*tokenizer : nullptr);
   json.write(to_json(to_report(suite, judgement)) + "\n", describe(judgement));
@@ -86,7 +89,7 @@ Action check_text(Command& command) {
   const auto o = std::make_shared<CheckTextOptions>();
   command.describe("Judge a port's answers to a text suite",
                    "step5 check-text tokenize answers.jsonl --tokenizer tokenizer.json");
-  command.add("suite", o->suite, "tokenize, frame or parse").value("SUITE").required();
+  command.add("suite", o->suite, "tokenize, frame, parse or detokenize").value("SUITE").required();
   command.add("answers", o->answers, "A line for each case, in order (default: standard input)")
       .value("FILE");
   command.add("--tokenizer", o->tokenizer, "The tokenizer.json that the port ran with")

@@ -19,12 +19,14 @@ struct TokenizeOptions {
   std::string text;
   bool jsonl = false;
   bool decode = false;
+  bool stream = false;
   bool pieces = false;
   bool time = false;
 };
 
 void answer_cases(const Tokenizer& tokenizer, const TokenizeOptions& options) {
   answer_lines(options.input, [&](const Field& item) -> Value {
+    if (options.stream) return answer_detokenize(tokenizer, item);
     if (!options.decode) return answer_tokenize(tokenizer, item);
     return Value::object().add("text", Value::string(tokenizer.decode(read_ids(item["ids"]))));
   });
@@ -66,6 +68,8 @@ ExitStatus run(const TokenizeOptions& options) {
       (!options.text.empty() || options.pieces || options.time)) {
     throw InputError("--text, --pieces and --time do not go with --jsonl or --decode");
   }
+  if (options.stream && !(options.jsonl && options.decode))
+    throw InputError("--stream goes with --jsonl and --decode, expected both");
   const Tokenizer tokenizer(open_tokenizer(options.tokenizer).spec());
   if (options.jsonl) {
     answer_cases(tokenizer, options);
@@ -91,6 +95,8 @@ Action tokenize(Command& command) {
   command.flag("--pieces", o->pieces, "Print a line for each token, with its text");
   command.flag("--decode", o->decode, "Read ids and print their text");
   command.flag("--jsonl", o->jsonl, R"(Answer each line {"text"} with {"ids"}, or the reverse)");
+  command.flag("--stream", o->stream,
+               R"(With both of those, answer with {"deltas"}: one for each id)");
   command.flag("--time", o->time, "Print the CPU time of encoding to standard error");
   return [o] { return run(*o); };
 }

@@ -55,6 +55,9 @@ struct Bisection {
   Index prefill = 0;
   bool is_shortest = false;
 
+  /// What is left of a schedule. `is_shortest` then says that no reduction of it fails.
+  std::string schedule;
+
   Path reproducer;
   CommandLine recheck;
 

@@ -90,6 +90,11 @@ std::string bisection_text(const Bisection& result) {
         result.is_shortest ? "one token fewer does not fail" : "fewer tokens may fail too");
     text += fmt::format("  again    {}\n", one_line(shell_text(result.recheck)));
   }
+  if (!result.schedule.empty()) {
+    text += fmt::format("  schedule cut to {}; {}\n  job      {}\n", result.schedule,
+                        result.is_shortest ? "nothing simpler fails" : "less may fail too",
+                        one_line((result.reproducer / "job.json").string()));
+  }
   if (result.bypass) text += bypass_text(*result.bypass);
   if (const std::optional<Answer>& answer = result.port_failure) {
     text += fmt::format("\n{}: {}\n{}  log      {}\n", name_of(*answer->failure),
@@ -111,6 +116,7 @@ std::string bisection_json(const Bisection& result) {
                    {"unseen", tap_names(result.unseen)},
                    {"bypassed", nullptr},
                    {"prompt", nullptr},
+                   {"schedule", nullptr},
                    {"reproducer", nullptr},
                    {"next", nullptr},
                    {"port_failure", nullptr},
@@ -125,6 +131,11 @@ std::string bisection_json(const Bisection& result) {
     json["prompt"] = {
         {"tokens", result.tokens}, {"prefill", result.prefill}, {"shortest", result.is_shortest}};
     json["reproducer"] = {{"folder", result.reproducer}, {"command", result.recheck}};
+  }
+  if (!result.schedule.empty()) {
+    json["schedule"] = {{"summary", result.schedule},
+                        {"job", result.reproducer / "job.json"},
+                        {"smallest", result.is_shortest}};
   }
   if (const auto& next = result.next) {
     json["next"] = {{"taps", tap_names(next->taps)},

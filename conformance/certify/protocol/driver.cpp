@@ -1,8 +1,7 @@
 #include "conformance/certify/protocol/driver.hpp"
 
-#include <chrono>
-
 #include "conformance/certify/protocol/log.hpp"
+#include "conformance/certify/protocol/stopwatch.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/folder.hpp"
 #include "ref_cpu/base/limits.hpp"
@@ -22,15 +21,6 @@ constexpr std::size_t longest_reason = 1000;
 /// A reply that cannot be read may be half written. After this long without a change, it is not.
 constexpr double settling_seconds = 3;
 constexpr double leaving_seconds = 10;
-
-class Stopwatch {
- public:
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point start_ = Clock::now();
-};
 
 /// Watches the file of a reply.
 class Mailbox {
@@ -133,9 +123,10 @@ Job Driver::new_job(std::string kind, std::string_view name) {
 }
 
 Job Driver::new_job(std::string_view name, const Path& model, std::string_view experts,
-                    std::vector<Sequence> sequences) {
+                    std::vector<Sequence> sequences, std::vector<Step> steps) {
   const bool is_batch = sequences.size() > 1;
-  Job job = new_job(is_batch ? "batch" : "model", name);
+  Job job = new_job(!steps.empty() ? "schedule" : is_batch ? "batch" : "model", name);
+  job.steps = std::move(steps);
   job.model = fs::absolute(model);
   job.experts = experts;
   for (std::size_t i = 0; i < sequences.size(); ++i) {
@@ -171,8 +162,7 @@ Answer Driver::run(const Job& job) {
 }
 
 Answer Driver::await(const Job& job, Log& log) {
-  const double allowed =
-      limit_.seconds + limit_.seconds_per_token * static_cast<double>(job.tokens());
+  const double allowed = limit_.for_tokens(job.tokens());
   const Stopwatch stopwatch;
   Mailbox mailbox(job.reply);
   for (;; log.add(process_->read_output())) {

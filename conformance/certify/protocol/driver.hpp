@@ -16,6 +16,8 @@ class Log;
 struct TimeLimit {
   double seconds = 600;
   double seconds_per_token = 1;
+
+  double for_tokens(Index tokens) const { return seconds + seconds_per_token * double(tokens); }
 };
 
 enum class Failure { failed, crash, timeout, garbage, stale, interrupted };
@@ -42,6 +44,7 @@ class Driver {
 
   const CommandLine& command() const { return command_; }
   const Path& folder() const { return folder_; }
+  TimeLimit limit() const { return limit_; }
   bool is_interrupted() const { return interrupts_.arrived(); }
   /// From all replies so far.
   const std::map<std::string, std::string>& versions() const { return versions_; }
@@ -49,9 +52,9 @@ class Driver {
 
   /// A job with its id and a new folder. `name` must be fit for a file.
   Job new_job(std::string kind, std::string_view name);
-  /// A job of the kind `model` or, for several sequences, `batch`.
+  /// A job of the kind `model`; for several sequences `batch`; and with steps `schedule`.
   Job new_job(std::string_view name, const Path& model, std::string_view experts,
-              std::vector<Sequence> sequences);
+              std::vector<Sequence> sequences, std::vector<Step> steps = {});
 
   Answer run(const Job& job);
   /// Marks an answer whose output proved unusable, and ends the process that gave it.

@@ -56,16 +56,13 @@ void write_sheet(const Sheet& sheet, const Trace& trace, const Config& config, c
   file.commit();
 }
 
-}  // namespace
-
-void write_excerpt(const Trace& trace, const Config& config, const RowsByTap& rows,
-                   const Path& folder) {
-  const TraceFiles files(trace.path(), std::ssize(config.layers));
-  std::vector<Sheet> sheets;
+void add_rows(std::vector<Sheet>& sheets, const TraceFiles& files, const Config& config,
+              const RowsByTap& rows) {
+  const Index tokens = std::ssize(files.tokens());
   for (const TraceTensor& stored : files.tensors()) {
     const auto wanted = stored.id ? rows.find(*stored.id) : rows.end();
     if (wanted == rows.end() || stored.tensor->spec.elements() == 0) continue;
-    const TapLayout layout = layout_of(stored, config, std::ssize(trace.tokens()));
+    const TapLayout layout = layout_of(stored, config, tokens);
     const Index row_bytes = layout.width * size_of(stored.tensor->spec.type);
     for (Index i = 0; i < std::ssize(layout.positions); ++i) {
       if (!std::ranges::binary_search(wanted->second, layout.positions[i])) continue;
@@ -73,11 +70,43 @@ void write_excerpt(const Trace& trace, const Config& config, const RowsByTap& ro
           stored.tensor->data + i * row_bytes;
     }
   }
+}
+
+void write_sheets(const std::vector<Sheet>& sheets, const Trace& trace, const Config& config,
+                  const Path& folder) {
   make_folder(folder);
   for (std::size_t i = 0; i < sheets.size(); ++i) {
     const std::string name = i == 0 ? "found" : fmt::format("found-{}", i + 1);
     write_sheet(sheets[i], trace, config, folder / (name + ".safetensors"));
   }
+}
+
+}  // namespace
+
+void write_excerpt(const Trace& trace, const Config& config, const RowsByTap& rows,
+                   const Path& folder) {
+  const TraceFiles files(trace.path(), std::ssize(config.layers));
+  std::vector<Sheet> sheets;
+  add_rows(sheets, files, config, rows);
+  write_sheets(sheets, trace, config, folder);
+}
+
+void write_with_prefix(const Trace& trace, const Trace& donor, Index tokens, const Config& config,
+                       const Path& folder) {
+  RowsByTap own;
+  for (const auto& [id, tap] : trace.taps()) own[id] = tap.positions();
+  RowsByTap borrowed;
+  for (const auto& [id, tap] : donor.taps()) {
+    // A tap that the trace lacks would pass for one that it has.
+    if (!own.contains(id) && id.tap != Tap::summaries) continue;
+    borrowed[id] = without(position_range(0, row_count(config, id.tap, tokens)), own[id]);
+  }
+  const TraceFiles own_files(trace.path(), std::ssize(config.layers));
+  const TraceFiles donor_files(donor.path(), std::ssize(config.layers));
+  std::vector<Sheet> sheets;
+  add_rows(sheets, own_files, config, own);
+  add_rows(sheets, donor_files, config, borrowed);
+  write_sheets(sheets, trace, config, folder);
 }
 
 }  // namespace step5::certify

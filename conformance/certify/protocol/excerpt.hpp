@@ -12,4 +12,8 @@ using RowsByTap = std::map<TapId, Positions>;
 void write_excerpt(const Trace& trace, const Config& config, const RowsByTap& rows,
                    const Path& folder);
 
+/// Copies a trace, with the rows that it lacks among its first `tokens` taken from `donor`.
+void write_with_prefix(const Trace& trace, const Trace& donor, Index tokens, const Config& config,
+                       const Path& folder);
+
 }  // namespace step5::certify

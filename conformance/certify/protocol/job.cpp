@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "conformance/certify/protocol/schedule.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/whole_input.hpp"
@@ -12,13 +13,33 @@ namespace {
 constexpr std::array<std::string_view, 3> reply_statuses{"done", "unsupported", "failed"};
 
 OrderedJson sequence_json(const Sequence& sequence) {
-  return {{"out", sequence.out},
-          {"prefill", sequence.prefill},
-          {"last_layer", sequence.last_layer ? OrderedJson(*sequence.last_layer) : nullptr},
-          {"rows", sequence.rows ? OrderedJson(*sequence.rows) : nullptr},
-          {"taps", tap_names(sequence.taps)},
-          {"whole", tap_names(sequence.whole)},
-          {"tokens", sequence.tokens}};
+  OrderedJson json{
+      {"out", sequence.out},
+      {"prefill", sequence.prefill},
+      {"last_layer", sequence.last_layer ? OrderedJson(*sequence.last_layer) : nullptr},
+      {"rows", sequence.rows ? OrderedJson(*sequence.rows) : nullptr},
+      {"taps", tap_names(sequence.taps)},
+      {"whole", tap_names(sequence.whole)},
+      {"tokens", sequence.tokens}};
+  if (sequence.prefix)
+    json["prefix"] = {{"of", sequence.prefix->of}, {"tokens", sequence.cached()}};
+  return json;
+}
+
+OrderedJson step_json(const Step& step) {
+  OrderedJson json;
+  for (const Feed& feed : step) {
+    json.push_back({{"sequence", feed.sequence}, {"tokens", feed.tokens}});
+    if (!feed.rejected.empty()) json.back()["rejected"] = feed.rejected;
+  }
+  return json;
+}
+
+std::vector<Token> read_ids(const JsonField& list) {
+  std::vector<Token> ids(list.list_size());
+  for (Index i = 0; i < std::ssize(ids); ++i)
+    ids[i] = static_cast<Token>(list[i].integer(0, INT32_MAX));
+  return ids;
 }
 
 /// Without the config, the taps after the last layer are numbered `after_any_layer`.
@@ -32,16 +53,17 @@ std::set<TapId> read_taps(const JsonField& list) {
   return taps;
 }
 
-Sequence read_sequence(const JsonField& field) {
+Sequence read_sequence(const JsonField& field, bool is_scheduled) {
   Sequence sequence{.taps = read_taps(field["taps"]), .out = field["out"].string()};
   if (sequence.taps.empty()) field["taps"].fail("at least one tap");
   if (field.has("whole")) sequence.whole = read_taps(field["whole"]);
-  const JsonField tokens = field["tokens"];
-  if (tokens.list_size() == 0) tokens.fail("at least one token");
-  for (Index i = 0; i < tokens.list_size(); ++i) {
-    sequence.tokens.push_back(static_cast<Token>(tokens[i].integer(0, INT32_MAX)));
+  sequence.tokens = read_ids(field["tokens"]);
+  if (sequence.tokens.empty()) field["tokens"].fail("at least one token");
+  if (!is_scheduled) sequence.prefill = field["prefill"].integer(0, sequence.length());
+  if (is_scheduled && field.has("prefix")) {
+    sequence.prefix = {field["prefix"]["of"].integer(0, INT32_MAX),
+                       field["prefix"]["tokens"].integer(0, sequence.length() - 1)};
   }
-  sequence.prefill = field["prefill"].integer(0, sequence.length());
   if (field.has("last_layer")) sequence.last_layer = field["last_layer"].integer(0, INT32_MAX);
   if (!field.has("rows")) return sequence;
   Positions& rows = sequence.rows.emplace();
@@ -49,6 +71,16 @@ Sequence read_sequence(const JsonField& field) {
     rows.push_back(field["rows"][i].integer(i > 0 ? rows.back() + 1 : 0, sequence.length() - 1));
   }
   return sequence;
+}
+
+Step read_step(const JsonField& list) {
+  Step step;
+  for (Index i = 0; i < list.list_size(); ++i) {
+    step.push_back(
+        {list[i]["sequence"].integer(0, INT32_MAX), list[i]["tokens"].integer(1, INT32_MAX)});
+    if (list[i].has("rejected")) step.back().rejected = read_ids(list[i]["rejected"]);
+  }
+  return step;
 }
 
 std::string optional_text(const JsonField& object, const std::string& key) {
@@ -86,12 +118,13 @@ std::string job_text(const Job& job) {
     if (!text.empty()) json[key] = text;
   }
   for (const Sequence& sequence : job.sequences) {
-    if (job.kind == "batch") {
+    if (job.kind != "model") {
       json["sequences"].push_back(sequence_json(sequence));
     } else {
       json.update(sequence_json(sequence));
     }
   }
+  for (const Step& step : job.steps) json["steps"].push_back(step_json(step));
   return to_text(json);
 }
 
@@ -101,21 +134,28 @@ Job read_job(const Path& path) {
   top.require_format("step5-job", protocol_version);
 
   Job job{.id = top["id"].string(), .kind = top["kind"].string(), .reply = top["reply"].string()};
-  if (job.kind == "model" || job.kind == "batch") {
+  const bool is_scheduled = job.kind == "schedule";
+  if (job.kind == "model" || job.kind == "batch" || is_scheduled) {
     job.model = top["model"].string();
     job.experts = optional_text(top, "experts");
-    if (job.kind == "model") job.sequences.push_back(read_sequence(top));
-    for (Index i = 0; job.kind == "batch" && i < top["sequences"].list_size(); ++i) {
-      job.sequences.push_back(read_sequence(top["sequences"][i]));
+    if (job.kind == "model") job.sequences.push_back(read_sequence(top, false));
+    for (Index i = 0; job.kind != "model" && i < top["sequences"].list_size(); ++i) {
+      job.sequences.push_back(read_sequence(top["sequences"][i], is_scheduled));
     }
+    if (!is_scheduled) return job;
+    for (Index i = 0; i < top["steps"].list_size(); ++i)
+      job.steps.push_back(read_step(top["steps"][i]));
+    const std::string flaw = flaw_in_schedule(job.sequences, job.steps);
+    if (!flaw.empty()) throw InputError("{}: {}", path.string(), flaw);
+    set_prefills(job.sequences, job.steps);
   } else if (job.kind == "op") {
     job.op = top["op"].string();
     job.vectors = top["vectors"].string();
     job.out = top["out"].string();
-  } else if (job.kind == "tokenize" || job.kind == "frame" || job.kind == "parse") {
+  } else if (job.kind.ends_with("tokenize") || job.kind == "frame" || job.kind == "parse") {
     job.cases = top["cases"].string();
     job.out = top["out"].string();
-    if (job.kind == "tokenize") job.tokenizer = top["tokenizer"].string();
+    if (job.kind.ends_with("tokenize")) job.tokenizer = top["tokenizer"].string();
   }
   return job;
 }
@@ -125,6 +165,7 @@ std::string reply_text(const Reply& reply) {
   if (!reply.reason.empty()) json["reason"] = reply.reason;
   if (!reply.versions.empty()) json["versions"] = reply.versions;
   if (!reply.weights.empty()) json["weights"] = reply.weights;
+  if (!reply.not_honoured.empty()) json["not_honoured"] = reply.not_honoured;
   if (reply.more) json["more"] = true;
   return to_text(json);
 }
@@ -145,6 +186,8 @@ Reply parse_reply(std::string_view text, const Path& path) {
   }
   const std::string weights = optional_text(top, "weights");
   if (!weights.empty()) reply.weights = path.parent_path() / weights;
+  for (Index i = 0; top.has("not_honoured") && i < top["not_honoured"].list_size(); ++i)
+    reply.not_honoured.push_back(top["not_honoured"][i].string());
   reply.more = top.has("more") && top["more"].boolean();
   return reply;
 }

@@ -11,6 +11,22 @@ namespace step5::certify {
 
 constexpr int protocol_version = 1;
 
+/// The first `tokens` of a sequence are a prefix-cache hit on the sequence `of`.
+struct Prefix {
+  Index of = 0;
+  Index tokens = 0;
+};
+
+/// A sequence's next tokens, and the drafts that follow them in the pass and are rolled back.
+struct Feed {
+  Index sequence = 0;
+  Index tokens = 0;
+  std::vector<Token> rejected;
+};
+
+/// One pass.
+using Step = std::vector<Feed>;
+
 /// One run of the model, and what is wanted of it.
 struct Sequence {
   std::vector<Token> tokens;
@@ -20,8 +36,10 @@ struct Sequence {
   std::set<TapId> whole;          ///< taps to which `rows` does not apply
   std::optional<Index> last_layer;
   Path out;
+  std::optional<Prefix> prefix;  ///< in a schedule
 
   Index length() const { return std::ssize(tokens); }
+  Index cached() const { return prefix ? prefix->tokens : 0; }
   /// The wanted rows of one of `taps`.
   Positions rows_of(const Config& config, TapId id) const;
 };
@@ -33,7 +51,8 @@ struct Job {
 
   Path model;
   std::string experts;
-  std::vector<Sequence> sequences;  ///< one for `model`, several for `batch`
+  std::vector<Sequence> sequences;  ///< one for `model`, several for `batch` and `schedule`
+  std::vector<Step> steps;          ///< for `schedule`
 
   std::string op;
   Path vectors;
@@ -54,6 +73,8 @@ struct Reply {
   std::map<std::string, std::string> versions;
   Path weights;
   bool more = false;
+  /// Where the port departed from a schedule.
+  std::vector<std::string> not_honoured;
 };
 
 std::string job_text(const Job& job);

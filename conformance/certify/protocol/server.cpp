@@ -1,12 +1,10 @@
 #include "conformance/certify/protocol/server.hpp"
 
-#include <deque>
-
+#include "conformance/certify/protocol/scheduler.hpp"
 #include "conformance/port/port.hpp"
 #include "conformance/text/answers.hpp"
 #include "conformance/text/judge.hpp"
 #include "conformance/vectors/vectors.hpp"
-#include "golden/recorder.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 
@@ -25,46 +23,6 @@ Model model_for(const Job& job) {
   return {whole.name, config, whole.source};
 }
 
-/// One sequence, on its way through an engine of its own.
-class Request {
- public:
-  Request(const Model& model, const Sequence& sequence, Backend backend)
-      : engine_(make_engine(backend, model)),
-        sequence_(sequence),
-        recorder_(model.config, sequence.tokens,
-                  {.globs = tap_names(sequence.taps),
-                   .rows = sequence.rows,
-                   .whole = sequence.whole,
-                   .last_logits_only = true},
-                  sequence.out) {}
-
-  /// Runs the next pass. False if there was none.
-  bool step() {
-    const Index done = engine_->position();
-    if (done == sequence_.length()) return false;
-    const Index count = std::max<Index>(sequence_.prefill - done, 1);
-    const std::vector<float> logits =
-        engine_->feed(std::span(sequence_.tokens).subspan(done, count), &recorder_);
-    if (done + count == sequence_.length()) recorder_.finish(logits);
-    return true;
-  }
-
- private:
-  std::unique_ptr<Engine> engine_;
-  const Sequence& sequence_;
-  Recorder recorder_;
-};
-
-/// The sequences of a batch take turns, pass by pass.
-void run_on_backend(const Model& model, const Job& job, Backend backend) {
-  std::deque<Request> requests;
-  for (const Sequence& sequence : job.sequences) requests.emplace_back(model, sequence, backend);
-  for (bool is_busy = true; is_busy;) {
-    is_busy = false;
-    for (Request& request : requests) is_busy |= request.step();
-  }
-}
-
 void run_simulated(const Model& model, const Sequence& sequence, const Fault* fault) {
   const Graph graph(model, sequence.length());
   const port::Run values = port::run(graph, sequence.tokens, port::random_style(default_seed),
@@ -81,21 +39,24 @@ void run_sequences(const Job& job, const ServerOptions& options) {
     if (sequence.length() <= options.max_tokens.value_or(INT64_MAX)) continue;
     throw InputError("{} tokens, expected at most {}", sequence.length(), *options.max_tokens);
   }
-  if (!options.simulates) return run_on_backend(model, job, options.backend);
+  if (!options.simulates) return run_job(*make_engine(options.backend, model), job);
+  if (!job.steps.empty()) throw InputError("the simulated port keeps no caches");
   for (const Sequence& sequence : job.sequences) run_simulated(model, sequence, options.fault);
 }
 
 void answer_text(const Job& job) {
   const text::Suite suite = text::suite_named(job.kind);
   std::optional<text::Tokenizer> tokenizer;
-  if (suite == text::Suite::tokenize) tokenizer.emplace(text::open_tokenizer(job.tokenizer).spec());
+  if (needs_tokenizer(suite)) tokenizer.emplace(text::open_tokenizer(job.tokenizer).spec());
   std::string answers;
   for (const text::JsonLine& line : text::read_json_lines(read_file(job.cases), job.cases)) {
     const text::Field item = line.field();
-    answers += to_json(tokenizer                     ? text::answer_tokenize(*tokenizer, item)
-                       : suite == text::Suite::frame ? text::answer_frame(item)
-                                                     : text::answer_parse(item)) +
-               "\n";
+    answers +=
+        to_json(suite == text::Suite::tokenize     ? text::answer_tokenize(*tokenizer, item)
+                : suite == text::Suite::detokenize ? text::answer_detokenize(*tokenizer, item)
+                : suite == text::Suite::frame      ? text::answer_frame(item)
+                                                   : text::answer_parse(item)) +
+        "\n";
   }
   write_file(job.out, answers);
 }

@@ -16,6 +16,8 @@ constexpr Index last_rows = 4;
 Positions required_rows(const Config& config, const Sequence& sequence, TapId id) {
   if (id.tap == Tap::final_norm) return {sequence.length() - 1};
   Positions rows = sequence.rows_of(config, id);
+  std::erase_if(rows,
+                [&](Index row) { return row < row_count(config, id.tap, sequence.cached()); });
   if (is_in_indexer(id.tap) && !is_history(id.tap)) {
     std::erase_if(rows, [&](Index row) { return row < dense_limit(config); });
   }
@@ -85,14 +87,14 @@ void sample_rows(Sequence& sequence, const Config& config, const Positions& also
   const Index length = sequence.length();
   const Index limit = dense_limit(config);
   const Index region = config.indexer.region;
-  Positions rows = united(also, sample(position_range(0, length), spread_rows));
+  Positions rows = united(also, sample(position_range(sequence.cached(), length), spread_rows));
   rows = united(rows, position_range(std::max<Index>(length - last_rows, 0), length));
   if (length > limit) rows = united(rows, sample(position_range(limit, length), spread_rows));
   for (const Index boundary :
        {region, config.window, limit - region, limit, limit + region, sequence.prefill}) {
     rows = united(rows, {boundary - 1, boundary});
   }
-  std::erase_if(rows, [&](Index row) { return row < 0 || row >= length; });
+  std::erase_if(rows, [&](Index row) { return row < sequence.cached() || row >= length; });
   sequence.rows = rows;
 
   const Index last_layer = sequence.last_layer.value_or(std::ssize(config.layers) - 1);
@@ -129,6 +131,35 @@ std::unique_ptr<Trace> accept_trace(Driver& driver, Answer& answer, const Config
     driver.reject(answer, Failure::garbage, error.what());
     return nullptr;
   }
+}
+
+std::vector<std::unique_ptr<Trace>> accept_traces(Driver& driver, Answer& answer,
+                                                  const Config& config, const Job& job) {
+  std::vector<std::unique_ptr<Trace>> traces;
+  for (const Sequence& sequence : job.sequences) {
+    if (!answer.is_done()) return {};
+    traces.push_back(accept_trace(driver, answer, config, sequence));
+  }
+  if (!answer.is_done()) return {};
+  std::set<Index> begun;  // a donor has begun before those that hit it
+  for (const Step& step : job.steps) {
+    for (const Feed& feed : step) {
+      const Sequence& sequence = job.sequences[feed.sequence];
+      if (!begun.insert(feed.sequence).second || sequence.cached() == 0) continue;
+      std::unique_ptr<Trace>& trace = traces[feed.sequence];
+      if (!answer.reply.not_honoured.empty()) trace.reset();
+      if (!trace || trace->taps().empty()) continue;
+      const Path folder = job.folder() / fmt::format("with-prefix-{}", feed.sequence);
+      write_with_prefix(*trace, *traces[sequence.prefix->of], sequence.cached(), config, folder);
+      try {
+        trace = std::make_unique<Trace>(folder, config);
+      } catch (const InputError& error) {
+        driver.reject(answer, Failure::garbage, error.what());
+        return {};
+      }
+    }
+  }
+  return traces;
 }
 
 Model accept_weights(Driver& driver, Answer& answer, const Model& model) {

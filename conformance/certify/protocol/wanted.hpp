@@ -22,6 +22,11 @@ void sample_rows(Sequence& sequence, const Config& config, const Positions& also
 std::unique_ptr<Trace> accept_trace(Driver& driver, Answer& answer, const Config& config,
                                     const Sequence& sequence);
 
+/// The same for each sequence of a job. One with a prefix gets the rows that it was served from the
+/// cache. It is null if the port did not honour the schedule, since it may have read others.
+std::vector<std::unique_ptr<Trace>> accept_traces(Driver& driver, Answer& answer,
+                                                  const Config& config, const Job& job);
+
 /// The model with the weights that the answer names, if any. An unusable overlay is rejected.
 Model accept_weights(Driver& driver, Answer& answer, const Model& model);
 

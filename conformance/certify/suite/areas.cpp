@@ -5,6 +5,7 @@
 #include <array>
 
 #include "conformance/certify/protocol/wanted.hpp"
+#include "conformance/certify/suite/schedules.hpp"
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/error.hpp"
 
@@ -16,7 +17,7 @@ using Kind = Area::Kind;
 constexpr std::array<std::string_view, 4> tier_names{"none", "short", "dense", "sparse"};
 
 // clang-format off
-constexpr Area all_areas[] = {
+constexpr Area port_areas[] = {
     {"bf16",          Kind::format, Tier::brief,  false, "BF16 experts"},
     {"fp8",           Kind::format, Tier::brief,  false, "FP8 experts, as in the release"},
     {"nvfp4",         Kind::format, Tier::brief,  false, "Experts converted to NVFP4"},
@@ -32,26 +33,30 @@ constexpr Area all_areas[] = {
     {"tokenize",      Kind::text,   Tier::none,   false, "The tokenizer"},
     {"frame",         Kind::text,   Tier::none,   false, "Chat framing"},
     {"parse",         Kind::text,   Tier::none,   false, "Reasoning and tool calls"},
+    {"detokenize",    Kind::text,   Tier::none,   false, "Decoding token by token"},
+    {"prefix",        Kind::serving, Tier::none,  false, "Prefix-cache hits"},
+    {"drafts",        Kind::serving, Tier::none,  false, "Rejected drafts, rolled back"},
+    {"chunks",        Kind::serving, Tier::none,  false, "Chunked prefill, in dictated sizes"},
+    {"crowd",         Kind::serving, Tier::none,  false, "Staggered requests that share passes"},
+    {"harsh",         Kind::serving, Tier::none,  false, "Weights with the traits of trained ones"},
+    {"very-long",     Kind::serving, Tier::none,  false, "Past 131,072 tokens", true},
+};
+
+constexpr Area server_areas[] = {
+    {"dense-mlp",      Kind::probe, Tier::brief,  true,  "The norms, the dense MLP and the head"},
+    {"attention",      Kind::probe, Tier::brief,  true,  "Sliding-window attention"},
+    {"router",         Kind::probe, Tier::brief,  true,  "The choice and the weights of experts"},
+    {"experts",        Kind::probe, Tier::brief,  true,  "Routed and shared experts in BF16"},
+    {"fp8",            Kind::probe, Tier::brief,  false, "FP8 experts, as in the release"},
+    {"full-attention", Kind::probe, Tier::brief,  true,  "Full attention"},
+    {"dense-limit",    Kind::probe, Tier::dense,  true,  "4,104 tokens, the most that need no selection"},
+    {"long-context",   Kind::probe, Tier::sparse, true,  "Past 4,104 tokens"},
+    {"indexer",        Kind::probe, Tier::sparse, false, "The indexer, with a small topk"},
 };
 // clang-format on
 
 /// The most for which `mini` needs no selection. It passes that fixture's window.
 constexpr Index brief_length = 40;
-
-/// A fixture's name with the lengths at which its attention changes.
-struct Geometry {
-  explicit Geometry(std::string fixture) : name(std::move(fixture)) {
-    const Config config = parse_config(fixture_config(name), name);
-    region = config.indexer.region;
-    window = config.window;
-    limit = dense_limit(config);
-    first_full = std::ranges::find(config.layers, true, &LayerConfig::full_attention) -
-                 config.layers.begin();
-  }
-
-  std::string name;
-  Index region = 0, window = 0, limit = 0, first_full = 0;
-};
 
 std::vector<ModelCase> boundary_cases(const Geometry& small, const Geometry& large) {
   std::vector<ModelCase> cases{{small.name, {{1}}}};
@@ -65,6 +70,15 @@ std::vector<ModelCase> boundary_cases(const Geometry& small, const Geometry& lar
 }
 
 }  // namespace
+
+Geometry::Geometry(std::string fixture) : name(std::move(fixture)) {
+  const Config config = parse_config(fixture_config(name), name);
+  region = config.indexer.region;
+  window = config.window;
+  limit = dense_limit(config);
+  first_full =
+      std::ranges::find(config.layers, true, &LayerConfig::full_attention) - config.layers.begin();
+}
 
 std::string_view name_of(Tier tier) { return tier_names.at(static_cast<int>(tier)); }
 
@@ -80,11 +94,14 @@ Tier tier_named(std::string_view name) {
   throw InputError("tier \"{}\" is unknown, expected short, dense or sparse", name);
 }
 
-std::span<const Area> areas() { return all_areas; }
+std::span<const Area> areas(Subject subject) {
+  if (subject == Subject::server) return server_areas;
+  return port_areas;
+}
 
-const Area& area_named(std::string_view name) {
+const Area& area_named(std::string_view name, Subject subject) {
   std::vector<std::string_view> names;
-  for (const Area& area : all_areas) {
+  for (const Area& area : areas(subject)) {
     if (area.name == name) return area;
     names.push_back(area.name);
   }
@@ -92,7 +109,7 @@ const Area& area_named(std::string_view name) {
 }
 
 bool must_rule_out(const Area& area, const Fault& fault) {
-  if (fault.verdict != Verdict::wrong) return false;
+  if (fault.verdict != Verdict::wrong || area.kind == Kind::probe) return false;
   const bool ignores_selection = fault.id == "dense-past-topk";
   const bool needs_selection =
       ignores_selection || is_in_indexer(fault.variants.front().taps.front());
@@ -103,8 +120,9 @@ bool must_rule_out(const Area& area, const Fault& fault) {
 }
 
 std::string ModelCase::name() const {
+  if (!title.empty()) return fixture + "-" + title;
   std::string name = fixture;
-  for (const auto& [tokens, decoded] : lengths) {
+  for (const auto& [tokens, decoded, prefix] : lengths) {
     name += fmt::format("-{}", tokens - decoded);
     if (decoded > 0) name += fmt::format("+{}", decoded);
   }
@@ -112,6 +130,8 @@ std::string ModelCase::name() const {
 }
 
 std::vector<ModelCase> cases_of(const Area& area, bool real_widths) {
+  if (area.kind == Kind::serving) return serving_cases(area.name, real_widths);
+  if (area.kind == Kind::probe) return {};
   using enum ModelCase::Twin;
   const Geometry small(real_widths ? "lean" : "mini");
   const Geometry large(real_widths ? "lean" : "long");

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "conformance/certify/protocol/job.hpp"
 #include "conformance/faults/catalogue.hpp"
 #include "ref_cpu/checkpoint/config.hpp"
 
@@ -19,7 +20,7 @@ std::string_view reach_of(Tier tier);
 Tier tier_named(std::string_view name);
 
 struct Area {
-  enum class Kind { format, model, ops, text };
+  enum class Kind { format, model, ops, text, serving, probe };
 
   std::string_view name;
   Kind kind;
@@ -28,12 +29,17 @@ struct Area {
   /// Whether the tier also needs the area to be supported. Of the formats it needs any one.
   bool is_needed;
   std::string_view what;
+  /// It is run, and appears in a certificate, only if it is named.
+  bool is_on_request = false;
 };
 
+/// A program that speaks the protocol, or one that serves completions.
+enum class Subject { port, server };
+
 /// In the order in which they are run.
-std::span<const Area> areas();
+std::span<const Area> areas(Subject subject);
 /// An InputError for an unknown name.
-const Area& area_named(std::string_view name);
+const Area& area_named(std::string_view name, Subject subject);
 
 /// Whether the area is there to rule out this fault.
 bool must_rule_out(const Area& area, const Fault& fault);
@@ -41,6 +47,7 @@ bool must_rule_out(const Area& area, const Fault& fault);
 struct Length {
   Index tokens;
   Index decoded = 0;  ///< of those, the last so many
+  std::optional<Prefix> prefix;
 };
 
 struct ModelCase {
@@ -53,8 +60,25 @@ struct ModelCase {
   bool taps_indexer = false;
   std::optional<Index> last_layer;
 
+  /// Of a schedule. The ids of its drafts are still to be drawn.
+  std::string title;
+  std::vector<Step> steps;
+  /// Not run under a lower `--tier`.
+  Tier tier = Tier::none;
+  /// If the port refuses it, the area is judged without it, and the certificate says so.
+  bool is_optional = false;
+  std::string experts;  ///< empty for the format in which the port did best
+
   /// Such as "mini-20+20".
   std::string name() const;
+};
+
+/// A fixture's name with the lengths at which its attention changes.
+struct Geometry {
+  explicit Geometry(std::string fixture);
+
+  std::string name;
+  Index region = 0, window = 0, limit = 0, first_full = 0;
 };
 
 /// Empty for an area that does not run the model, or that needs a fixture of the other widths.

@@ -85,7 +85,7 @@ std::optional<Verdict> Certificate::verdict() const {
 
 Tier Certificate::tier() const {
   Tier reached = Tier::sparse;
-  bool has_format = false;
+  bool has_format = subject == Subject::server;
   for (const AreaResult& result : areas) {
     const Area& area = *result.area;
     const bool is_certified = result.status() == AreaResult::Status::certified;
@@ -100,7 +100,8 @@ Tier Certificate::tier() const {
 }
 
 LongContexts Certificate::long_contexts() const {
-  const auto result = std::ranges::find(areas, &area_named("long-context"), &AreaResult::area);
+  const auto result =
+      std::ranges::find(areas, &area_named("long-context", subject), &AreaResult::area);
   if (result == areas.end()) return LongContexts::not_tried;
   // The later areas of the tier take the same path, so they count once the port has answered here.
   const bool is_wrong = std::ranges::any_of(areas, [](const AreaResult& each) {
@@ -124,6 +125,30 @@ std::vector<Tap> Certificate::missing_taps() const {
     }
   }
   return in_model_order(taps);
+}
+
+std::vector<Omission> Certificate::not_exercised() const {
+  std::vector<Omission> all;
+  for (const Area& area : certify::areas(subject)) {
+    const std::string name(area.name);
+    const auto result = std::ranges::find(areas, &area, &AreaResult::area);
+    if (result == areas.end()) {
+      all.push_back({name, "run only when --areas names it"});
+    } else if (result->status() == AreaResult::Status::not_certified) {
+      all.push_back({name, result->summary()});
+    } else {
+      for (const CaseResult& each : result->left_out)
+        all.push_back({name + "/" + each.name, each.detail});
+    }
+  }
+  if (subject == Subject::server) {
+    for (const char* what : {"nvfp4", "drafts", "harsh", "more than two layers", "text"})
+      all.push_back({what, "needs the port protocol"});
+  }
+  if (!real_widths) all.push_back({"the release's widths", "needs --widths real"});
+  for (const char* what : {"the real weights", "multi-token prediction", "the vision tower"})
+    all.push_back({what, "no area has it"});
+  return all;
 }
 
 std::string Certificate::shortfall() const {

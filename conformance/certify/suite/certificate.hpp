@@ -38,6 +38,8 @@ struct AreaResult {
 
   const Area* area = nullptr;
   std::vector<CaseResult> cases;
+  /// Optional cases that the port refused, and those above the tier.
+  std::vector<CaseResult> left_out;
 
   Status status() const;
   /// The worst among the cases that were judged.
@@ -56,7 +58,14 @@ struct OwnWeights {
 
 enum class LongContexts { not_tried, correct, refused, imprecise, silently_wrong, no_answer };
 
+/// Something of which a certificate says nothing.
+struct Omission {
+  std::string what;
+  std::string reason;
+};
+
 struct Certificate {
+  Subject subject = Subject::port;
   CommandLine command;
   std::string date;
   std::map<std::string, std::string> port_versions;
@@ -82,6 +91,7 @@ struct Certificate {
   LongContexts long_contexts() const;
   /// Those that some answer left out.
   std::vector<Tap> missing_taps() const;
+  std::vector<Omission> not_exercised() const;
   /// Why the certificate does not pass; empty if it does.
   std::string shortfall() const;
   bool passed() const { return shortfall().empty(); }

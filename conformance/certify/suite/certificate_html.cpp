@@ -105,6 +105,8 @@ std::string certificate_html(const Certificate& certificate, const Path& folder)
             {"declared", declarations(certificate.profile)},
             {"warnings", certificate.warnings},
             {"weights", weight_values(certificate)}};
+  for (const auto& [what, reason] : certificate.not_exercised())
+    page["not_exercised"].push_back({{"what", what}, {"reason", reason}});
   for (const auto& [name, version] : certificate.port_versions) {
     page["port_versions"].push_back(fmt::format("{} {}", name, version));
   }

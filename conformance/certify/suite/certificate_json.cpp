@@ -79,6 +79,9 @@ std::string certificate_json(const Certificate& certificate) {
   for (const auto& [fault, reason] : certificate.not_ruled_out) {
     faults.push_back({{"fault", fault}, {"reason", reason}});
   }
+  OrderedJson omissions = OrderedJson::array();
+  for (const auto& [what, reason] : certificate.not_exercised())
+    omissions.push_back({{"what", what}, {"reason", reason}});
   const bool is_settled = certificate.passed() || certificate.verdict() > certificate.required;
   return to_text({{"format", "step5-certificate"},
                   {"version", certificate_version},
@@ -93,6 +96,7 @@ std::string certificate_json(const Certificate& certificate) {
                     {"tier", name_of(certificate.required_tier)},
                     {"areas", certificate.required_areas}}},
                   {"date", certificate.date},
+                  {"subject", certificate.subject == Subject::server ? "server" : "port"},
                   {"command", certificate.command},
                   {"versions",
                    {{"step5", STEP5_VERSION},
@@ -109,6 +113,7 @@ std::string certificate_json(const Certificate& certificate) {
                   {"coverage",
                    {{"faults", catalogue().size()},
                     {"not_ruled_out", faults},
+                    {"not_exercised", omissions},
                     {"missing_taps", names_of(certificate.missing_taps())}}},
                   {"warnings", certificate.warnings},
                   {"areas", results}});

@@ -88,6 +88,9 @@ std::string closing_text(const Certificate& certificate, const Path& folder) {
   if (const std::vector<Tap> taps = certificate.missing_taps(); !taps.empty()) {
     text += fmt::format("Taps left out: {}\n", fmt::join(names_of(taps), ", "));
   }
+  std::vector<std::string> omitted;
+  for (const Omission& omission : certificate.not_exercised()) omitted.push_back(omission.what);
+  text += fmt::format("Not exercised: {}\n", fmt::join(omitted, ", "));
   for (const std::string& line : declarations(certificate.profile)) {
     text += fmt::format("Declared: {}\n", one_line(line));
   }

@@ -28,7 +28,8 @@ class Session {
       : driver_(driver), options_(options), certificate_(certificate), examiner_(driver, options) {}
 
   void run() {
-    for (const Area& area : areas()) {
+    for (const Area& area : areas(options_.subject)) {
+      if (area.is_on_request && !options_.areas.contains(std::string(area.name))) continue;
       obstacle_ = obstacle_to(area);
       AreaResult result{&area};
       if (area.kind == Area::Kind::text) {
@@ -39,11 +40,15 @@ class Session {
         for (const std::string& op : vectors::op_names())
           add(result, op, [&] { return examiner_.run_op(op); });
       }
-      for (const ModelCase& plan : cases_of(area, options_.real_widths)) {
-        add(result, plan.name(), [&] { return run_model(area, plan); });
+      for (const ModelCase& plan : cases_of(area, options_.real_widths)) add_model(result, plan);
+      for (const ProbeCase& plan : probe_cases(area, options_.real_widths, options_.seed)) {
+        add(result, plan.name, [&] { return examiner_.run_probe(area, plan); });
+        if (plan.decoded > 0) excuse_refusal(result);
       }
       if (result.cases.empty()) {
-        result.cases.push_back({.name = std::string(area.name), .detail = "needs --widths narrow"});
+        result.cases.push_back({.name = std::string(area.name),
+                                .detail = result.left_out.empty() ? "needs --widths narrow"
+                                                                  : result.left_out[0].detail});
       }
       examiner_.require_coverage(result);
       certificate_.areas.push_back(result);
@@ -57,7 +62,7 @@ class Session {
   std::string obstacle_to(const Area& area) const {
     std::string reason = reason_to_leave_out(area, options_);
     if (!reason.empty()) return reason;
-    if (area.kind == Area::Kind::model && formats_.empty())
+    if ((area.kind == Area::Kind::model || area.kind == Area::Kind::serving) && formats_.empty())
       return "no format of experts is supported";
     // On the release such a port never selects, so the small topk of `mini` must not fail it.
     const bool is_excused = area.tier == Tier::sparse &&
@@ -73,11 +78,38 @@ class Session {
 
     const CaseResult& outcome = result.cases.emplace_back(run());
     if (outcome.failure == Failure::timeout) obstacle_ = "an earlier case ran out of time";
+    const bool is_server = options_.subject == Subject::server;
+    if (outcome.failure && is_server) obstacle_ = "an earlier case got no answer";
     if (outcome.status != CaseResult::Status::failed) return;
     if (options_.fail_fast) stop_ = "stopped by --fail-fast";
-    if (!examiner_.has_heard_port() && ++failures_unheard_ == most_failures_unheard) {
-      stop_ = "the port has not answered any job";
-    }
+    if (examiner_.has_heard_port()) return;
+    if (is_server) stop_ = "the server has not answered any request";
+    if (++failures_unheard_ == most_failures_unheard) stop_ = "the port has not answered any job";
+  }
+
+  /// Why one case is no part of its area for this port; empty if it is.
+  std::string excuse_for(const AreaResult& result, const ModelCase& plan) const {
+    if (options_.tier && plan.tier > *options_.tier) return "above --tier";
+    if (!plan.is_optional) return "";
+    if (std::ranges::count(result.cases, CaseResult::Status::unsupported, &CaseResult::status) > 0)
+      return "the port refuses the area";
+    if (!plan.experts.empty() && std::ranges::count(formats_, plan.experts) == 0)
+      return "the port refuses " + plan.experts;
+    const bool refuses = certificate_.long_contexts() == LongContexts::refused;
+    return plan.tier == Tier::sparse && refuses ? "the port refuses long contexts" : "";
+  }
+
+  static void excuse_refusal(AreaResult& result) {
+    if (result.cases.back().status != CaseResult::Status::unsupported) return;
+    result.left_out.push_back(result.cases.back());
+    result.cases.pop_back();
+  }
+
+  void add_model(AreaResult& result, const ModelCase& plan) {
+    const std::string excuse = excuse_for(result, plan);
+    if (!excuse.empty()) return result.left_out.push_back({.name = plan.name(), .detail = excuse});
+    add(result, plan.name(), [&] { return run_model(*result.area, plan); });
+    if (plan.is_optional) excuse_refusal(result);
   }
 
   /// The other areas use the format that did best. Until one is answered, each is tried in turn.
@@ -88,6 +120,7 @@ class Session {
       rank(experts, result);
       return result;
     }
+    if (!plan.experts.empty()) return examiner_.run_model(area, plan, plan.experts);
     CaseResult result;
     for (const std::string& experts : std::vector(formats_)) {
       result = examiner_.run_model(area, plan, experts);
@@ -124,16 +157,16 @@ class Session {
 }  // namespace
 
 void validate(const CertifyOptions& options) {
-  for (const std::string& name : options.areas) area_named(name);
+  for (const std::string& name : options.areas) area_named(name, options.subject);
   for (const std::string& name : options.skipped) {
-    area_named(name);
+    area_named(name, options.subject);
     if (options.areas.contains(name)) {
       throw InputError("{} is in both --areas and --skip, expected it in one", name);
     }
   }
-  bool has_format = false;
+  bool has_format = options.subject == Subject::server;
   const Tier tier = options.tier.value_or(Tier::none);
-  for (const Area& area : areas()) {
+  for (const Area& area : areas(options.subject)) {
     const bool is_run = reason_to_leave_out(area, options).empty();
     has_format |= is_run && area.kind == Area::Kind::format;
     if (is_run || !area.is_needed || area.tier > tier) continue;
@@ -149,6 +182,7 @@ void validate(const CertifyOptions& options) {
 Certificate certify_port(Driver& driver, const CertifyOptions& options) {
   validate(options);
   Certificate certificate{
+      .subject = options.subject,
       .command = driver.command(),
       .date = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr))),
       .seed = options.seed,

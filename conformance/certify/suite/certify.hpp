@@ -7,6 +7,7 @@
 namespace step5::certify {
 
 struct CertifyOptions {
+  Subject subject = Subject::port;
   Verdict required = Verdict::conformant;
   /// Must be reached, and no area above it is run. Without it, all are run and `short` passes.
   std::optional<Tier> tier;

@@ -18,16 +18,26 @@ struct Checkpoint {
   Model model;
 };
 
+/// Whether it is `mini` with harsh weights: at its own widths, or at some that fill no block.
+inline bool is_harsh(const std::string& fixture) {
+  return fixture == "harsh" || fixture == "ragged";
+}
+
 class Checkpoints {
  public:
   /// With an empty `folder` they are temporary.
   Checkpoints(const Path& folder, Seed seed);
 
-  /// `fixture` is one with FP8 experts, and `experts` the format that they are to have.
+  /// `fixture` is one with FP8 experts, `harsh` or `ragged`; and `experts` the format that they are
+  /// to have.
   const Checkpoint& get(const std::string& fixture, const std::string& experts);
+  const Checkpoint& probe(const std::string& part, bool real_widths);
   std::vector<FixtureRecord> records() const;
 
  private:
+  Path folder_of(const std::string& name) const;
+  const Checkpoint& add(const std::string& name, const std::string& experts);
+
   std::optional<ScratchFolder> scratch_;
   Path folder_;
   Seed seed_;

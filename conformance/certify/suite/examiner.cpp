@@ -10,13 +10,14 @@ constexpr Index text_failures_shown = 10;
 constexpr std::size_t most_warnings = 20;
 
 /// Without the expected answers, which a port could hand back by mistake.
-std::string questions_of(const std::vector<text::JsonLine>& cases) {
+std::string questions_of(text::Suite suite, const std::vector<text::JsonLine>& cases) {
   std::string lines;
   for (const text::JsonLine& line : cases) {
     text::Value question = text::Value::object();
-    for (const char* key : {"id", "text", "messages", "tools", "kwargs", "output"}) {
+    for (const char* key : {"id", "text", "messages", "tools", "kwargs", "output", "deltas"}) {
       if (const text::Value* value = line.value.find(key)) question.add(key, *value);
     }
+    if (suite == text::Suite::detokenize) question.add("ids", line.field()["ids"].value());
     lines += to_json(question) + "\n";
   }
   return lines;
@@ -76,18 +77,18 @@ bool Examiner::settle(CaseResult& result, const Job& job, const Answer& answer) 
 
 CaseResult Examiner::run_text(text::Suite suite) {
   const std::string name(name_of(suite));
-  const auto cases = text::read_json_lines(text::bundled_cases(suite), "the suite");
   Job job = driver_.new_job(name, name);
   job.cases = job.folder() / "cases.jsonl";
   job.out = job.folder() / "answers.jsonl";
-  write_file(job.cases, questions_of(cases));
-  std::optional<text::TokenizerFile> tokenizer;
-  if (suite == text::Suite::tokenize) {
-    tokenizer = options_.tokenizer.empty() ? text::synthetic_tokenizer()
-                                           : text::open_tokenizer(options_.tokenizer);
+  const text::TokenizerFile tokenizer = options_.tokenizer.empty()
+                                            ? text::synthetic_tokenizer()
+                                            : text::open_tokenizer(options_.tokenizer);
+  if (needs_tokenizer(suite)) {
     job.tokenizer = job.folder() / text::tokenizer_file_name;
-    write_file(job.tokenizer, tokenizer->json);
+    write_file(job.tokenizer, tokenizer.json);
   }
+  const auto cases = text::read_json_lines(text::bundled_cases(suite, tokenizer), "the suite");
+  write_file(job.cases, questions_of(suite, cases));
 
   Answer answer = ask(job);
   text::Judgement judgement;
@@ -96,8 +97,7 @@ CaseResult Examiner::run_text(text::Suite suite) {
       const MappedFile file(job.out);
       const std::string_view lines(reinterpret_cast<const char*>(file.bytes().data()),
                                    file.bytes().size());
-      judgement = text::judge(suite, cases, text::read_json_lines(lines, job.out),
-                              tokenizer ? &*tokenizer : nullptr);
+      judgement = text::judge(suite, cases, text::read_json_lines(lines, job.out), &tokenizer);
     }
   } catch (const InputError& error) {
     driver_.reject(answer, Failure::garbage, error.what());
@@ -116,6 +116,7 @@ CaseResult Examiner::run_text(text::Suite suite) {
 
 void Examiner::finish(Certificate& certificate) {
   driver_.dismiss();
+  endpoint_.reset();
   certificate.port_versions = driver_.versions();
   certificate.fixtures = checkpoints_.records();
   for (const auto& [fixture, weights] : own_weights_) certificate.own_weights.push_back(weights);

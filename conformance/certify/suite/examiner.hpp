@@ -1,7 +1,9 @@
 // Runs and judges single cases, and gathers what they share.
 #pragma once
 
+#include "conformance/certify/server/endpoint.hpp"
 #include "conformance/certify/suite/certify.hpp"
+#include "conformance/certify/suite/prompts.hpp"
 #include "conformance/text/judge.hpp"
 
 namespace step5::certify {
@@ -11,6 +13,7 @@ class Examiner {
   Examiner(Driver& driver, const CertifyOptions& options);
 
   CaseResult run_model(const Area& area, const ModelCase& plan, const std::string& experts);
+  CaseResult run_probe(const Area& area, const ProbeCase& plan);
   CaseResult run_op(const std::string& op);
   CaseResult run_text(text::Suite suite);
 
@@ -24,7 +27,7 @@ class Examiner {
   void finish(Certificate& certificate);
 
  private:
-  /// A job of the kind `model` or `batch`, and its outcome.
+  /// A job that runs the model, and its outcome.
   struct Attempt {
     Job job;
     Answer answer;
@@ -39,8 +42,10 @@ class Examiner {
   void fail(CaseResult& result, const Job& job, const Answer& answer);
 
   Attempt attempt(const std::string& name, const Checkpoint& checkpoint,
-                  std::vector<Sequence> sequences);
+                  std::vector<Sequence> sequences, std::vector<Step> steps = {});
   void judge(CaseResult& result, Attempt& attempt);
+  /// Adds a trace's report to its case. False if that fails the case.
+  bool weigh(CaseResult& result, const Report& report, const Job& job, const Answer& answer);
   void compare_with_twins(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint,
                           ModelCase::Twin twin);
   void compare_with_repeats(CaseResult& result, const Attempt& main, const Checkpoint& checkpoint);
@@ -51,6 +56,7 @@ class Examiner {
   const CertifyOptions& options_;
   CheckOptions check_;
   Checkpoints checkpoints_;
+  std::unique_ptr<Endpoint> endpoint_;
   bool has_heard_port_ = false;
   std::set<Path> passed_jobs_;
   std::vector<Path> spent_traces_;

@@ -1,8 +1,10 @@
 // The cases that run the model.
 #include <fmt/format.h>
 
+#include "conformance/certify/protocol/schedule.hpp"
 #include "conformance/certify/protocol/wanted.hpp"
 #include "conformance/certify/suite/examiner.hpp"
+#include "fixtures/harsh.hpp"
 
 namespace step5::certify {
 namespace {
@@ -10,18 +12,41 @@ namespace {
 /// Of longer sequences only a sample of rows is judged.
 constexpr Index most_whole_rows = 128;
 
-Sequence sequence_for(const ModelCase& plan, Length length, const Config& config, Seed seed) {
-  // Each length has its own tokens, so that a cache left over from another job shows.
-  Sequence sequence{
-      .tokens = random_tokens(config, seed + (Seed(length.tokens) << 32), length.tokens),
-      .prefill = length.tokens - length.decoded,
-      .last_layer = plan.last_layer};
-  for (const TapId id : taps_of(config)) {
-    if (is_in_indexer(id.tap) && !plan.taps_indexer) continue;
-    if (id.layer <= plan.last_layer.value_or(id.layer)) sequence.taps.insert(id);
+/// Each has its own tokens, so that a cache left over from another job or request shows.
+std::vector<Sequence> sequences_for(const ModelCase& plan, const Config& config, Seed seed) {
+  std::vector<Sequence> sequences;
+  for (const auto& [length, decoded, prefix] : plan.lengths) {
+    const Seed own = plan.steps.empty() ? 0 : Seed(sequences.size() + 1) << 56;
+    Sequence sequence{.tokens = random_tokens(config, seed + own + (Seed(length) << 32), length),
+                      .prefill = length - decoded,
+                      .last_layer = plan.last_layer,
+                      .prefix = prefix};
+    if (is_harsh(plan.fixture)) sequence.tokens.front() = harsh_first_token;
+    if (prefix)
+      std::copy_n(sequences[prefix->of].tokens.begin(), prefix->tokens, sequence.tokens.begin());
+    for (const TapId id : taps_of(config)) {
+      if (is_in_indexer(id.tap) && !plan.taps_indexer) continue;
+      if (id.layer <= plan.last_layer.value_or(id.layer)) sequence.taps.insert(id);
+    }
+    sequences.push_back(sequence);
   }
-  if (length.tokens > most_whole_rows) sample_rows(sequence, config);
-  return sequence;
+  if (!plan.steps.empty()) set_prefills(sequences, plan.steps);
+  for (Index i = 0; i < std::ssize(sequences); ++i) {
+    if (sequences[i].length() <= most_whole_rows) continue;
+    Positions edges;
+    for (const Index start : feed_starts(sequences, plan.steps, i))
+      edges = united(edges, {start - 1, start, start + 1});
+    sample_rows(sequences[i], config, edges);
+  }
+  return sequences;
+}
+
+std::vector<Step> with_drafts_drawn(std::vector<Step> steps, const Config& config, Seed seed) {
+  for (Step& step : steps) {
+    for (Feed& feed : step)
+      feed.rejected = random_tokens(config, ++seed, std::ssize(feed.rejected));
+  }
+  return steps;
 }
 
 std::string brief_failure(const Report& report) {
@@ -33,16 +58,16 @@ std::string brief_failure(const Report& report) {
 }  // namespace
 
 Examiner::Attempt Examiner::attempt(const std::string& name, const Checkpoint& checkpoint,
-                                    std::vector<Sequence> sequences) {
-  Attempt attempt{
-      driver_.new_job(name, checkpoint.folder, checkpoint.record.experts, std::move(sequences))};
+                                    std::vector<Sequence> sequences, std::vector<Step> steps) {
+  Attempt attempt{driver_.new_job(name, checkpoint.folder, checkpoint.record.experts,
+                                  std::move(sequences), std::move(steps))};
   attempt.answer = ask(attempt.job);
   const Model model = check_.profile.cut(checkpoint.model);
   attempt.config = std::make_unique<Config>(model.config);
-  for (const Sequence& sequence : attempt.job.sequences) {
-    spent_traces_.push_back(sequence.out);
-    if (!attempt.answer.is_done()) continue;
-    attempt.traces.push_back(accept_trace(driver_, attempt.answer, *attempt.config, sequence));
+  attempt.traces = accept_traces(driver_, attempt.answer, *attempt.config, attempt.job);
+  for (const Sequence& sequence : attempt.job.sequences) spent_traces_.push_back(sequence.out);
+  for (const std::unique_ptr<Trace>& trace : attempt.traces) {
+    if (trace) spent_traces_.push_back(trace->path());
   }
   attempt.model = accept_weights(driver_, attempt.answer, model);
   const Path& weights = attempt.answer.reply.weights;
@@ -105,11 +130,31 @@ void Examiner::add_remarks(const Report& report, const std::string& fixture) {
   }
 }
 
+bool Examiner::weigh(CaseResult& result, const Report& report, const Job& job,
+                     const Answer& answer) {
+  result.verdict = std::max(result.verdict.value_or(Verdict::exact), report.verdict);
+  add_remarks(report, result.fixture);
+  if (report.verdict <= options_.required) {
+    add_coverage(report);
+    return true;
+  }
+  fail(result, job, answer);
+  result.detail = brief_failure(report);
+  if (report.first() != nullptr) {
+    result.first = *report.first();
+    result.evidence = finding_text(*result.first);
+  }
+  write_file(job.folder() / "check.json", json_report(report, options_.required));
+  write_file(job.folder() / "check.html", html_report(report, options_.required));
+  return false;
+}
+
 void Examiner::judge(CaseResult& result, Attempt& attempt) {
   result.status = CaseResult::Status::passed;
   Index taps = 0;
   Index wanted = 0;
   for (std::size_t i = 0; i < attempt.traces.size(); ++i) {
+    if (!attempt.traces[i]) continue;
     const Sequence& sequence = attempt.job.sequences[i];
     const Trace& trace = *attempt.traces[i];
     const Report report =
@@ -120,31 +165,23 @@ void Examiner::judge(CaseResult& result, Attempt& attempt) {
     }
     taps += std::ssize(report.taps);
     wanted += std::ssize(sequence.taps);
-    result.verdict = std::max(result.verdict.value_or(Verdict::exact), report.verdict);
     for (const TapId id : sequence.taps) {
-      if (trace.find(id) == nullptr) result.missing_taps.insert(id.tap);
+      const bool has_rows = row_count(*attempt.config, id.tap, sequence.length()) > 0;
+      if (trace.find(id) == nullptr && has_rows) result.missing_taps.insert(id.tap);
     }
-    add_remarks(report, result.fixture);
-
-    if (report.verdict > options_.required) {
-      fail(result, attempt.job, attempt.answer);
-      result.detail = brief_failure(report);
+    if (!weigh(result, report, attempt.job, attempt.answer)) {
       if (attempt.traces.size() > 1) result.detail += fmt::format(", in sequence {}", i);
-      if (report.first() != nullptr) {
-        result.first = *report.first();
-        result.evidence = finding_text(*result.first);
-      }
-      write_file(attempt.job.folder() / "check.json", json_report(report, options_.required));
-      write_file(attempt.job.folder() / "check.html", html_report(report, options_.required));
       return;
     }
-    add_coverage(report);
     if (const std::optional<TapId> gap = indispensable_gap(trace, sequence, report.verdict)) {
       result.status = CaseResult::Status::incomplete;
       result.detail = "the trace lacks " + gap->name();
     }
   }
-  if (result.status == CaseResult::Status::passed) {
+  if (const std::vector<std::string>& left = attempt.answer.reply.not_honoured; !left.empty()) {
+    result.status = CaseResult::Status::incomplete;
+    result.detail = text::abridge(fmt::format("not honoured: {}", fmt::join(left, ", ")), 200);
+  } else if (result.status == CaseResult::Status::passed) {
     result.detail = fmt::format("{} of {} taps", taps, wanted);
   }
 }
@@ -159,7 +196,8 @@ void Examiner::compare_with_twins(CaseResult& result, const Attempt& main,
   std::optional<TapId> change;
   for (std::size_t i = 0; i < main.traces.size(); ++i) {
     Sequence sequence = main.job.sequences[i];
-    if (is_prefilled) sequence.prefill = sequence.length();
+    if (is_prefilled || !main.job.steps.empty()) sequence.prefill = sequence.length();
+    sequence.prefix.reset();
     Attempt other =
         attempt(result.name + (is_prefilled ? "-prefilled" : "-single"), checkpoint, {sequence});
     if (has_failed) {
@@ -208,17 +246,21 @@ void Examiner::compare_with_repeats(CaseResult& result, const Attempt& main,
 CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
                                const std::string& experts) {
   const Checkpoint& checkpoint = checkpoints_.get(plan.fixture, experts);
-  std::vector<Sequence> sequences;
-  for (const Length length : plan.lengths) {
-    sequences.push_back(sequence_for(plan, length, checkpoint.model.config, options_.seed));
-  }
-  check_.coverage =
-      plan.taps_indexer || area.kind == Area::Kind::format ||
-      (area.name == "boundaries" && plan.lengths[0].tokens > checkpoint.model.config.window);
+  const Config& config = checkpoint.model.config;
+  const std::vector<Sequence> sequences = sequences_for(plan, config, options_.seed);
+  check_.coverage = area.kind == Area::Kind::serving
+                        ? plan.experts == "nvfp4"
+                        : plan.taps_indexer || area.kind == Area::Kind::format ||
+                              (area.name == "boundaries" && plan.lengths[0].tokens > config.window);
 
   CaseResult result{.name = plan.name(), .fixture = checkpoint.record.name};
+  const std::string name = fmt::format("{}-{}", area.name, result.name);
   Attempt main =
-      attempt(fmt::format("{}-{}", area.name, result.name), checkpoint, std::move(sequences));
+      attempt(name, checkpoint, sequences, with_drafts_drawn(plan.steps, config, options_.seed));
+  // These are about the weights and the length, so a port without schedules can be asked for them.
+  if (main.answer.is_unsupported() && (area.name == "harsh" || area.is_on_request) &&
+      options_.areas.contains(std::string(area.name)))
+    main = attempt(name, checkpoint, sequences);
   if (settle(result, main.job, main.answer)) {
     judge(result, main);
     if (plan.twin == ModelCase::Twin::repeats) {
@@ -226,6 +268,8 @@ CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
         compare_with_repeats(result, main, checkpoint);
     } else if (plan.twin != ModelCase::Twin::none && !result.failure) {
       compare_with_twins(result, main, checkpoint, plan.twin);
+    } else if (!main.job.steps.empty() && result.first && !result.failure) {
+      compare_with_twins(result, main, checkpoint, ModelCase::Twin::singles);
     }
   }
 

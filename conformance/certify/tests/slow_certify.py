@@ -49,9 +49,7 @@ def test_the_cpu_back_end_is_exact(step5, certify):
     assert {area["verdict"] for area in areas.values()} == {"exact"}
     assert (certificate["long_contexts"], certificate["warnings"]) == ("correct", [])
     assert certificate["coverage"]["missing_taps"] == []
-    # The converter gives gate and up one global scale, so no fixture can show this fault.
-    open_faults = [entry["fault"] for entry in certificate["coverage"]["not_ruled_out"]]
-    assert open_faults == ["nvfp4-gate-scale-for-up"]
+    assert certificate["coverage"]["not_ruled_out"] == []
 
 
 def test_a_dense_port_that_refuses_is_certified_to_its_limit(step5, certify):

@@ -73,7 +73,7 @@ def imported(step5, tmp_path, own_taps):
 
 
 def each_rank(taps):
-    """For two ranks in two passes: a getter of whole taps, and one of a fused projection's share."""
+    """For two ranks in two passes: getters of a whole tap, and of the share of fused ones."""
     for rank in range(2):
         for step, rows in enumerate(PASSES):
 

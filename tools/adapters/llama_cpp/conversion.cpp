@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "conformance/certify/protocol/wanted.hpp"
+#include "fixtures/probes.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/gguf.hpp"
@@ -82,6 +84,20 @@ void describe(const Config& config, gguf_context* gguf) {
   list("swiglu_clamp_shexp", GGUF_TYPE_FLOAT32, of_others);
 }
 
+/// llama-server spells every token, and refuses a prompt that fills the model's context.
+void describe_for_server(const Config& config, gguf_context* gguf) {
+  std::vector<std::string> words(config.vocabulary);
+  std::vector<const char*> texts;
+  for (std::string& word : words) {
+    word = fmt::format("{}{}", probe_token_prefix, texts.size());
+    texts.push_back(word.c_str());
+  }
+  gguf_set_val_str(gguf, "tokenizer.ggml.model", "rwkv");  // it needs no merges and no bytes
+  gguf_set_arr_str(gguf, "tokenizer.ggml.tokens", texts.data(), texts.size());
+  gguf_set_val_u32(gguf, "step35.context_length",
+                   static_cast<std::uint32_t>(certify::dense_limit(config) + 1));
+}
+
 /// A lone matrix is a stack of one.
 std::vector<ExpertStack> stacks_of(const Model& model) {
   std::vector<ExpertStack> stacks{{model.embedding}, {model.final_norm}, {model.lm_head}};
@@ -102,11 +118,12 @@ DType stored_type(const TensorSpec& spec) {
                                                                           : DType::bf16;
 }
 
-void write_in_bf16(const Model& model, const Path& path) {
+void write_in_bf16(const Model& model, Reader reader, const Path& path) {
   const std::vector<ExpertStack> stacks = stacks_of(model);
   const gguf_context_ptr gguf(gguf_init_empty());
   const ggml_context_ptr shapes(ggml_init({stacks.size() * ggml_tensor_overhead(), nullptr, true}));
   describe(model.config, gguf.get());
+  if (reader == Reader::server) describe_for_server(model.config, gguf.get());
   for (const ExpertStack& stack : stacks) {
     const TensorSpec& spec = stack.values.spec;
     const std::vector<std::int64_t> lengths(spec.shape.rbegin(), spec.shape.rend());
@@ -146,12 +163,13 @@ std::vector<std::string> weight_types() {
   return names;
 }
 
-void write_gguf(const Model& model, const std::string& weight_type, const Path& path) {
-  if (weight_type == "BF16") return write_in_bf16(model, path);
+void write_gguf(const Model& model, const std::string& weight_type, Reader reader,
+                const Path& path) {
+  if (weight_type == "BF16") return write_in_bf16(model, reader, path);
   const ScratchFolder scratch;
   const Path source = scratch.path() / "source.gguf";
   const Path quantised = scratch.path() / "quantised.gguf";
-  write_in_bf16(model, source);
+  write_in_bf16(model, reader, source);
   llama_model_quantize_params params = llama_model_quantize_default_params();
   params.ftype = file_types.at(weight_type);
   if (llama_model_quantize(source.c_str(), quantised.c_str(), &params) != 0)

@@ -64,6 +64,7 @@ class Port {
   /// Returns the GGUF that it ran.
   Path run(const certify::Job& job) {
     if (job.sequences.empty()) throw InputError("whole models only");
+    if (!job.steps.empty()) throw InputError("no schedules: certify llama-server with --server");
     const Model model = open_model(job.model);
     const Index limit = certify::dense_limit(model.config);
     for (const certify::Sequence& sequence : job.sequences) {
@@ -94,7 +95,8 @@ class Port {
         folder / fmt::format("{}-{:08x}-{}.gguf", job.model.filename().string(),
                              XXH32(sample.data(), sample.size(), 0), arguments_.weights));
     make_folder(folder);
-    if (!std::filesystem::exists(path)) write_gguf(model, arguments_.weights, path);
+    if (!std::filesystem::exists(path))
+      write_gguf(model, arguments_.weights, Reader::library, path);
     return made_[job.model] = path;
   }
 
@@ -114,7 +116,8 @@ void run(const Arguments& arguments) {
   ggml_backend_load_all();
   llama_backend_init();
   if (!arguments.gguf.empty())
-    return write_gguf(open_model(arguments.input), arguments.weights, arguments.gguf);
+    return write_gguf(open_model(arguments.input), arguments.weights, Reader::server,
+                      arguments.gguf);
   Port port(arguments);
   std::string path = arguments.input;
   do {

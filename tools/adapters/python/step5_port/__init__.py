@@ -2,16 +2,18 @@
 
 from .hooks import Input, Output, record
 from .overlay import Overlay
-from .protocol import Job, Request, Unsupported, serve
+from .protocol import Feed, Job, Prefix, Request, Unsupported, serve
 from .trace import PaddedBatch, Trace
 from .values import Values
 
 __all__ = [
+    "Feed",
     "Input",
     "Job",
     "Output",
     "Overlay",
     "PaddedBatch",
+    "Prefix",
     "Request",
     "Trace",
     "Unsupported",

@@ -5,7 +5,7 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,26 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
+class Prefix:
+    """The first `tokens` of a request are a prefix-cache hit on the request numbered `of`."""
+
+    of: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One request's share of a pass. `rejected` follow `tokens`, and are then rolled back."""
+
+    sequence: int
+    position: int
+    tokens: list[int]
+    rejected: list[int]
+
+
+@dataclass(frozen=True)
 class Request:
-    """One sequence of a `model` or `batch` job."""
+    """One sequence of a `model`, `batch` or `schedule` job."""
 
     tokens: list[int]
     prefill: int
@@ -31,6 +49,8 @@ class Request:
     whole: frozenset[str]
     last_layer: int | None
     out: Path
+    prefix: Prefix | None = None
+    region: int = 8
 
     def steps(self, chunk: int | None = None) -> Iterator[list[int]]:
         """The ids of each forward pass: the prefill, in chunks if asked, then one at a time."""
@@ -40,8 +60,11 @@ class Request:
             yield self.tokens[start:end]
 
     def trace(self) -> Trace:
-        """An empty trace that keeps only what was asked for."""
-        return Trace(wanted=self.wanted)
+        """A trace that keeps only what was asked for. It is empty but for a prefix's ids."""
+        trace = Trace(wanted=self.wanted, region=self.region)
+        if self.prefix:
+            trace.skip(self.tokens[: self.prefix.tokens])
+        return trace
 
     def wanted(self, tap: str, positions: Positions) -> NDArray[np.bool_]:
         tap = tap.replace("region_ids", "regions")
@@ -58,6 +81,8 @@ class Request:
 class Job:
     fields: Mapping[str, Any]
     """The job file, as docs/protocol.md describes it."""
+    not_honoured: list[str] = field(default_factory=list)
+    """Append each way in which the port departs from a schedule, such as "prefix"."""
 
     @property
     def model(self) -> Path:
@@ -69,22 +94,42 @@ class Job:
 
     @property
     def requests(self) -> list[Request]:
-        """One for a `model` job, and several for a `batch`."""
+        """One for a `model` job, and several for a `batch` or a `schedule`."""
+        region = Request.region
+        if "steps" in self.fields:
+            config = json.loads((self.model / "config.json").read_bytes())
+            sparse = config.get("text_config", config).get("sparse_config") or {}
+            region = sparse.get("region_block_size", region)
         return [
             Request(
                 tokens=each["tokens"],
-                prefill=each["prefill"],
+                prefill=each.get("prefill", len(each["tokens"])),
                 taps=frozenset(each["taps"]),
                 rows=each.get("rows"),
                 whole=frozenset(each.get("whole") or ()),
                 last_layer=each.get("last_layer"),
                 out=Path(each["out"]),
+                prefix=Prefix(hit["of"], hit["tokens"]) if (hit := each.get("prefix")) else None,
+                region=region,
             )
             for each in self.fields.get("sequences", [self.fields])
         ]
 
+    def steps(self) -> Iterator[list[Feed]]:
+        """The passes of a `schedule`."""
+        requests = self.requests
+        positions = [request.prefix.tokens if request.prefix else 0 for request in requests]
+        for step in self.fields["steps"]:
+            feeds = []
+            for each in step:
+                index, start = each["sequence"], positions[each["sequence"]]
+                positions[index] += each["tokens"]
+                tokens = requests[index].tokens[start : positions[index]]
+                feeds.append(Feed(index, start, tokens, each.get("rejected") or []))
+            yield feeds
+
     def answer_cases(self, answer: Callable[[dict[str, Any]], Mapping[str, object]]) -> None:
-        """Does a `tokenize`, `frame` or `parse` job, case by case."""
+        """Does the job of a text suite, case by case."""
         with open(self.fields["cases"], "rb") as cases, whole_file(self.fields["out"]) as out:
             for line in filter(bytes.strip, cases):
                 out.write(json.dumps(answer(json.loads(line))).encode() + b"\n")
@@ -116,6 +161,8 @@ def serve(
         job = Job(json.loads(Path(path).read_bytes()))
         reply = {"id": job.fields["id"], "more": True, "versions": dict(versions or {})}
         reply |= _outcome(job, handlers)
+        if job.not_honoured:
+            reply["not_honoured"] = job.not_honoured
         sys.stdout.flush()  # the log must be complete when the reply appears
         with whole_file(job.fields["reply"]) as file:
             file.write(json.dumps(reply).encode())

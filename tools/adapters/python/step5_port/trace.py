@@ -22,6 +22,7 @@ class Trace:
     """One sequence. Call `feed` before each prefill chunk or decode step, then `add` for each tap.
 
     `wanted(tap, positions)` may say which rows to keep, with a boolean for each.
+    `region` is the model's `region_block_size`.
     """
 
     def __init__(
@@ -29,20 +30,32 @@ class Trace:
         tokens: object = (),
         *,
         wanted: Callable[[str, Positions], NDArray[np.bool_]] | None = None,
+        region: int = 8,
     ) -> None:
         self._wanted = wanted
+        self._region = region
+        self._cached = 0
         self._tokens: list[int] = []
         self._regions: dict[str, int] = {}
         self._pieces: dict[str, list[tuple[Positions, Values]]] = {}
         self.feed(tokens)
 
-    def feed(self, tokens: object) -> None:
-        """Appends input ids. The taps that follow are at their positions."""
+    def feed(self, tokens: object, rejected: int = 0) -> None:
+        """Appends input ids. The taps that follow are at their positions.
+
+        `rejected` drafts follow them in the pass. Their rows are dropped.
+        """
         ids = integers_of("tokens", tokens)
         if ids.squeeze().ndim > 1:
             raise ValueError(f"tokens has shape {ids.shape}, expected one sequence")
-        self._step = np.arange(ids.size, dtype=np.int64) + len(self._tokens)
+        self._step = np.arange(ids.size + rejected, dtype=np.int64) + len(self._tokens)
         self._tokens += ids.reshape(-1).tolist()
+        self._has_drafts = rejected > 0
+
+    def skip(self, tokens: object) -> None:
+        """Starts with ids that are a prefix-cache hit, and so get no rows."""
+        self.feed(tokens)
+        self._cached = len(self._tokens)
 
     def add(self, tap: str, values: object, positions: object = None) -> None:
         """Copies a NumPy array or a PyTorch tensor, in its own type. Rows come first.
@@ -59,6 +72,8 @@ class Trace:
             at = integers_of(f"{tap}.positions", positions).reshape(-1)
         rows = _as_rows(tap, source.array, len(at))
         keep = self._wanted(tap, at) if self._wanted else np.ones(len(at), bool)
+        if self._has_drafts:
+            keep = keep & (at < self._rows_so_far(tap))
         if keep.any():
             self._pieces.setdefault(tap, []).append((at[keep], Values(source.type, rows[keep])))
 
@@ -75,11 +90,14 @@ class Trace:
             tensors[f"{tap}.positions"] = Values("I64", positions)
         save_tensors(path, tensors)
 
+    def _rows_so_far(self, tap: str) -> int:
+        return len(self._tokens) // (self._region if tap.endswith("summaries") else 1)
+
     def _implied_positions(self, tap: str, shape: tuple[int, ...]) -> Positions:
         rows = math.prod(shape[:-1])
         if tap.endswith("summaries"):
-            first = self._regions.get(tap, 0)
-            self._regions[tap] = first + rows
+            first = self._regions.get(tap, self._cached // self._region)
+            self._regions[tap] = self._rows_so_far(tap) if self._has_drafts else first + rows
             return np.arange(first, first + rows, dtype=np.int64)
         if len(self._step) == 0:
             raise ValueError(f"{tap} has no positions, expected a call of feed() before it")
