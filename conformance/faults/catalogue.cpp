@@ -32,7 +32,8 @@ std::vector<Fault> make_catalogue() {
   return {
     {"norm-plain-scale", wrong, "scaled by w, not by w + 1",
      "The stored norm weights are centred on zero: multiply by w + 1.",
-     over({rms_norms, row_norms, {q_rope, k_rope, index_q}, {index_q}}, set(&ops::Norm::weight_offset, 0))},
+     over({rms_norms, row_norms, {q_rope, k_rope, index_q}, {index_q}, {attn_norm}, {ffn_norm}, {final_norm}},
+          set(&ops::Norm::weight_offset, 0))},
     {"norm-eps", wrong, "used another eps in a norm",
      "Take eps from rms_norm_eps, for every norm.", other_eps},
     {"norm-weight-bf16", approximate, "rounded w + 1, or w, to BF16",

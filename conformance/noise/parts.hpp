@@ -32,7 +32,8 @@ class PartFits {
 
   Projection* fit(std::string_view name, std::optional<Index> index,
                   const std::optional<Gain>& gain);
-  void add_addends(Study& study, NodeId node, const std::optional<Gain>& gain);
+  void add_addend(Study& study, NodeId node, const std::optional<Gain>& gain);
+  void add_through_head(Study& study, NodeId last_output);
   void add_heads(Study& study, NodeId node);
   void add_experts(Study& study, NodeId node);
 

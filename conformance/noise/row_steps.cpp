@@ -192,7 +192,13 @@ Value coded(Workbench& bench, const Step& step, const Coding& coding, const Valu
             Index part_width) {
   if (coding.is_none() || step.manner.is_smooth || x.size() == 0) return x;
   if (!coding.is_plain()) {  // the machine has no task for these, so the host codes them
-    Rows rows = bench.download(x);
+    // A rotation or a fitted scale is rounded, so a port may send a near tie either way.
+    const bool is_rounded = coding.hadamard > 0 || !coding.has_power_scales();
+    const Value shaken = bench.blank(x.positions, x.width);
+    bench.run(fp32::Settle{bench.parts(x, part_width), shaken.data(),
+                           is_rounded ? step.last_bits() : fp32::Shake{}},
+              x.size() * (x.width / part_width));
+    Rows rows = bench.download(shaken);
     parallel_for(std::ssize(rows.values()) / part_width,
                  [&](Index i) { encode_exact(coding, part(rows.values(), i, part_width)); });
     return bench.upload(rows);

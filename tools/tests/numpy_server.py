@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
-from numpy_faults import SeededPort
+from numpy_faults import Fault, SeededPort
 from numpy_port import F32
 from varied_port import Freedoms
 
@@ -36,10 +36,10 @@ class LastRowPort(SeededPort):
         return super().indexer(x, groups)
 
     def feed_forward(self, r):
-        name = f"model.{self.prefix}{'moe' if self.layer else 'mlp'}.down_proj.weight"
-        if self.is_zero[name]:
+        kind = "moe" if self.layer in self.config["moe_layer_list"] else "mlp"
+        if self.is_zero[f"model.{self.prefix}{kind}.down_proj.weight"]:
             return np.zeros_like(r)
-        return super().feed_forward(r[-1:] if self.layer else r)
+        return super().feed_forward(r[-1:])
 
 
 class Model:
@@ -103,11 +103,18 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def fault_of(text):
+    name, _, fields = text.partition(" ")
+    return Fault(name, **json.loads(fields or "{}"))
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model", type=Path)
     parser.add_argument("port", type=int)
-    parser.add_argument("--fault")
+    parser.add_argument(
+        "--fault", type=fault_of, help='its id, and its fields, as in: a {"factor": 2}'
+    )
     parser.add_argument("--freedoms", type=int, default=0, help="draws the order of its sums")
     parser.add_argument("--form", choices=["listed", "keyed"], default="listed")
     parser.add_argument("--manner", choices=MANNERS.split())

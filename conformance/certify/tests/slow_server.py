@@ -13,7 +13,9 @@ OPTIONS = "--server", "--fail-fast", "--areas", ",".join(AREAS)
 
 @pytest.mark.parametrize("fault", CATALOGUED)
 def test_a_wrong_function_is_caught(certify, fault):
-    _, areas = certify((*COMMAND, "--fault", fault), *OPTIONS, status=1)
+    is_of_indexer = fault.startswith(("index", "summary", "score", "regions", "dense"))
+    options = (*OPTIONS[:-1], "indexer") if is_of_indexer else OPTIONS
+    _, areas = certify((*COMMAND, "--fault", fault), *options, status=1)
     (failed,) = (area for area in areas.values() if area["status"] == "failed")
     print(fault, failed["name"], failed["summary"])
     assert failed["verdict"] == "wrong"

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import re
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,24 @@ def test_a_fault_is_named(certify):
     _, areas = certify((*COMMAND, "--fault", "window-off-by-one"), *options, status=1)
     first = areas["attention"]["cases"][0]["first"]
     assert (first["tap"], first["cause"]) == ("logits", "window-off-by-one")
+
+
+@pytest.mark.parametrize(
+    ("area", "fault", "part", "factor"),
+    [
+        ("dense-mlp", 'dense-factor {"factor": 0.98}', "MLP", 0.98),
+        ("experts", 'routed-factor {"factor": 0.83}', "routed sum", 0.83),
+        ("router", 'expert-factor {"factor": 0.8, "expert": 5}', "expert 5", 0.8),
+        ("attention", 'head-factor {"factor": 0, "head": 3}', "head 3", 0),
+    ],
+)
+def test_a_factor_is_measured(certify, area, fault, part, factor):
+    options = "--server", "--areas", area, "--fail-fast"
+    _, areas = certify((*COMMAND, "--fault", fault), *options, status=1)
+    evidence = areas[area]["cases"][0]["evidence"]
+    assert "the measured factor leaves no more than noise" in evidence
+    found = re.search(rf"{part} contributes (\S+)", evidence)
+    assert float(found[1]) == pytest.approx(factor, abs=0.005)
 
 
 def test_decode_is_listed_as_not_exercised_if_the_server_gives_one_token(certify):

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
+import llama_server
 import numpy as np
 import pytest
 from support import Step5
@@ -57,51 +57,23 @@ def test_one_command_certifies_it(step5, tmp_path):
     assert "PASS: conformant in 1 of" in done.stdout
 
 
-def setting(key, value):
-    def plant(reader):
-        field = reader.fields[f"step35.{key}"]
-        for part in field.data:
-            field.parts[part][:] = value
-
-    return plant
-
-
-def tensor(reader, name):
-    return next(each.data for each in reader.tensors if each.name == f"blk.3.{name}")
-
-
-def without_one(reader):
-    tensor(reader, "ffn_norm.weight")[:] -= 1
-
-
-def zeroed_bias(reader):
-    tensor(reader, "exp_probs_b.bias")[:] = 0
-
-
-def exchanged(reader):
-    gate, up = (tensor(reader, f"ffn_{name}_exps.weight") for name in ("gate", "up"))
-    gate[:], up[:] = up.copy(), gate.copy()
-
-
 @pytest.mark.parametrize(
-    ("plant", "cause", "measured"),
+    ("mistake", "cause", "measured"),
     [
-        (setting("attention.sliding_window", 25), "window-off-by-one", {"window": 25}),
-        (setting("attention.sliding_window", 23), None, {"window": 23}),
-        (setting("rope.dimension_count", 192), "rope-half-span", {"RoPE span": 96}),
-        (setting("rope.freq_base", 5e6), None, {"RoPE theta": 5e6}),
-        (setting("expert_weights_scale", 2.5), None, {"routed scale": 2.5}),
-        (setting("swiglu_clamp_exp", 1e9), "swiglu-no-clamp", {}),
-        (without_one, "weight-one-missing", {}),
-        (zeroed_bias, "weight-zeroed", {}),
-        (exchanged, "weight-exchanged", {}),
+        ("window-plus-one", "window-off-by-one", {"window": 25}),
+        ("window-minus-one", None, {"window": 23}),
+        ("rope-over-96", "rope-half-span", {"RoPE span": 96}),
+        ("theta", None, {"RoPE theta": 5e6}),
+        ("routed-scale", None, {"routed scale": 2.5}),
+        ("no-clamp", "swiglu-no-clamp", {}),
+        ("norm-without-one", "weight-one-missing", {}),
+        ("zeroed-bias", "weight-zeroed", {}),
+        ("gate-and-up-exchanged", "weight-exchanged", {}),
     ],
 )
-def test_a_mistake_in_the_gguf_is_named_or_measured(llama, tmp_path, plant, cause, measured):
+def test_a_mistake_in_the_gguf_is_named_or_measured(llama, tmp_path, mistake, cause, measured):
     keep = shutil.copytree(llama.folder / "clean", tmp_path / "spoilt")
-    reader = gguf.GGUFReader(next(keep.iterdir()), "r+")
-    plant(reader)
-    reader.data.flush()
+    llama_server.plant(mistake, next(keep.iterdir()))
     first = llama.check(llama.run(keep), "--fail-fast", status=1)["first"]
     assert (first["verdict"], first["cause"]) == ("wrong", cause)
     assert {each["name"]: each["found"] for each in first["measured"]} == measured
