@@ -1,5 +1,6 @@
-// What a port sends back: its reply, and its answers to the text suites.
+// What a port sends back: its reply, its answers to the text suites, and a server's completion.
 #include "conformance/certify/protocol/job.hpp"
+#include "conformance/certify/server/completion.hpp"
 #include "conformance/text/answers.hpp"
 #include "conformance/text/judge.hpp"
 #include "tools/fuzz/target.hpp"
@@ -15,10 +16,23 @@ void run_reply(std::string_view input) {
 }
 
 Seeds reply_seeds() {
-  return {R"({"id":"01-a","status":"done","versions":{"port":"1.2","cuda":12},"more":true})",
-          R"({"id":"02-b","status":"done","weights":"own/weights.safetensors"})",
-          R"({"id":"03-c","status":"unsupported","reason":"no FP8 — only BF16"})",
-          R"({"id":"04-d","status":"failed","reason":null,"more":false})"};
+  return {
+      R"({"id":"01-a","status":"done","versions":{"port":"1.2","cuda":12},"more":true})",
+      R"({"id":"02-b","status":"done","not_honoured":["prefix"],"weights":"own/weights.safetensors"})",
+      R"({"id":"03-c","status":"unsupported","reason":"no FP8 — only BF16"})",
+      R"({"id":"04-d","status":"failed","reason":null,"more":false})"};
+}
+
+void run_completion(std::string_view input) {
+  for (const certify::Prediction& token : certify::parse_completion(input, 2))
+    promise(token.log_probabilities.size() == 2, "a distribution is whole");
+}
+
+Seeds completion_seeds() {
+  return {R"({"choices":[{"logprobs":{"content":[{"id":1,"top_logprobs":)"
+          R"([{"id":1,"logprob":-0.5},{"token":"token_id:0","logprob":null}]}]}}]})",
+          R"({"choices":[{"logprobs":{"tokens":["token_id:1"],)"
+          R"("top_logprobs":[{"token_id:0":-2,"token_id:1":-0.1}]}}]})"};
 }
 
 /// Two short cases that are not alike.
@@ -53,6 +67,7 @@ template <text::Suite suite>
 constexpr Target answers{run_answers<suite>, answer_seeds<suite>};
 
 constexpr Target from_ports[] = {{run_reply, reply_seeds},
+                                 {run_completion, completion_seeds},
                                  answers<text::Suite::tokenize>,
                                  answers<text::Suite::frame>,
                                  answers<text::Suite::parse>};

@@ -13,8 +13,8 @@ FP8_DEVIATION = 96
 KERNEL_BLOCK = 1024
 
 try:
-    import triton  # type: ignore[import-not-found]
-    import triton.language as tl  # type: ignore[import-not-found]
+    import triton
+    import triton.language as tl
 except ImportError:
     triton = None
 else:

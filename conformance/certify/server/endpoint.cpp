@@ -75,6 +75,7 @@ class Exchange {
   }
 
   bool has_loaded() const { return has_loaded_; }
+  Index answered() const { return answered_; }
   bool is_over() const { return busy_ == 0; }
   /// Once it is over.
   const std::vector<Response>& responses() const { return responses_; }
@@ -108,6 +109,7 @@ class Exchange {
         response = post(client, bodies_[i]);
       }
       has_loaded_ = true;
+      ++answered_;
       if (response.status != 200) is_stopped_ = true;
     }
     --busy_;
@@ -116,6 +118,7 @@ class Exchange {
   std::vector<std::string> bodies_;
   std::vector<Response> responses_;
   std::atomic<std::size_t> next_ = 0;
+  std::atomic<Index> answered_ = 0;
   std::atomic<bool> has_loaded_;
   std::atomic<bool> is_stopped_ = false;
   std::atomic<Index> busy_;
@@ -183,17 +186,19 @@ ServerAnswer Endpoint::complete(const std::vector<CompletionRequest>& requests, 
   };
   const auto watch = [&]() -> ServerAnswer {
     const Exchange exchange(port_, bodies, at_once, has_loaded_);
-    for (; !exchange.is_over(); log.add(process_.read_output())) {
+    Stopwatch silence;
+    for (Index answered = 0; !exchange.is_over(); log.add(process_.read_output())) {
+      const Index before = std::exchange(answered, exchange.answered());
+      if (answered > before) silence = {};
       has_loaded_ = exchange.has_loaded();
       if (driver_.is_interrupted())
         return {{{}, Failure::interrupted, "the harness was interrupted"}};
       if (process_.exit()) return {{{}, Failure::crash, death()}};
-      if (allowed == 0 || stopwatch.seconds() <= allowed) continue;
-      return {
-          {{},
-           Failure::timeout,
-           fmt::format("the server did not {} on {}:{} within {:g} s",
-                       has_loaded_ ? "finish its answers" : "answer", loopback, port_, allowed)}};
+      if (allowed == 0 || silence.seconds() <= allowed) continue;
+      return {{{},
+               Failure::timeout,
+               fmt::format("the server did not answer on {}:{} within {:g} s", loopback, port_,
+                           allowed)}};
     }
     has_loaded_ = true;
     return answer_in(exchange.responses(), vocabulary_);

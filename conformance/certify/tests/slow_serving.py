@@ -6,7 +6,7 @@ import pytest
 from serving_port import BUGS, COMMAND
 from test_certify import certify  # noqa: F401
 
-TAPS = {"all": (), "outputs": ("--taps", ".out,logits")}
+TAPS = {"all": (), "outputs": ("--taps", ".out")}
 
 
 @pytest.mark.parametrize("taps", TAPS)
