@@ -15,6 +15,7 @@ exec step5 record --model "$model" --tokens "$tokens" --out "$trace"
 """
 TEXT_PORT = """\
 [ "$1" = tokenize ] && set -- tokenize --tokenizer tokenizer.json
+[ "$1" = detokenize ] && set -- tokenize --tokenizer synth:mini --decode --stream
 exec step5 "${@:-parse}" --jsonl
 """
 

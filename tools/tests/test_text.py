@@ -7,13 +7,67 @@ import pytest
 
 @pytest.mark.parametrize(
     ("suite", "options", "passed"),
-    [("tokenize", ["--tokenizer", "synth:mini"], 313), ("frame", [], 20), ("parse", [], 52)],
+    [("tokenize", ["--tokenizer", "synth:mini"], 313), ("frame", [], 24), ("parse", [], 62)],
 )
 def test_own_answers_pass(step5, suite, options, passed):
     answers = step5(suite, "--jsonl", *options, input=step5("text-cases", suite).stdout).stdout
     assert (
         f"({passed} passed, 0 failed" in step5("check-text", suite, *options, input=answers).stdout
     )
+
+
+def failures(step5, suite, answers):
+    lines = "".join(json.dumps(answer) + "\n" for answer in answers)
+    report = json.loads(step5("check-text", suite, "--json", "-", input=lines, status=1).stdout)
+    return {case["name"] for case in report["cases"] if case["status"] == "failed"}
+
+
+def lines_of(done):
+    return [json.loads(line) for line in done.stdout.split("\n") if line]
+
+
+def test_decoding_each_token_alone_is_caught(step5):
+    decode = "tokenize", "--tokenizer", "synth:mini", "--decode", "--jsonl"
+    cases = step5("text-cases", "detokenize")
+    step5("check-text", "detokenize", input=step5(*decode, "--stream", input=cases.stdout).stdout)
+    answers = []
+    for case in lines_of(cases):
+        alone = "".join(json.dumps({"ids": [each]}) + "\n" for each in case["ids"])
+        answers.append({"deltas": [line["text"] for line in lines_of(step5(*decode, input=alone))]})
+    assert "tree-and-rare-kanji" in failures(step5, "detokenize", answers)
+    at_once = [{"deltas": [case["expect"]]} for case in lines_of(cases)]
+    assert len(failures(step5, "detokenize", at_once)) == len(at_once)
+
+
+def test_reasoning_that_is_lost_beside_a_call_is_caught(step5):
+    cases = lines_of(step5("text-cases", "parse"))
+    for case in cases:
+        kept = (d[d.find("</think><tool_call>") :] if "</think><tool_call>" in d else d
+                for d in case.get("deltas", []))  # fmt: skip
+        case["output"] = "".join(kept) or case["output"]
+    lines = "".join(json.dumps(case) + "\n" for case in cases)
+    answers = lines_of(step5("parse", "--jsonl", input=lines))
+    assert failures(step5, "parse", answers) == {"reasoning-beside-both-markers"}
+
+
+def test_an_escaped_slash_is_caught(step5):
+    answers = lines_of(step5("frame", "--jsonl", input=step5("text-cases", "frame").stdout))
+    escaped = [{"prompt": answer["prompt"].replace("a/b", "a\\/b")} for answer in answers]
+    assert failures(step5, "frame", escaped) == {"escapes-slash"}
+
+
+def test_a_call_in_the_reasoning_is_a_problem_and_may_be_recovered(step5):
+    cases = step5("text-cases", "parse")
+    answers = lines_of(step5("parse", "--jsonl", input=cases.stdout))
+    at = [case["id"] for case in lines_of(cases)].index("call-without-think-close")
+    assert [(each["kind"], each["offset"]) for each in answers[at]["problems"]] == [
+        ("malformed", 20)
+    ]
+    call = {"name": "find_shelf", "arguments": {"label": "oak"}}
+    answers[at] = {"reasoning": "I should look it up.", "tool_calls": [call]}
+    step5("check-text", "parse", input="".join(json.dumps(answer) + "\n" for answer in answers))
+    call["arguments"] = {}
+    assert failures(step5, "parse", answers) == {"call-without-think-close"}
 
 
 def test_a_newline_after_think_is_shown(step5):

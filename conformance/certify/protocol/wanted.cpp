@@ -24,6 +24,13 @@ Positions required_rows(const Config& config, const Sequence& sequence, TapId id
   return rows;
 }
 
+/// A cache gives back keys and values, but no layer's output.
+bool has_recomputed(const Trace& trace, Index cached) {
+  return std::ranges::any_of(trace.taps(), [&](const auto& tap) {
+    return tap.first.tap == Tap::out && tap.second.positions().front() < cached;
+  });
+}
+
 /// A fault stays a blind spot only if no part rules it out.
 void append_report(Report& whole, const Report& part) {
   if (whole.taps.empty()) {
@@ -141,6 +148,10 @@ std::vector<std::unique_ptr<Trace>> accept_traces(Driver& driver, Answer& answer
     traces.push_back(accept_trace(driver, answer, config, sequence));
   }
   if (!answer.is_done()) return {};
+  for (std::size_t i = 0; i < traces.size() && answer.reply.not_honoured.empty(); ++i) {
+    if (has_recomputed(*traces[i], job.sequences[i].cached()))
+      answer.reply.not_honoured.emplace_back("prefix, since the trace has layer outputs within it");
+  }
   std::set<Index> begun;  // a donor has begun before those that hit it
   for (const Step& step : job.steps) {
     for (const Feed& feed : step) {

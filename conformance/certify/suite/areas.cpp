@@ -29,17 +29,17 @@ constexpr Area port_areas[] = {
     {"long-context",  Kind::model,  Tier::sparse, true,  "Past 4,104 tokens"},
     {"selection",     Kind::model,  Tier::sparse, false, "The indexer in every row, with a small topk"},
     {"sparse-decode", Kind::model,  Tier::sparse, false, "Decode steps that complete and select regions"},
-    {"ops",           Kind::ops,    Tier::none,   false, "Single kernels, on the op vectors"},
-    {"tokenize",      Kind::text,   Tier::none,   false, "The tokenizer"},
-    {"frame",         Kind::text,   Tier::none,   false, "Chat framing"},
-    {"parse",         Kind::text,   Tier::none,   false, "Reasoning and tool calls"},
-    {"detokenize",    Kind::text,   Tier::none,   false, "Decoding token by token"},
     {"prefix",        Kind::serving, Tier::none,  false, "Prefix-cache hits"},
     {"drafts",        Kind::serving, Tier::none,  false, "Rejected drafts, rolled back"},
     {"chunks",        Kind::serving, Tier::none,  false, "Chunked prefill, in dictated sizes"},
     {"crowd",         Kind::serving, Tier::none,  false, "Staggered requests that share passes"},
     {"harsh",         Kind::serving, Tier::none,  false, "Weights with the traits of trained ones"},
     {"very-long",     Kind::serving, Tier::none,  false, "Past 131,072 tokens", true},
+    {"ops",           Kind::ops,    Tier::none,   false, "Single kernels, on the op vectors"},
+    {"detokenize",    Kind::text,   Tier::none,   false, "Decoding token by token"},
+    {"tokenize",      Kind::text,   Tier::none,   false, "The tokenizer"},
+    {"frame",         Kind::text,   Tier::none,   false, "Chat framing"},
+    {"parse",         Kind::text,   Tier::none,   false, "Reasoning and tool calls"},
 };
 
 constexpr Area server_areas[] = {

@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -88,6 +89,22 @@ def test_bisect_shrinks_a_schedule_to_what_provokes_the_bug(step5, model, job, t
     assert result["schedule"]["summary"] == "1 sequence in 2 steps, with decode and rejected drafts"
     assert (result["schedule"]["smallest"], result["first"]["tap"]) == (True, "layers.0.out")
     bisect(result["schedule"]["job"], status=0)
+
+
+IGNORES_PREFIXES = """
+import json, subprocess, sys
+job = json.load(open(sys.argv[-1]))
+for sequence in job["sequences"]:
+    sequence.pop("prefix", None)
+json.dump(job | {"kind": "batch"}, open(sys.argv[-1], "w"))
+subprocess.run([sys.argv[1], "serve", "--once", sys.argv[-1]], check=True)
+"""
+
+
+def test_a_port_that_silently_recomputes_a_prefix_does_not_pass(step5, model, job, tmp_path):
+    options = "--model", model, "--schedule", job(), "--out", tmp_path / "b"
+    port = sys.executable, "-c", IGNORES_PREFIXES, step5.program
+    assert "not honoured: prefix" in step5("bisect", *options, "--", *port, status=1).stdout
 
 
 def test_what_a_port_does_not_honour_is_not_certified(certify):
