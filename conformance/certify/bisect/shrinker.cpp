@@ -29,7 +29,8 @@ class Shrinker {
     const Job job = driver_.new_job("schedule", options_.checkpoint, experts_of(model_),
                                     schedule.sequences, schedule.steps);
     options_.on_job(job.id);
-    std::string& outcome = result_.runs.emplace_back(job.id, job.tokens(), what, "passes").result;
+    std::string& outcome =
+        result_.runs.emplace_back(Bisection::Run{job.id, job.tokens(), what, "passes"}).result;
     Answer answer = driver_.run(job);
     const Model own = answer.reply.weights.empty() && !options_.weights.empty()
                           ? with_overlay(model_, options_.weights)
