@@ -34,7 +34,7 @@ constexpr Area port_areas[] = {
     {"chunks",        Kind::serving, Tier::none,  false, "Chunked prefill, in dictated sizes"},
     {"crowd",         Kind::serving, Tier::none,  false, "Staggered requests that share passes"},
     {"harsh",         Kind::serving, Tier::none,  false, "Weights with the traits of trained ones"},
-    {"very-long",     Kind::serving, Tier::none,  false, "Past 131,072 tokens", true},
+    {"very-long",     Kind::serving, Tier::none,  false, "Past 131,072 tokens"},
     {"ops",           Kind::ops,    Tier::none,   false, "Single kernels, on the op vectors"},
     {"detokenize",    Kind::text,   Tier::none,   false, "Decoding token by token"},
     {"tokenize",      Kind::text,   Tier::none,   false, "The tokenizer"},

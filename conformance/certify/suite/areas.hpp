@@ -29,8 +29,9 @@ struct Area {
   /// Whether the tier also needs the area to be supported. Of the formats it needs any one.
   bool is_needed;
   std::string_view what;
-  /// It is run, and appears in a certificate, only if it is named.
-  bool is_on_request = false;
+
+  /// It takes long, so it is run, and appears in a certificate, only if it is named.
+  bool is_on_request() const { return name == "very-long"; }
 };
 
 /// A program that speaks the protocol, or one that serves completions.

@@ -29,7 +29,7 @@ class Session {
 
   void run() {
     for (const Area& area : areas(options_.subject)) {
-      if (area.is_on_request && !options_.areas.contains(std::string(area.name))) continue;
+      if (area.is_on_request() && !options_.areas.contains(std::string(area.name))) continue;
       obstacle_ = obstacle_to(area);
       AreaResult result{&area};
       if (area.kind == Area::Kind::text) {

@@ -258,7 +258,7 @@ CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
   Attempt main =
       attempt(name, checkpoint, sequences, with_drafts_drawn(plan.steps, config, options_.seed));
   // These are about the weights and the length, so a port without schedules can be asked for them.
-  if (main.answer.is_unsupported() && (area.name == "harsh" || area.is_on_request) &&
+  if (main.answer.is_unsupported() && (area.name == "harsh" || area.is_on_request()) &&
       options_.areas.contains(std::string(area.name)))
     main = attempt(name, checkpoint, sequences);
   if (settle(result, main.job, main.answer)) {
