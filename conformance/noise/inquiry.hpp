@@ -46,7 +46,7 @@ class Inquiry {
   bool leaves_nothing(const Lead& lead) const;
   /// The first that has the parameter, and that the cause edits if there is one.
   std::optional<NodeId> node_with(const Parameter& parameter, const Suspect* cause) const;
-  bool has_flaw(Flaw flaw) const;
+  bool has_flaw(RowScore::Flaw flaw) const;
   /// Shows each suspect's rerun of a few failing rows, with its error as a share of the base's.
   void compare_with_base(const std::vector<Suspect>& suspects,
                          const std::function<void(Index, double, const Rerun&)>& visit);

@@ -4,6 +4,7 @@
 
 #include "fixtures/fixtures.hpp"
 #include "golden/converter/checksum.hpp"
+#include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/json_size.hpp"
 #include "ref_cpu/base/whole_input.hpp"

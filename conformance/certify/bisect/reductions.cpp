@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "conformance/certify/protocol/schedule.hpp"
+#include "conformance/report/report.hpp"
 
 namespace step5::certify {
 namespace {
