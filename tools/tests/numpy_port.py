@@ -114,7 +114,7 @@ class Port:
         heads[..., :span] = np.concatenate([a * c - b * s, a * s + b * c], -1)
         return heads
 
-    def attention(self, r):
+    def attention_inputs(self, r):
         count, dim = len(r), self.config["head_dim"]
         x = self.round("attn_norm", self.rms_norm(r, self.w("input_layernorm.weight")))
         q, k, v, g = (self.linear(f"{n}_proj", x, f"self_attn.{n}_proj") for n in "qkvg")
@@ -122,18 +122,24 @@ class Port:
         span = round(dim * self.config["partial_rotary_factors"][self.layer])
         q = self.rope("q_rope", self.head_norm(q, "self_attn.q_norm.weight"), span)
         k = self.rope("k_rope", self.head_norm(k, "self_attn.k_norm.weight"), span)
+        return x, q, k, v, g
 
+    def attention(self, r):
+        x, q, k, v, g = self.attention_inputs(r)
         groups = self.groups_of_heads(q.shape[1], k.shape[1])
-        age = np.arange(count)[:, None] - np.arange(count)
+        age = np.arange(len(r))[:, None] - np.arange(len(r))
         if self.config["layer_types"][self.layer] == "full_attention":
             seen = self.in_selection(self.indexer(x, k.shape[1])[groups], age)
         else:
             seen = self.in_window(age)
         k, v = (self.cached(each)[:, groups].swapaxes(0, 1) for each in (k, v))
         heads = self.attend(q.swapaxes(0, 1), k, v, seen & (age >= 0))
-        heads = self.round("attn_heads", heads.swapaxes(0, 1))
+        return self.attention_output(heads.swapaxes(0, 1), g)
+
+    def attention_output(self, heads, g):
+        heads = self.round("attn_heads", heads)
         gated = self.round("attn_gated", heads * self.gates(g)[..., None])
-        return self.linear("attn_out", gated.reshape(count, -1), "self_attn.o_proj")
+        return self.linear("attn_out", gated.reshape(len(g), -1), "self_attn.o_proj")
 
     def attend(self, q, k, v, seen):
         """The first axis is the head."""

@@ -125,13 +125,7 @@ class ServingPort(SeededPort):
         return pool
 
     def attention(self, r):
-        count, dim = len(r), self.config["head_dim"]
-        x = self.round("attn_norm", self.rms_norm(r, self.w("input_layernorm.weight")))
-        q, k, v, g = (self.linear(f"{n}_proj", x, f"self_attn.{n}_proj") for n in "qkvg")
-        q, k, v = (each.reshape(count, -1, dim) for each in (q, k, v))
-        span = round(dim * self.config["partial_rotary_factors"][self.layer])
-        q = self.rope("q_rope", self.head_norm(q, "self_attn.q_norm.weight"), span)
-        k = self.rope("k_rope", self.head_norm(k, "self_attn.k_norm.weight"), span)
+        x, q, k, v, g = self.attention_inputs(r)
         keys, values = self.store("k", k), self.store("v", v)
         index = self.index_rows(x) if self.is_full() else None
 
@@ -147,12 +141,10 @@ class ServingPort(SeededPort):
                 self.bug == "empty-segment-merged" and is_any_cached and not feed.position
             )
             heads[rows] = self.softmax_sum(q[rows].swapaxes(0, 1), ks, vs, seen, merges_nothing)
-        is_padded = count == len(self.parts) and count not in CAPTURED_BATCH_SIZES
+        is_padded = len(r) == len(self.parts) and len(r) not in CAPTURED_BATCH_SIZES
         if self.bug == "nan-from-padding" and is_padded:
             heads[-1] = np.nan  # a padding row sees no key, and shares this row's tile
-        heads = self.round("attn_heads", heads)
-        gated = self.round("attn_gated", heads * self.gates(g)[..., None])
-        return self.linear("attn_out", gated.reshape(count, -1), "self_attn.o_proj")
+        return self.attention_output(heads, g)
 
     def softmax_sum(self, q, k, v, seen, merges_nothing):
         scores = np.where(seen, self.scores(q, k), F32(-1e30))
