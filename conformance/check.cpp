@@ -3,6 +3,7 @@
 #include "conformance/diagnosis/checker.hpp"
 #include "conformance/diagnosis/drift.hpp"
 #include "conformance/noise/cost.hpp"
+#include "conformance/noise/freedom_fit.hpp"
 #include "conformance/noise/sampling.hpp"
 #include "conformance/profile/draft.hpp"
 #include "conformance/replay/rerun.hpp"
@@ -24,10 +25,12 @@ Demand all_targets(const Evidence& evidence, const CheckOptions& options) {
   }
   if (options.sample) targets = noise::sampled(evidence, targets, *options.sample);
   if (!targets.empty()) return targets;
-  throw InputError("{}: has nothing to check{}, expected at least one tap{}",
-                   evidence.trace().path().string(),
-                   options.layers ? " in layer " + ranges_text(*options.layers) : "",
-                   options.fills_gaps ? "" : " with its inputs");
+  throw InputError(
+      "{}: has nothing to check{}, expected at least one tap{}", evidence.trace().path().string(),
+      options.layers
+          ? " in layer " + ranges_text(depths_of(evidence.graph().model().config, *options.layers))
+          : "",
+      options.fills_gaps ? "" : " with its inputs");
 }
 
 /// The rows of the chosen layers that --no-gaps or a sample leaves out. They fall to the first
@@ -133,12 +136,23 @@ std::vector<FaultTrial> judge_all(const Evidence& evidence, const Demand& target
   return options.coverage ? checker.coverage().trials() : std::vector<FaultTrial>();
 }
 
+noise::FreedomFit freedoms_in(const Model& model, const Trace& trace, const CheckOptions& options) {
+  if (!model.config.is_tower() && model.stages.empty()) return {};
+  const Graph graph = options.profile.graph(model, std::ssize(trace.tokens()));
+  const Evidence evidence(graph, trace);
+  return noise::fit_freedoms(evidence, targets_of(evidence, options), options.machine);
+}
+
 }  // namespace
 
-Report check(const Model& model, const Trace& trace, const CheckOptions& options) {
+Report check(const Model& model, const Trace& trace, const CheckOptions& given) {
+  const noise::FreedomFit fit = freedoms_in(model, trace, given);
+  CheckOptions options = given;
+  options.profile.freedoms = fit.freedoms;
   const Graph graph = options.profile.graph(model, std::ssize(trace.tokens()));
   Evidence evidence(graph, trace);
   Report report = blank_report(evidence, options);
+  report.freedoms = fit.remarks;
 
   const Overlay* overlay = overlay_of(model);
   Demand targets = targets_of(evidence, options);
@@ -196,7 +210,11 @@ Profile draft_profile(const Model& model, const Trace& trace, const CheckOptions
   Demand targets = targets_of(evidence, options);
   if (overlay_of(model) != nullptr)
     targets = without_skipped(weight_needs(evidence, targets), targets);
-  return draft_from_rows(model, trace, targets, options.profile);
+  Profile start = options.profile;
+  start.freedoms = freedoms_in(model, trace, options).freedoms;
+  Profile draft = draft_from_rows(model, trace, targets, start);
+  draft.freedoms = {};
+  return draft;
 }
 
 }  // namespace step5

@@ -16,7 +16,7 @@ namespace step5 {
 struct CheckProgress;  // conformance/diagnosis/checker.hpp
 
 struct CheckOptions {
-  /// Judge only the taps of these layers.
+  /// Judge only the taps of these layers, numbered as in a TapId.
   std::optional<Positions> layers;
   /// Off: judge only the rows whose inputs are in the trace.
   bool fills_gaps = true;
@@ -47,7 +47,7 @@ struct CheckOptions {
 };
 
 /// For a port's own weights, pass a model from ref_cpu/checkpoint/overlay.hpp.
-Report check(const Model& model, const Trace& trace, const CheckOptions& options = {});
+Report check(const Model& model, const Trace& trace, const CheckOptions& given = {});
 
 /// Roughly how long the same check takes if it passes, from a trial of this machine's speed. Zero
 /// for one that is too small to be worth the trial.

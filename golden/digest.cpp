@@ -3,6 +3,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/whole_input.hpp"
+#include "ref_cpu/formats/numbers.hpp"
 
 namespace step5 {
 namespace {
@@ -25,6 +26,13 @@ void Digest::add(TapId id, const Hasher& values, const Positions& rows) {
   if (!positions) positions.emplace();
   if (rows.empty() || rows.back() + 1 == std::ssize(rows)) return;
   (*positions)[id] = hash_of(std::vector<std::int32_t>(rows.begin(), rows.end()));
+}
+
+Digest digest_of_input(std::span<const Token> tokens, const std::optional<ImageInput>& image) {
+  if (!image || !image->is_tile()) return {std::ssize(tokens), hash_of(tokens)};
+  std::vector<float> pixels = image->values;
+  for (float& pixel : pixels) pixel = bf(pixel);
+  return {image->side(), hash_of(pixels)};
 }
 
 Digest read_digest(const Path& path) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "golden/hash.hpp"
+#include "golden/images.hpp"
 #include "ref_cpu/model/rows.hpp"
 #include "ref_cpu/model/taps.hpp"
 
@@ -26,6 +27,9 @@ struct Digest {
   /// Adds a tap with these values.
   void add(TapId id, const Hasher& values, const Positions& rows);
 };
+
+/// Only `tokens` and `tokens_hash`. For a tile they are its side and the hash of its pixels.
+Digest digest_of_input(std::span<const Token> tokens, const std::optional<ImageInput>& image);
 
 Digest read_digest(const Path& path);
 std::string to_text(const Digest& digest);

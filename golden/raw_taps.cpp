@@ -28,6 +28,12 @@ std::vector<Index> guess_positions(const TraceTensor& stored, Index tokens) {
       .value_or(position_range(0, first_axis));
 }
 
+/// A tile has fewer patches than pixels, which is all that can be said without a config.
+Index rows_expected(const TraceFiles& files, const TraceTensor& stored) {
+  if (files.has_tile()) return files.image()->side() * files.image()->side();
+  return std::max<Index>(std::ssize(files.tokens()) - (stored.id->mtp().value_or(-1) + 1), 1);
+}
+
 void add_to(Hasher& hasher, const RawTaps::Row& row) {
   const std::vector<double> values = row.values();
   if (is_float(row.type)) return hasher.add(std::vector<float>(values.begin(), values.end()));
@@ -56,7 +62,7 @@ RawTaps::RawTaps(const Path& path) : files_(path) {
     const TensorSpec& spec = stored.tensor->spec;
     if (!stored.id) ignored_.push_back(stored.origin());
     if (!stored.id || spec.elements() == 0) continue;
-    const std::vector<Index> positions = guess_positions(stored, std::ssize(files_.tokens()));
+    const std::vector<Index> positions = guess_positions(stored, rows_expected(files_, stored));
     const Index width = spec.elements() / std::ssize(positions);
     for (Index i = 0; i < std::ssize(positions); ++i) {
       const Row row{stored.tensor->data + i * width * size_of(spec.type), spec.type, width};
@@ -72,10 +78,8 @@ RawTaps::RawTaps(const Path& path) : files_(path) {
 }
 
 Digest RawTaps::digest() const {
-  Digest digest;
-  digest.tokens = std::ssize(files_.tokens());
-  digest.tokens_hash =
-      hash_of(std::vector<std::int32_t>(files_.tokens().begin(), files_.tokens().end()));
+  Digest digest = digest_of_input(
+      std::vector<Token>(files_.tokens().begin(), files_.tokens().end()), files_.image());
   for (const auto& [id, rows] : taps_) {
     Hasher hasher;
     Positions positions;
@@ -84,7 +88,8 @@ Digest RawTaps::digest() const {
       positions.push_back(position);
     }
     digest.add(id, hasher, positions);
-    if (id.tap == Tap::logits && rows.contains(digest.tokens - 1)) {
+    if (id.tap == Tap::vision_image_rows) digest.logits_hash = hasher.hex();
+    if (id.tap == Tap::logits && !id.mtp() && rows.contains(digest.tokens - 1)) {
       Hasher last;
       add_to(last, rows.at(digest.tokens - 1));
       digest.logits_hash = last.hex();

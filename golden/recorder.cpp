@@ -20,7 +20,7 @@ std::set<TapId> matching_taps(const Config& config, const std::vector<std::strin
     bool matched = false;
     for (const TapId id : all) {
       if (fnmatch(glob.c_str(), id.name().c_str(), 0) != 0 &&
-          fnmatch(glob.c_str(), std::string(name_of(id.tap)).c_str(), 0) != 0) {
+          fnmatch(glob.c_str(), std::string(short_name_of(id.tap)).c_str(), 0) != 0) {
         continue;
       }
       matched = true;
@@ -36,12 +36,14 @@ std::set<TapId> matching_taps(const Config& config, const std::vector<std::strin
   return chosen;
 }
 
-std::optional<Positions> rows_to_keep(TapId id, const Selection& selection, Index tokens) {
+std::optional<Positions> rows_to_keep(TapId id, const Selection& selection, Index count) {
   const Tap tap = id.tap;
-  if (tap == Tap::logits && selection.last_logits_only) return Positions{tokens - 1};
-  if (tap == Tap::logits) return selection.rows.value_or(Positions{tokens - 1});
-  if (tap == Tap::summaries || (selection.history && is_history(tap))) return std::nullopt;
-  return selection.whole.contains(id) ? std::nullopt : selection.rows;
+  if (tap == Tap::logits && (selection.last_logits_only || !selection.rows))
+    return Positions{count - 1};
+  const bool is_whole = tap == Tap::summaries || (selection.history && is_history(tap)) ||
+                        (selection.whole.contains(id) && tap != Tap::logits);
+  if (is_whole || !selection.rows) return std::nullopt;
+  return Positions(selection.rows->begin(), std::ranges::lower_bound(*selection.rows, count));
 }
 
 std::vector<std::int32_t> stored_ids(const Config& config, Tap tap, const Rows& rows) {
@@ -86,46 +88,48 @@ bool must_ask_wants(const Recorder& recorder) {
 }  // namespace
 
 Recorder::Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
-                   const Path& trace_path, Path draft)
+                   const Path& trace_path, Path draft, const std::optional<ImageInput>& image)
     : config_(config),
       token_count_(std::ssize(tokens)),
-      tokens_hash_(hash_of(tokens)),
-      draft_(std::move(draft)) {
+      draft_(std::move(draft)),
+      of_input_(digest_of_input(tokens, image)) {
   if (selection.rows && !selection.rows->empty() && selection.rows->back() >= token_count_) {
     throw InputError("row {} is past the sequence, expected 0 to {}", selection.rows->back(),
                      token_count_ - 1);
   }
   for (const TapId id : matching_taps(config, selection.globs)) {
-    const bool is_empty = row_count(config, id.tap, token_count_) == 0 ||
-                          row_width(config, id.tap, token_count_) == 0;
-    if (is_empty) continue;
-    std::optional<Positions> rows = rows_to_keep(id, selection, token_count_);
+    const Index count = row_count(config, id, token_count_);
+    if (count == 0 || row_width(config, id.tap, token_count_) == 0) continue;
+    std::optional<Positions> rows = rows_to_keep(id, selection, count);
+    if (rows && rows->empty() && count < token_count_) continue;
     if (selection.first_position > 0) {
-      const Positions own = position_range(row_count(config, id.tap, selection.first_position),
-                                           row_count(config, id.tap, token_count_));
+      const Positions own = position_range(row_count(config, id, selection.first_position), count);
       rows = shared(rows.value_or(own), own);
       if (rows->empty()) continue;
     }
     taps_[id].rows = rows;
   }
-  if (!trace_path.empty()) open_trace(trace_path, tokens, selection.first_position == 0);
+  if (!trace_path.empty()) open_trace(trace_path, tokens, image, selection);
 }
 
-void Recorder::open_trace(const Path& path, std::span<const Token> tokens, bool shares_positions) {
-  std::map<std::string, std::vector<std::int32_t>> lists{
-      {"tokens", {tokens.begin(), tokens.end()}}};
+void Recorder::open_trace(const Path& path, std::span<const Token> tokens,
+                          const std::optional<ImageInput>& image, const Selection& selection) {
+  std::map<std::string, std::vector<std::int32_t>> lists;
+  if (!config_.is_tower()) lists["tokens"].assign(tokens.begin(), tokens.end());
   std::vector<TensorSpec> specs;
   for (const auto& [id, tap] : taps_) {
     Shape shape = row_shape(config_, id.tap, token_count_);
     shape.insert(shape.begin(),
-                 tap.rows ? std::ssize(*tap.rows) : row_count(config_, id.tap, token_count_));
+                 tap.rows ? std::ssize(*tap.rows) : row_count(config_, id, token_count_));
     specs.push_back({id.name(), type_of(id.tap), shape});
     if (!tap.rows) continue;
-    const std::string list =
-        shares_positions && id.tap != Tap::logits ? "positions" : id.name() + ".positions";
+    const bool is_shared =
+        selection.first_position == 0 && id.tap != Tap::logits && tap.rows == selection.rows;
+    const std::string list = is_shared ? "positions" : id.name() + ".positions";
     lists[list].assign(tap.rows->begin(), tap.rows->end());
   }
   for (const auto& [name, list] : lists) specs.push_back({name, DType::i32, {std::ssize(list)}});
+  if (image) specs.push_back(image->spec());
 
   // Nothing about the back end goes in, so that equal runs give equal files.
   file_.emplace(path, specs,
@@ -133,6 +137,7 @@ void Recorder::open_trace(const Path& path, std::span<const Token> tokens, bool 
                          {"step5_arithmetic", std::to_string(arithmetic_version)}},
                 draft_);
   for (const auto& [name, list] : lists) file_->append(name, std::as_bytes(std::span(list)));
+  if (image) file_->append(image->name, image->values);
 }
 
 bool Recorder::wants(TapId tap, Index position) const {
@@ -181,8 +186,8 @@ void Recorder::take(TapId tap, const Rows& rows) {
 
 Digest Recorder::digest_before(Index layer) const {
   Digest digest = resumed_;
-  digest.tokens = token_count_;
-  digest.tokens_hash = tokens_hash_;
+  digest.tokens = of_input_.tokens;
+  digest.tokens_hash = of_input_.tokens_hash;
   for (const auto& [id, tap] : taps_) {
     if (id.layer >= layer) break;
     digest.add(*parse_tap(id.name()), tap.hasher, tap.rows.value_or(Positions()));
@@ -219,9 +224,14 @@ void Recorder::resume(Index layer, Digest finished) {
 
 Digest Recorder::finish(std::span<const float> logits) {
   if (file_) file_->commit();
-  Digest digest = digest_before(after_any_layer);
+  Digest digest = digest_before(INT64_MAX);
   digest.logits_hash = hash_of(logits);
   return digest;
+}
+
+Digest record_tile(Engine& engine, const ImageInput& tile, Recorder& recorder) {
+  const Rows rows = engine.encode(placed(tile, engine.model().config, {}), &recorder);
+  return recorder.finish(rows.values());
 }
 
 }  // namespace step5

@@ -5,13 +5,14 @@
 
 #include "golden/digest.hpp"
 #include "golden/hash.hpp"
+#include "golden/images.hpp"
 #include "ref_cpu/model/engine.hpp"
 
 namespace step5 {
 
 constexpr int trace_version = 1;
 
-/// What to record. The default is every tap, and the last row of `logits`.
+/// What to record. The default is every tap, and the last row of each `logits`.
 struct Selection {
   /// Shell patterns, matched against "layers.3.q_proj" and against "q_proj". Empty for all.
   std::vector<std::string> globs;
@@ -29,9 +30,11 @@ struct Selection {
 class Recorder : public TapSink {
  public:
   /// With an empty `trace_path`, only the digest is made. With a `draft`, the trace grows in that
-  /// file, where a later Recorder with the same arguments can finish it.
+  /// file, where a later Recorder with the same arguments can finish it. `image` goes into the
+  /// trace; the `tokens` of a tile are patch_numbers().
   Recorder(const Config& config, std::span<const Token> tokens, const Selection& selection,
-           const Path& trace_path = {}, Path draft = {});
+           const Path& trace_path = {}, Path draft = {},
+           const std::optional<ImageInput>& image = {});
 
   bool wants(TapId tap, Index position) const override;
   void take(TapId tap, const Rows& rows) override;
@@ -44,7 +47,7 @@ class Recorder : public TapSink {
   /// Takes over what suspend() returned. An InputError unless the draft still holds those values.
   void resume(Index layer, Digest finished);
 
-  /// Commits the trace. `logits` is what the engine returned.
+  /// Commits the trace. `logits` is what the engine returned: for a tile, its image rows.
   Digest finish(std::span<const float> logits);
 
  private:
@@ -53,16 +56,20 @@ class Recorder : public TapSink {
     Hasher hasher;
   };
 
-  void open_trace(const Path& path, std::span<const Token> tokens, bool shares_positions);
+  void open_trace(const Path& path, std::span<const Token> tokens,
+                  const std::optional<ImageInput>& image, const Selection& selection);
   Digest digest_before(Index layer) const;
 
   const Config& config_;
   Index token_count_;
-  std::string tokens_hash_;
   std::map<TapId, Recorded> taps_;
   std::optional<SafetensorsWriter> file_;
   Path draft_;
+  Digest of_input_;
   Digest resumed_;
 };
+
+/// Runs the tower on a tile, and finishes the recorder.
+Digest record_tile(Engine& engine, const ImageInput& tile, Recorder& recorder);
 
 }  // namespace step5

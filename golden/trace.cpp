@@ -5,6 +5,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/spelling.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/model/inputs.hpp"
 
 namespace step5 {
 namespace {
@@ -23,6 +24,16 @@ std::string unknown_tap_warning(const TraceTensor& stored, const std::vector<Tap
          nearest_spelling(stored.tensor->spec.name, names);
 }
 
+std::vector<Token> tokens_in(const TraceFiles& files, const Config& config) {
+  if (config.is_tower() == files.has_tile()) {
+    return config.is_tower() ? patch_numbers(config)
+                             : checked_tokens(config, files.tokens(), files.path().string());
+  }
+  throw InputError("{}: is a trace of the {}, expected one of the {}", files.path().string(),
+                   config.is_tower() ? "text model" : "vision tower",
+                   config.is_tower() ? "vision tower" : "text model");
+}
+
 }  // namespace
 
 TraceTap::TraceTap(const Config& config, TapId id, Index tokens)
@@ -36,13 +47,13 @@ void TraceTap::add(const TraceTensor& stored) {
                      holds_ids ? "an integer" : "a float");
   }
   const TapLayout layout = layout_of(stored, config_, tokens_);
-  const Index complete_rows = row_count(config_, id_.tap, tokens_);
+  const Index complete_rows = row_count(config_, id_, tokens_);
   name_ = spec.name;
   const Index earlier = std::ssize(positions_);
 
   for (Index i = 0; i < std::ssize(layout.positions); ++i) {
     const Index position = layout.positions[i];
-    if (position >= complete_rows) continue;  // an incomplete summary
+    if (position >= complete_rows) continue;  // an incomplete summary, or a row of drafts
     const StoredRow row{stored.tensor->data + i * layout.width * size_of(spec.type), spec.type,
                         layout.width, stored.plain_region_ids};
     check_row(stored, row, position);
@@ -161,7 +172,8 @@ Rows TraceTap::read(const Positions& positions) const {
 
 Trace::Trace(const Path& path, const Config& config)
     : files_(path, std::ssize(config.layers)),
-      tokens_(checked_tokens(config, files_.tokens(), path.string())) {
+      tokens_(tokens_in(files_, config)),
+      image_rows_(image() ? placed(*image(), config, tokens_) : Rows()) {
   const std::vector<TapId> valid = taps_of(config);
   for (const TraceTensor& stored : files_.tensors()) {
     if (!stored.id || !std::ranges::binary_search(valid, *stored.id)) {
@@ -182,6 +194,11 @@ Trace::Trace(const Path& path, const Config& config)
                      path.string(), warnings_.empty() ? "" : " (" + warnings_.front() + ")");
   }
   require_router_ids();
+}
+
+Rows Trace::inputs_at(const Positions& positions) const {
+  if (files_.has_tile()) return image_rows_.select(positions);
+  return step5::inputs_at(positions, tokens_, image_rows_);
 }
 
 const TraceTap* Trace::find(TapId id) const {

@@ -60,7 +60,11 @@ class Trace {
   Trace(const Path& path, const Config& config);
 
   const Path& path() const { return files_.path(); }
+  /// For the tower, the numbers of the patches.
   const std::vector<Token>& tokens() const { return tokens_; }
+  const std::optional<ImageInput>& image() const { return files_.image(); }
+  /// What the model's first op reads at these positions.
+  Rows inputs_at(const Positions& positions) const;
   const std::map<TapId, TraceTap>& taps() const { return taps_; }
   /// Null when the trace has no row of the tap.
   const TraceTap* find(TapId id) const;
@@ -73,6 +77,7 @@ class Trace {
 
   TraceFiles files_;
   std::vector<Token> tokens_;
+  Rows image_rows_;
   std::map<TapId, TraceTap> taps_;
   std::vector<std::string> warnings_;
 };

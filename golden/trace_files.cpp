@@ -4,6 +4,7 @@
 #include "golden/region_alias.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/limits.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 
 namespace step5 {
 
@@ -46,7 +47,13 @@ TraceFiles::TraceFiles(Path path, Index layers) : path_(std::move(path)) {
   if (files.empty())
     throw InputError("{}: has no .safetensors file, expected a trace", path_.string());
   for (const Path& file : files) add_file(file, layers);
-  if (tokens_from_.empty()) {
+  if (has_tile()) {
+    tokens_.clear();
+  } else if (std::ranges::any_of(
+                 tensors_, [](const auto& each) { return each.id && is_in_tower(each.id->tap); }) &&
+             tokens_from_.empty()) {
+    throw InputError("{}: tensor pixels is missing, expected the tower's tile", path_.string());
+  } else if (tokens_from_.empty()) {
     throw InputError("{}: tensor tokens is missing, expected the input ids", path_.string());
   }
 }
@@ -72,12 +79,31 @@ void TraceFiles::add_file(const Path& path, Index layers) {
       }
       tokens_ = tokens;
       tokens_from_ = path;
+    } else if (name == pixels_name || name == image_rows_name) {
+      add_image(image_from(file, tensor, name));
     } else if (name != "positions" && !name.ends_with(".positions")) {
       std::string tap = name;
       const bool plain = resolve_region_alias(tap);
       tensors_.push_back({&file, &tensor, parse_tap(tap, layers), plain});
     }
   }
+}
+
+void TraceFiles::add_image(ImageInput image) {
+  if (image_ && !image_->agrees_with(image)) {
+    throw InputError("{} differs from {}, expected one tile or one set of image rows", image.origin,
+                     image_->origin);
+  }
+  image_ = std::move(image);
+}
+
+bool TraceFiles::has_stages() const {
+  return std::ranges::any_of(tensors_, [](const auto& each) { return each.id && each.id->mtp(); });
+}
+
+Model part_for(const Model& model, const TraceFiles& files) {
+  if (files.has_tile()) return tower_of(model, files.image()->side(), files.image()->origin);
+  return files.has_stages() ? with_stages(model) : model;
 }
 
 void TraceFiles::release_pages() const {

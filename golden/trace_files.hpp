@@ -4,11 +4,11 @@
 #include <memory>
 #include <optional>
 
-#include "ref_cpu/model/taps.hpp"
+#include "golden/images.hpp"
 
 namespace step5 {
 
-/// One tensor that is neither `tokens` nor a list of positions.
+/// One tensor that is neither an input nor a list of positions.
 struct TraceTensor {
   const SafetensorsFile* file = nullptr;
   const StoredTensor* tensor = nullptr;
@@ -31,19 +31,29 @@ class TraceFiles {
   explicit TraceFiles(Path path, Index layers = after_any_layer);
 
   const Path& path() const { return path_; }
+  /// Empty in a trace of the tower.
   const std::vector<Index>& tokens() const { return tokens_; }
+  const std::optional<ImageInput>& image() const { return image_; }
+  bool has_tile() const { return image_ && image_->is_tile(); }
+  bool has_stages() const;
   const std::vector<TraceTensor>& tensors() const { return tensors_; }
   void release_pages() const;
 
  private:
   void add_file(const Path& path, Index layers);
+  void add_image(ImageInput image);
 
   Path path_;
   std::vector<std::unique_ptr<SafetensorsFile>> files_;
   std::vector<Index> tokens_;
   Path tokens_from_;
+  std::optional<ImageInput> image_;
   std::vector<TraceTensor> tensors_;
 };
+
+/// The part of the model that made the trace: the text model, with its prediction stages if the
+/// trace has their taps, or the vision tower.
+Model part_for(const Model& model, const TraceFiles& files);
 
 /// An InputError unless the tensor has an integer type.
 std::vector<Index> read_integers(const SafetensorsFile& file, const StoredTensor& tensor);

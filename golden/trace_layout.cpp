@@ -52,7 +52,12 @@ bool keeps_rows_whole(const Shape& stored, Index width) {
 
 std::optional<std::vector<Index>> positions_of(const TraceTensor& stored, Index rows,
                                                const Config& config, Index tokens) {
-  const Index total = row_count(config, stored.id->tap, tokens);
+  const Index total = row_count(config, *stored.id, tokens);
+  // An engine runs a stage for every token, and its last rows then take drafts.
+  const bool is_lone_row =
+      rows == 1 && stored.file->find(stored.tensor->spec.name + ".positions") == nullptr;
+  if (stored.id->mtp() && rows != total && !is_lone_row) return stored.positions(rows, tokens);
+  if (stored.id->mtp() && total == 0) return Positions{0};
   auto positions = stored.id->tap == Tap::summaries  // a last, incomplete one may be there
                        ? stored.positions(rows, ceil_div(tokens, config.indexer.region))
                        : std::nullopt;
@@ -87,7 +92,7 @@ TapLayout layout_of(const TraceTensor& stored, const Config& config, Index token
       "{} is {}, which makes {} rows of [{}]; expected {} rows, or a matching {}.positions (or is "
       "the trace from another model?)",
       stored.origin(), spec.describe(), *unplaced_rows, fmt::join(expected, ", "),
-      row_count(config, stored.id->tap, tokens), printable(spec.name));
+      row_count(config, *stored.id, tokens), printable(spec.name));
 }
 
 }  // namespace step5

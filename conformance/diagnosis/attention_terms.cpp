@@ -74,7 +74,7 @@ AttentionTerms::Head AttentionTerms::head_of(Index row, Index head) const {
   const auto query = part(inputs_[0].at(position), head, dim);
   const double scale = op_.scales()[head];
   Head result;
-  for (Index key = op_.earliest(position); key <= position; ++key) {
+  for (Index key = op_.earliest(position); key <= op_.latest(position); ++key) {
     if (op_.region) {
       const auto chosen =
           part(inputs_[3].at(position), group, inputs_[3].width() / op_.heads.groups);

@@ -84,7 +84,7 @@ Positions Checker::far_rows(NodeId node, const Positions& rows) const {
 bool Checker::is_first_of_its_kind(NodeId node) const {
   const Model& model = evidence_.graph().model();
   const auto [layer, tap] = evidence_.graph()[node].id;
-  if (stage_of(tap) != Stage::layers) return true;
+  if (evidence_.graph()[node].stage != Stage::layers) return true;
   const auto kind = [&](Index of) {
     const LayerConfig& config = model.config.layers[of];
     return std::tuple(config.full_attention, config.moe, model.layers[of].experts.gate.is_fp8());
@@ -146,7 +146,7 @@ void Checker::judge_by_bounds(NodeId node, const Positions& rows, bool with_cove
   outcome.tally += judgement.total();
   for (Positions left = judgement.failing; !left.empty();) {
     const Judgement alike = readings.alike(left.front());
-    outcome.findings.push_back(diagnose(node, alike, readings.of(left.front())));
+    outcome.findings.push_back(diagnose(node, alike, readings.of(left.front()), with_coverage));
     left = without(left, alike.failing);
   }
   // The last rows look back on the most.
@@ -226,7 +226,8 @@ bool Checker::drop_inherited_non_finite(Judgement& judgement) {
   return false;
 }
 
-Finding Checker::diagnose(NodeId node, const Judgement& failure, const Variant* reading) {
+Finding Checker::diagnose(NodeId node, const Judgement& failure, const Variant* reading,
+                          bool with_coverage) {
   const Explanation explained = explain(ReplayedOp(replay_, node, reading), failure);
   const Positions& rows = explained.failure.failing;
   Finding finding = describe(replay_, node, explained.failure);
@@ -243,6 +244,13 @@ Finding Checker::diagnose(NodeId node, const Judgement& failure, const Variant* 
   if (across_gap && finding.verdict == Verdict::approximate)
     finding.possible.push_back(Verdict::wrong);
   if (is_unrelated(failure.total())) warn_if_first(finding, across_gap);
+  // Rows that pass once a milder cause is supposed still rule out the other faults.
+  if (with_coverage && finding.verdict == Verdict::approximate && !finding.causes.empty()) {
+    const Variant mild = reading != nullptr ? together({reading, &explained.found.supposed})
+                                            : explained.found.supposed;
+    if (compare(replay_, node, failure.positions(), {&mild}).failing.empty())
+      coverage_.add(node, failure.positions(), &mild);
+  }
   return finding;
 }
 

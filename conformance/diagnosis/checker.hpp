@@ -73,7 +73,8 @@ class Checker {
   void warn_if_first(const Finding& finding, bool across_gap);
   TapResult result_for(NodeId node, const Positions& rows) const;
   bool drop_inherited_non_finite(Judgement& judgement);
-  Finding diagnose(NodeId node, const Judgement& failure, const Variant* reading);
+  Finding diagnose(NodeId node, const Judgement& failure, const Variant* reading,
+                   bool with_coverage);
 
   const Evidence& evidence_;
   std::vector<PermittedVariant> permitted_;

@@ -1,5 +1,6 @@
 #include "conformance/diagnosis/coverage.hpp"
 
+#include "conformance/noise/gap.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
 namespace step5 {
@@ -36,13 +37,20 @@ Index elements_behind(const Evidence& evidence, NodeId node, const Positions& ro
   return total;
 }
 
+void add_sources(const Graph& graph, NodeId node, std::vector<Tap>& taps) {
+  for (const NodeId input : graph[node].inputs) {
+    if (input == tokens_node) continue;
+    const Tap tap = graph[input].id.tap;
+    is_move(tap) ? add_sources(graph, input, taps)
+                 : taps.push_back(tap == Tap::embed ? Tap::out : tap);
+  }
+}
+
 /// The tap where the fault is first seen, and that op's inputs.
 std::vector<Tap> taps_that_show(const Graph& graph, NodeId node) {
+  if (is_move(graph[node].id.tap)) node = graph[node].readers.front();
   std::vector<Tap> taps;
-  for (const NodeId input : graph[node].inputs) {
-    const Tap tap = graph[input].id.tap;
-    taps.push_back(tap == Tap::embed ? Tap::out : tap);
-  }
+  add_sources(graph, node, taps);
   taps.push_back(graph[node].id.tap);
   return taps;
 }
@@ -70,14 +78,20 @@ void Coverage::add(NodeId node) { add(node, replay_.evidence().checkable(node));
 
 void Coverage::add(NodeId node, const Positions& judged, const Variant* reading) {
   const Evidence& evidence = replay_.evidence();
-  const Positions rows = evidence.rows_with_inputs(node, judged);
-  const Demand gaps = evidence.gaps_before(node, without(judged, rows));
+  const Positions direct = evidence.rows_with_inputs(node, judged);
+  const Demand gaps = evidence.gaps_before(node, without(judged, direct));
+  // Bounds are still sharp across a short gap, such as a scale that is fused with a sum.
+  const Graph& graph = evidence.graph();
+  const bool is_short = direct.empty() && !gaps.empty() &&
+                        graph[gaps.begin()->first].id.layer == graph[node].id.layer &&
+                        !noise::is_far(evidence, node, judged);
+  const Positions& rows = is_short ? judged : direct;
 
   for (FaultTrial& trial : trials_) {
     const Variant& variant = trial.fault->variants.front();
     if (trial.ruled_out || trial.ruled_out_across_gap) continue;
-    trial.behind_gap = trial.behind_gap || is_behind(evidence.graph(), node, gaps, *trial.fault);
-    if (rows.empty() || !replay_.is_touched(node, {}, variant) ||
+    trial.behind_gap = trial.behind_gap || is_behind(graph, node, gaps, *trial.fault);
+    if (rows.empty() || !replay_.is_touched(node, is_short ? gaps : Demand(), variant) ||
         trial.tries++ >= FaultTrial::max_tries)
       continue;
     const auto shows_in = [&](Index count) {

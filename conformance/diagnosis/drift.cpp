@@ -21,7 +21,10 @@ double relative_distance(const Rows& a, const Rows& b, const Rows& yardstick) {
 
 std::vector<LayerDrift> measure_drift(const Evidence& evidence, const Demand& targets,
                                       const Evaluator& evaluator) {
-  const auto is_output = [&](NodeId node) { return evidence.graph()[node].id.tap == Tap::out; };
+  const auto is_output = [&](NodeId node) {
+    const Node& op = evidence.graph()[node];
+    return role_of(op.id.tap) == Tap::out && op.stage != Stage::input;
+  };
   Demand outputs;
   for (const auto& [node, positions] : targets) {
     if (is_output(node)) outputs[node] = sample(positions, measured_rows);
@@ -35,7 +38,7 @@ std::vector<LayerDrift> measure_drift(const Evidence& evidence, const Demand& ta
   const auto measure = [&](NodeId node, const Rows& from_port) {
     const Rows port = evidence.tap(node)->read(from_port.positions());
     const Rows& free = from_tokens.at(node);
-    drift.push_back({evidence.graph()[node].id.layer, relative_distance(port, from_port, free),
+    drift.push_back({evidence.graph()[node].depth, relative_distance(port, from_port, free),
                      relative_distance(from_port, free, free),
                      relative_distance(port, free, free)});
     return std::isfinite(drift.back().total);

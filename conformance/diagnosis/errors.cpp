@@ -76,9 +76,9 @@ Exact Errors::effect_of(const Variant& variant) const {
 }
 
 Lean Errors::lean_along(const Exact& direction) const {
-  const Index run = op_.tap() == Tap::attn_heads     ? part_width_
-                    : width() % independent_run == 0 ? independent_run
-                                                     : 1;
+  const Index run = role_of(op_.tap()) == Tap::attn_heads ? part_width_
+                    : width() % independent_run == 0      ? independent_run
+                                                          : 1;
   std::vector<std::pair<double, double>> runs;  // Σ d·e and Σ d·d
   double signal = 0;
   double power = 0;

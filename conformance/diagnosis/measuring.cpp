@@ -2,13 +2,11 @@
 
 #include <fmt/core.h>
 
-#include <complex>
-#include <numbers>
-
 #include "conformance/diagnosis/attention_terms.hpp"
 #include "conformance/diagnosis/scaled_part.hpp"
 #include "conformance/faults/parameters.hpp"
 #include "conformance/noise/limits.hpp"
+#include "conformance/noise/pair_turns.hpp"
 #include "conformance/report/pattern.hpp"
 
 namespace step5 {
@@ -30,32 +28,15 @@ constexpr double most_left_if_passing = 0.25;
 constexpr double most_left_beside_noise = 0.01;
 
 /// The offset by which a row's pairs are turned too far, and the squared error that is left after
-/// it. The slowest pair gives a first estimate, which each faster one refines.
+/// it.
 std::pair<double, double> rope_offset(const oracle::ops::Norm& op, const Errors& errors, Index row,
                                       double offset) {
-  const Index pairs = std::ssize(op.frequencies);
-  const Index dim = op.weight.spec.columns();
-  std::vector<std::complex<double>> turns(pairs);
-  const auto pair_in = [&](const Exact& table, Index head, Index j) {
-    return std::complex(table[row][head * dim + j], table[row][head * dim + j + pairs]);
-  };
-  for (Index head = 0; head < errors.width() / dim; ++head) {
-    for (Index j = 0; j < pairs; ++j) {
-      const std::complex<double> expected = pair_in(errors.expected(), head, j);
-      turns[j] += (expected + pair_in(errors.error(), head, j)) * std::conj(expected);
-    }
-  }
-  for (Index j = pairs - 1; j >= 0; --j) {
-    const double frequency = op.frequencies[j];
-    offset +=
-        std::remainder(std::arg(turns[j]) - offset * frequency, 2 * std::numbers::pi) / frequency;
-  }
-  offset = std::round(offset);
-  double left = 0;
-  for (const double error : errors.error()[row]) left += square(error);
-  for (Index j = 0; j < pairs; ++j)
-    left += 2 * std::real(turns[j] * (1.0 - std::polar(1.0, -offset * op.frequencies[j])));
-  return {offset, left};
+  PairTurns turns(op);
+  std::vector<double> found(errors.width());
+  std::ranges::transform(errors.expected()[row], errors.error()[row], found.begin(), std::plus());
+  turns.add(errors.expected()[row], found);
+  offset = turns.offset_near(offset);
+  return {offset, turns.squared_error(offset)};
 }
 
 class Measurer {
@@ -165,7 +146,7 @@ class Measurer {
   }
 
   bool measure_keys(const Errors& errors) {
-    if (op_.tap() != Tap::attn_heads) return false;
+    if (role_of(op_.tap()) != Tap::attn_heads) return false;
     const AttentionTerms terms(errors);
     std::vector<LostKeys> all;
     const Positions rows = sample(position_range(0, std::ssize(errors.rows())), single_rows);
@@ -187,7 +168,7 @@ class Measurer {
   }
 
   bool measure_scale_by_row() {
-    if (op_.tap() != Tap::attn_heads) return false;
+    if (role_of(op_.tap()) != Tap::attn_heads) return false;
     const Parameter& scale = *std::ranges::find(parameters(), "softmax scale", &Parameter::name);
     std::vector<Measurement> scales;
     // The first row that fails is too near to passing to be measured.

@@ -148,7 +148,7 @@ class StructureSearch {
         supposed_(supposed),
         witnesses_(op.witnesses_among(failure.failing)),
         errors_(op, examined_rows(), supposed) {
-    if (op.tap() == Tap::attn_heads) terms_.emplace(errors_);
+    if (role_of(op.tap()) == Tap::attn_heads) terms_.emplace(errors_);
   }
 
   /// The rows that are too far off even for a 4-bit cache, given those that are for an 8-bit one.
@@ -276,7 +276,7 @@ std::optional<Objection> objection_to_precision(const KnownOp& op, const Judgeme
                                                 const Variant* supposed) {
   if (failure.failing.empty()) return {};
   const bool magnifies =
-      op.with_inputs(failure.failing) != failure.failing || op.tap() == Tap::attn_heads;
+      op.with_inputs(failure.failing) != failure.failing || role_of(op.tap()) == Tap::attn_heads;
   const bool has_flaw = std::ranges::any_of(failure.failing, [&](Index position) {
     const RowScore::Flaw flaw = failure.rows.at(position).flaw;
     return flaw == RowScore::Flaw::not_finite || flaw == RowScore::Flaw::invalid_choice;

@@ -36,7 +36,8 @@ KnownOp::Witnesses ReplayedOp::witnesses_among(const Positions& failing) const {
     // A row that has come unobserved through closed layers would carry the fault from there too.
     usable = failing;
     for (const auto& [gap, positions] : evidence_.gaps_before(node_, failing)) {
-      const bool is_closed = !replay_.is_open_to_scenarios(gap) && graph[gap].id.tap == Tap::out;
+      const bool is_closed =
+          !replay_.is_open_to_scenarios(gap) && role_of(graph[gap].id.tap) == Tap::out;
       if (is_closed) usable = without(usable, positions);
     }
     others = evidence_.checkable(node_);

@@ -127,9 +127,9 @@ class PartSearch {
       }
       const std::string_view name = tap == Tap::ffn_out
                                         ? part_name(input == 0 ? Tap::routed_out : Tap::shared_out)
-                                    : input == 0                ? "residual"
-                                    : tap == Tap::attn_residual ? part_name(Tap::attn_out)
-                                                                : "feed-forward output";
+                                    : input == 0                         ? "residual"
+                                    : role_of(tap) == Tap::attn_residual ? part_name(Tap::attn_out)
+                                                                         : "feed-forward output";
       consider({std::string(name)}, direction);
     }
   }

@@ -1,19 +1,23 @@
 #include "conformance/faults/catalogue.hpp"
 
 #include "conformance/faults/edits.hpp"
+#include "conformance/faults/parts.hpp"
 #include "ref_cpu/base/error.hpp"
 
 namespace step5 {
 namespace {
 
-std::vector<Fault> make_catalogue() {
+std::vector<Fault> text_faults() {
   using namespace fault_edits;
   constexpr Verdict wrong = Verdict::wrong;
   constexpr Verdict approximate = Verdict::approximate;
 
-  const Taps row_norms{attn_norm, ffn_norm, final_norm};
-  const Taps rms_norms{attn_norm, q_rope, k_rope, index_q, ffn_norm, final_norm};
-  const Taps all_norms{attn_norm, q_rope, k_rope, index_q, index_k, ffn_norm, final_norm};
+  const Taps row_norms{attn_norm, ffn_norm, final_norm, embed_norm, hidden_norm};
+  const Taps rms_norms{attn_norm, q_rope,     k_rope,     index_q,
+                       ffn_norm,  final_norm, embed_norm, hidden_norm};
+  const Taps all_norms{attn_norm,   q_rope,          k_rope,           index_q,
+                       index_k,     ffn_norm,        final_norm,       embed_norm,
+                       hidden_norm, vision_pre_norm, vision_attn_norm, vision_ffn_norm};
   const Taps qk{q_rope, k_rope};
   const Taps ropes{q_rope, k_rope, index_q, index_k};
   const Taps acts{mlp_act, expert_act, shared_act};
@@ -32,7 +36,8 @@ std::vector<Fault> make_catalogue() {
   return {
     {"norm-plain-scale", wrong, "scaled by w, not by w + 1",
      "The stored norm weights are centred on zero: multiply by w + 1.",
-     over({rms_norms, row_norms, {q_rope, k_rope, index_q}, {index_q}, {attn_norm}, {ffn_norm}, {final_norm}},
+     over({rms_norms, row_norms, {q_rope, k_rope, index_q}, {index_q}, {attn_norm}, {ffn_norm}, {final_norm},
+           {embed_norm, hidden_norm}},
           set(&ops::Norm::weight_offset, 0))},
     {"norm-eps", wrong, "used another eps in a norm",
      "Take eps from rms_norm_eps, for every norm.", other_eps},
@@ -119,7 +124,7 @@ std::vector<Fault> make_catalogue() {
      {{{attn_heads}, scaling_by_log_length(false)},
       {{attn_heads}, scaling_by_log_length(true)}}},
     {"attn-scores-bf16", approximate, "rounded attention's scores to BF16",
-     "Keep query · key, and its scaling, in FP32.", over({{attn_heads}}, set(&ops::Attention::scores, bf16))},
+     "Keep query · key, and its scaling, in FP32.", over({{attn_heads, vision_attn_heads}}, set(&ops::Attention::scores, bf16))},
     {"gate-missing", wrong, "left out the attention gate",
      "Multiply each head by bf(sigmoid(g_proj)).", over({{attn_gated}}, set(&ops::HeadGate::enabled, false))},
     {"residual-bf16", approximate, "kept the residual in BF16",
@@ -202,9 +207,18 @@ std::vector<Fault> make_catalogue() {
      "Add the routed and shared outputs in FP32.", over({{ffn_out}}, output_in(bf16))},
     {"final-norm-fp32", approximate, "did not narrow the residual before the final norm",
      "Round the residual to BF16, then apply the final norm.",
-     over({{final_norm}}, set(&ops::Norm::input, f32))},
+     over({{final_norm, hidden_norm}, {hidden_norm}}, set(&ops::Norm::input, f32))},
+  };
+  // clang-format on
+}
 
-    // Whole-port precisions come last, so that a more specific cause is named before them.
+std::vector<Fault> port_precisions() {
+  using namespace fault_edits;
+  constexpr Verdict approximate = Verdict::approximate;
+  const Taps products = product_taps();
+
+  // clang-format off
+  return {
     {"activations-fp32", approximate, "worked in FP32 where the model rounds",
      "Round to BF16 and E4M3 where docs/model.md does, or accept `approximate`.",
      {{computed_taps(), working_in(f32, f32)}, {computed_taps(), working_in(f32, e4m3)}}},
@@ -268,14 +282,20 @@ Variant together(const std::vector<const Variant*>& variants) {
 
 std::vector<Tap> product_taps() {
   using enum Tap;
-  return {q_proj,       k_proj,      v_proj,        g_proj,      index_q_proj,
-          index_k_proj, index_z,     index_weights, attn_out,    mlp_gate,
-          mlp_up,       mlp_out,     router_logits, expert_gate, expert_up,
-          expert_out,   shared_gate, shared_up,     shared_out,  logits};
+  return {q_proj,        k_proj,        v_proj,    g_proj,     index_q_proj, index_k_proj,
+          index_z,       index_weights, attn_out,  mlp_gate,   mlp_up,       mlp_out,
+          router_logits, expert_gate,   expert_up, expert_out, shared_gate,  shared_up,
+          shared_out,    logits,        input};
 }
 
 const std::vector<Fault>& catalogue() {
-  static const std::vector<Fault> faults = make_catalogue();
+  static const std::vector<Fault> faults = [] {
+    std::vector<Fault> all;
+    // Whole-port precisions come last, so that a more specific cause is named before them.
+    for (const auto part : {text_faults, prediction_faults, tower_faults, port_precisions})
+      std::ranges::move(part(), std::back_inserter(all));
+    return all;
+  }();
   return faults;
 }
 

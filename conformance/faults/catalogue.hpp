@@ -13,8 +13,8 @@ struct Site {
   const Model& model;
   TapId id;
 
-  const LayerConfig& layer() const { return model.config.layers.at(id.layer); }
-  const LayerWeights& weights() const { return model.layers.at(id.layer); }
+  const LayerConfig& layer() const { return model.config.layer(id.layer); }
+  const LayerWeights& weights() const { return model.layer(id.layer); }
 };
 
 /// One way of making a fault.
@@ -44,7 +44,8 @@ struct Fault {
 /// The taps that are a matrix times an input.
 std::vector<Tap> product_taps();
 
-/// In the order of the taps where they are first seen.
+/// The text model's in the order of the taps where they are first seen, then those of the
+/// prediction stages and of the tower, and last the precisions of a whole port.
 const std::vector<Fault>& catalogue();
 
 /// What a conversion of weights can get wrong. These have no variants.

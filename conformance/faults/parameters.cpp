@@ -38,7 +38,7 @@ std::vector<Parameter> make_parameters() {
   std::vector<Parameter> all{
       {"softmax scale",
        Kind::factor,
-       {attn_heads},
+       {attn_heads, vision_attn_heads},
        [](const Recipe&) { return 1.0; },
        [](Recipe& recipe, double value) {
          recipe.row_edits.push_back(
@@ -80,7 +80,8 @@ std::vector<Parameter> make_parameters() {
        factors},
       {"eps",
        Kind::real,
-       {attn_norm, q_rope, k_rope, index_q, index_k, ffn_norm, final_norm},
+       {attn_norm, q_rope, k_rope, index_q, index_k, ffn_norm, final_norm, embed_norm, hidden_norm,
+        vision_pre_norm, vision_attn_norm, vision_ffn_norm},
        [](const Recipe& recipe) { return norm_of(recipe).eps; },
        [](Recipe& recipe, double value) { std::get<ops::Norm>(recipe.op).eps = value; },
        decades}};

@@ -52,7 +52,7 @@ class Attender {
   Index most_keys() const {
     return step_.positions.empty()
                ? 0
-               : step_.positions.back() + 1 - op_.earliest(step_.positions.back());
+               : op_.latest(step_.positions.back()) + 1 - op_.earliest(step_.positions.back());
   }
 
   Index key_row(Index position) const {
@@ -64,10 +64,11 @@ class Attender {
     const Index most = ceil_div(tile_queries, op_.heads.per_group());
     Index end = row + 1;
     // Queries that are far apart would each be multiplied by the other's keys.
-    while (end < std::min(q_.size(), row + most) && positions[end] - positions[row] < 4 * most)
+    while (end < std::min(q_.size(), row + most) &&
+           op_.latest(positions[end]) - op_.latest(positions[row]) < 4 * most)
       ++end;
     const Index first_key = key_row(op_.earliest(positions[row]));
-    return {row, end, first_key, key_row(positions[end - 1]) + 1 - first_key, offset};
+    return {row, end, first_key, key_row(op_.latest(positions[end - 1])) + 1 - first_key, offset};
   }
 
   void attend_in(const std::vector<Tile>& tiles, Index floats) {
@@ -91,7 +92,7 @@ class Attender {
         const Index earliest = op_.earliest(q_.positions[row]);
         const Index first = key_row(earliest) - tile.first_key;
         queries.push_back({scores_of(row, 0), static_cast<int>(pitch), static_cast<int>(first),
-                           static_cast<int>(first + q_.positions[row] + 1 - earliest),
+                           static_cast<int>(first + op_.latest(q_.positions[row]) + 1 - earliest),
                            static_cast<int>(earliest),
                            op_.region ? step_.inputs[3].rows[row] : nullptr});
       }

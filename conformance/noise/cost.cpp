@@ -46,8 +46,9 @@ Work work_of(const Graph& graph, NodeId node, const Positions& positions) {
   Work work;
   if (const auto* attention = std::get_if<oracle::ops::Attention>(&op)) {
     for (const Index position : positions) {
-      work.sums += static_cast<double>(2 * (position + 1 - attention->earliest(position)) *
-                                       config.heads.count * config.heads.dim);
+      work.sums += static_cast<double>(
+          2 * (attention->latest(position) + 1 - attention->earliest(position)) *
+          config.heads.count * config.heads.dim);
     }
   }
   return work;
@@ -117,7 +118,10 @@ double seconds_for(const Evidence& evidence, const Demand& targets,
   const Index layers = std::ssize(graph.model().layers);
   const Index layer = std::clamp<Index>(graph[targets.begin()->first].id.layer, 0, layers - 1);
   try {
-    const Work each = time_machine(machine, graph.model().layers[layer].q);
+    const Model& model = graph.model();
+    const Work each =
+        time_machine(machine, model.config.is_tower() ? model.tower.blocks[layer].qkv.weight
+                                                      : model.layers[layer].q);
     return oracle_seconds + reruns.weights * each.weights + reruns.sums * each.sums;
   } catch (const InputError&) {
     return oracle_seconds;  // the check says what is wrong with the weight, if it needs it

@@ -77,7 +77,7 @@ void describe_inversion(Study& study, Index position, RowScore& score) {
 std::optional<NoiseLevels> levels_of(const Gap& gap, const Assessment& found) {
   const Graph& graph = gap.rerunner.graph();
   if (graph[gap.target].recipe.is_choice()) return {};
-  const Index positions = row_count(graph.model().config, graph[gap.target].id.tap, graph.tokens());
+  const Index positions = graph.rows(gap.target);
   NoiseLevels levels{.by_position = std::vector(std::min(positions, NoiseLevels::most_bins), -1.0)};
   std::vector<double> shares;
   std::vector<double> ratios;

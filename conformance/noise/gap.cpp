@@ -10,13 +10,28 @@ bool has_long_sums(const oracle::Recipe& recipe) {
          std::holds_alternative<oracle::ops::RegionScores>(recipe.op);
 }
 
-NodeId start_of_layer(const Graph& graph, Index layer) {
-  const auto layer_of = [](const Node& node) { return node.id.layer; };
-  return std::ranges::lower_bound(graph.nodes(), layer, {}, layer_of) - graph.nodes().begin();
-}
-
 Index bytes_in_a_row(const Graph& graph, NodeId node) {
   return graph[node].row.width() * Index{sizeof(float)};
+}
+
+/// The first node at which faults are supposed. The text model's gap is open in the target's layer,
+/// and in the one before if the trace lacks its output. A tower makes no choices that could be lost
+/// on the way, so its gap is open as far back as a few reruns can be held.
+NodeId first_open(const Graph& graph, NodeId target, const Positions& rows, const Demand& gaps,
+                  Index budget) {
+  const auto start_of = [&](NodeId node) { return graph.start_of_layer(graph[node].id.layer); };
+  const NodeId residual = graph.residual_before(target);
+  if (!gaps.contains(residual) || graph[residual].id.tap == Tap::embed) return start_of(target);
+  if (!graph.model().config.is_tower())
+    return start_of(shared(gaps.at(residual), rows).empty() ? target : residual);
+  Index bytes = 0;
+  NodeId first = start_of(residual);
+  for (const auto& [node, positions] : std::vector(gaps.rbegin(), gaps.rend())) {
+    bytes += bytes_in_a_row(graph, node) * std::ssize(positions);
+    if (bytes > budget) break;
+    first = std::min(first, start_of(node));
+  }
+  return first;
 }
 
 }  // namespace
@@ -28,6 +43,8 @@ bool is_far(const Evidence& evidence, NodeId target, const Positions& rows) {
   std::map<NodeId, int> sums_on_the_way;
   for (const auto& [node, positions] : gaps) {
     if (node != target && graph[node].recipe.is_choice()) return true;
+    const auto* norm = std::get_if<oracle::ops::Norm>(&graph[node].recipe.op);
+    if (norm != nullptr && norm->hides_offset) return true;
     int sums = 0;
     for (const NodeId input : graph[node].inputs) sums = std::max(sums, sums_on_the_way[input]);
     sums_on_the_way[node] = sums + (has_long_sums(graph[node].recipe) ? 1 : 0);
@@ -64,7 +81,8 @@ Ancestry::Ancestry(Rerunner& rerunner)
 
 void Ancestry::expect(const Demand& targets) {
   for (const auto& [node, rows] : rerunner_.evidence().gaps_before(targets)) {
-    if (rerunner_.graph()[node].id.tap == Tap::out) plan_[node] = united(plan_[node], rows);
+    if (role_of(rerunner_.graph()[node].id.tap) == Tap::out)
+      plan_[node] = united(plan_[node], rows);
   }
 }
 
@@ -73,22 +91,22 @@ void Ancestry::advance_to(NodeId first) {
   while (!plan_.empty() && plan_.begin()->first < first) {
     const auto planned = plan_.extract(plan_.begin());
     const NodeId out = planned.key();
-    const Index layer = graph[out].id.layer;
     Index row_bytes = 0;
-    for (NodeId node = start_of_layer(graph, layer); node <= out; ++node) {
+    for (NodeId node = graph.start_of_layer(graph[out].id.layer); node <= out; ++node) {
       row_bytes += bytes_in_a_row(graph, node) * std::ssize(family_.all());
     }
-    const auto is_residual = [&](NodeId node) {
-      return graph[node].id.tap == Tap::out && graph[node].id.layer >= layer - 1;
+    const auto is_latest = [&](NodeId node) {
+      return node == out ||
+             (node == graph.residual_before(out) && graph[node].id.tap != Tap::embed);
     };
     const Index block_rows = ceil_div(rerunner_.bench().rows_budget(), row_bytes);
     for (const Positions& block : in_blocks(planned.mapped(), block_rows)) {
       Choices choices({}, false);
       family_.run(rerunner_, out, block, choices);
       family_.keep_only(
-          [&](NodeId node) { return is_residual(node) || is_history(graph[node].id.tap); });
+          [&](NodeId node) { return is_latest(node) || is_history(graph[node].id.tap); });
     }
-    family_.keep_only(is_residual);
+    family_.keep_only(is_latest);
     rerunner_.bench().drop_weights();
     rerunner_.port().drop_before(out);
     graph.model().source->release_pages();
@@ -109,15 +127,12 @@ void Ancestry::hand_down(Rerun& rerun, Index noise_number) {
 Gap::Gap(Rerunner& its_rerunner, Ancestry& its_ancestry, NodeId its_target, const Positions& rows)
     : rerunner(its_rerunner), ancestry(its_ancestry), target(its_target) {
   const Graph& graph = rerunner.graph();
-  const TapId id = graph[target].id;
+  const Tap role = role_of(graph[target].id.tap);
   Demand gaps = rerunner.gaps_before(target, rows);
-  first = start_of_layer(graph, id.layer);
-  if (id.tap == Tap::attn_residual || id.tap == Tap::out) {
-    const bool is_half = id.tap == Tap::out && !gaps.contains(graph[target].inputs[0]);
-    origin = is_half ? graph[target].inputs[0] : first - 1;
-  }
-  if (id.layer > 0 && gaps.contains(first - 1) && !shared(gaps.at(first - 1), rows).empty()) {
-    first = start_of_layer(graph, id.layer - 1);
+  first = first_open(graph, target, rows, gaps, rerunner.bench().rows_budget() / 2);
+  if (graph[target].stage != Stage::input && (role == Tap::attn_residual || role == Tap::out)) {
+    origin = graph[target].inputs[0];
+    if (role == Tap::out && gaps.contains(*origin)) origin = graph[*origin].inputs[0];
   }
 
   gaps[target] = rows;

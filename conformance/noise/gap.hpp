@@ -7,8 +7,8 @@
 
 namespace step5::noise {
 
-/// Whether the rows lie beyond what derived bounds judge sharply: behind a choice that the trace
-/// does not hold, or behind one long sum that feeds another.
+/// Whether the rows lie beyond what derived bounds judge sharply: behind a choice or a shift of
+/// positions that the trace does not hold, or behind one long sum that feeds another.
 bool is_far(const Evidence& evidence, NodeId target, const Positions& rows);
 
 /// Reruns that belong together: the base, its noise, and perhaps its doubt, in that order.
@@ -57,8 +57,7 @@ struct Gap {
   Rerunner& rerunner;
   Ancestry& ancestry;
   NodeId target;
-  /// Faults are supposed, and choices followed, from here on: in the target's layer, and in the one
-  /// before if the trace lacks its output.
+  /// Faults are supposed, and choices followed, from here on.
   NodeId first;
   /// The nodes that are computed from `first` on, the target among them.
   std::set<NodeId> nodes;

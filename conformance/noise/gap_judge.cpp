@@ -9,7 +9,7 @@ namespace step5::noise {
 Gap GapJudge::open(NodeId target, const Positions& rows) {
   Gap gap(rerunner_, ancestry_, target, rows);
   ancestry_.advance_to(gap.first);
-  rerunner_.port().drop_before(gap.first - 1);
+  rerunner_.port().drop_before(rerunner_.graph().residual_before(gap.first));
   return gap;
 }
 

@@ -1,6 +1,7 @@
 #include "conformance/noise/manner.hpp"
 
 #include "conformance/oracle/grid.hpp"
+#include "ref_cpu/base/parallel.hpp"
 
 namespace step5::noise {
 namespace {
@@ -50,10 +51,35 @@ std::vector<float> Step::frequencies(const oracle::ops::Norm& op) const {
   return exact;
 }
 
+Positions Step::rope_positions(const oracle::ops::Norm& op) const {
+  const Index hidden = op.hides_offset && key != 0 ? 1 + manner.seed % 61 : 0;
+  return shifted(positions, op.position_offset + hidden);
+}
+
+Rows Step::turns(const oracle::ops::GridRope& op) const {
+  // The rounding of an angle is no noise, so even a smooth rerun has it.
+  const fp32::Rounding of_angle = rounding_of(recipe->actual(op.angles));
+  const fp32::Rounding of_table = rounding(op.table);
+  Rows table(positions, 2 * op.pairs());
+  parallel_for(table.size(), [&](Index row) {
+    for (int j = 0; j < op.pairs(); ++j) {
+      const float error =
+          key == 0 ? 0
+                   : static_cast<float>(op.angle_error(j)) *
+                         fp32::jitter(manner.seed, j % static_cast<int>(op.frequencies.size()), 0);
+      const SineCosine turn =
+          taylor::sine_cosine(of_angle(op.angle(positions[row], j) * (1 + error)));
+      table[row][j] = of_table(static_cast<float>(turn.cosine));
+      table[row][op.pairs() + j] = of_table(static_cast<float>(turn.sine));
+    }
+  });
+  return table;
+}
+
 fp32::Shake Step::roughened(fp32::Shake shake) const {
   // No engine keeps its residual, or its router's output, in less than BF16.
-  const bool stays_wide =
-      recipe->output == oracle::f32 || tap == Tap::attn_residual || tap == Tap::out;
+  const bool stays_wide = recipe->output == oracle::f32 || role_of(tap) == Tap::attn_residual ||
+                          role_of(tap) == Tap::out;
   const float roughness = stays_wide ? std::min(manner.roughness, 0x1p-8F) : manner.roughness;
   shake.relative = std::hypot(shake.relative, roughness);
   return shake;

@@ -45,6 +45,9 @@ struct Step {
   /// Attention's weights, which a port may round relative to any running maximum.
   fp32::Shake attention_weights(oracle::Format type) const;
   std::vector<float> frequencies(const oracle::ops::Norm& op) const;
+  Positions rope_positions(const oracle::ops::Norm& op) const;
+  /// For each patch, its cosines and then its sines.
+  Rows turns(const oracle::ops::GridRope& op) const;
   /// `shake`, with the roughness too.
   fp32::Shake roughened(fp32::Shake shake) const;
 };

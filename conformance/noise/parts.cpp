@@ -20,7 +20,8 @@ struct Addend {
 /// The node itself unless it is a residual, and what it adds up within its layer.
 void list_addends(const Gap& gap, const Addend& sum, std::vector<Addend>& addends) {
   const Node& op = gap.rerunner.graph()[sum.node];
-  if (op.id.tap != Tap::out && op.id.tap != Tap::attn_residual) addends.push_back(sum);
+  if (role_of(op.id.tap) != Tap::out && role_of(op.id.tap) != Tap::attn_residual)
+    addends.push_back(sum);
   if (!std::holds_alternative<oracle::ops::Add>(op.recipe.op)) return;
   for (Index i = 0; i < 2; ++i) {
     const NodeId input = op.inputs[i];
@@ -47,9 +48,10 @@ void PartFits::add(Study& study) {
   std::vector<Addend> addends;
   list_addends(gap, {gap.target}, addends);
   for (const auto& [node, gain] : addends) add_addend(study, node, gain);
-  const TapId id = gap.rerunner.graph()[gap.target].id;
-  if (stage_of(id.tap) != Stage::output) return;
-  const NodeId last_output = gap.rerunner.graph().find({id.layer - 1, Tap::out});
+  const Graph& graph = gap.rerunner.graph();
+  if (stage_of(graph[gap.target].id.tap) != Stage::output) return;
+  NodeId last_output = gap.target;
+  while (!is_residual(graph[last_output].id.tap)) --last_output;
   if (gap.nodes.contains(last_output)) add_through_head(study, last_output);
 }
 

@@ -105,13 +105,20 @@ Value coded_input(Workbench& bench, const Step& step, const Factors& factors) {
 void finish_product(Workbench& bench, Step& step, const Factors& factors) {
   const fp32::Shake shake = step.summation(factors.depth(), factors.input, factors.reduce);
   const auto* op = std::get_if<oracle::ops::Linear>(&step.recipe->op);
-  if (op == nullptr || !op->scale) return settle(bench, step, shake, factors.outputs());
+  if (op == nullptr || (!op->scale && !op->bias))
+    return settle(bench, step, shake, factors.outputs());
   const Value& y = step.result;
-  bench.run(fp32::Settle{bench.parts(y, y.width), y.data(), shake, step.rounding(oracle::bf16)},
+  const auto width = static_cast<int>(y.width);
+  bench.run(fp32::Settle{bench.parts(y, y.width), y.data(), shake,
+                         step.rounding(op->scale ? oracle::bf16 : op->before_bias)},
             y.size());
-  const fp32::Source factor{bench.lend(std::vector{static_cast<float>(*op->scale)})};
-  bench.run(fp32::ScaleColumns{bench.source(y), factor, y.data(), static_cast<int>(y.width), 1},
-            y.size());
+  if (op->scale) {
+    const fp32::Source factor{bench.lend(std::vector{static_cast<float>(*op->scale)})};
+    bench.run(fp32::ScaleColumns{bench.source(y), factor, y.data(), width, 1}, y.size());
+  } else {
+    bench.run(fp32::AddRows{bench.source(y), {bench.lend(op->bias.floats())}, y.data(), width, 1},
+              y.size());
+  }
   settle(bench, step, step.last_bits(), y.width);
 }
 

@@ -123,12 +123,12 @@ class Rerunner::Pass {
       const Positions missing = without(latest.mapped(), rerun.done[node]);
       if (missing.empty() || (rerun.parent != nullptr && !own.contains(node))) continue;
       plan.rows[node] = missing;
-      const std::vector<NodeId>& inputs = owner_.graph()[node].inputs;
-      for (Index i = 0; i < std::ssize(inputs); ++i) {
-        if (inputs[i] == tokens_node) continue;
+      for (Index i = 0; i < std::ssize(owner_.graph()[node].inputs); ++i) {
+        const NodeId input = owner_.graph().input_of(node, recipe(plan, node), i);
+        if (input == tokens_node) continue;
         const Positions hidden =
-            without(owner_.needed(recipe(plan, node), i, missing), owner_.port_.usable(inputs[i]));
-        if (!hidden.empty()) pending[inputs[i]] = united(pending[inputs[i]], hidden);
+            without(owner_.needed(recipe(plan, node), i, missing), owner_.port_.usable(input));
+        if (!hidden.empty()) pending[input] = united(pending[input], hidden);
       }
     }
   }
@@ -238,7 +238,11 @@ Value Rerunner::result(const Rerun& rerun, NodeId node, const Positions& positio
 }
 
 Value Rerunner::gather(const Rerun& rerun, NodeId node, const Positions& positions) {
-  if (node == tokens_node) return Workbench::keep(evidence_.tokens_at<float>(positions));
+  if (node == tokens_node) {
+    Rows inputs = evidence_.trace().inputs_at(positions);
+    return graph().model().config.is_tower() ? bench_.upload(inputs)
+                                             : Workbench::keep(std::move(inputs));
+  }
   const Positions given = shared(positions, port_.usable(node));
   if (given.empty()) return result(rerun, node, positions);
   Value value = port_.inputs(node, given, key_of(rerun, node));
@@ -257,10 +261,10 @@ Positions Rerunner::needed(const oracle::Recipe& recipe, Index input,
 Step Rerunner::step(const Rerun& rerun, NodeId node, const oracle::Recipe& recipe,
                     const Positions& positions) {
   Step step{&recipe, graph()[node].id.tap, rerun.manner, key_of(rerun, node), positions};
-  const std::vector<NodeId>& inputs = graph()[node].inputs;
-  for (Index i = 0; i < std::ssize(inputs); ++i) {
-    step.inputs.push_back(
-        after_edits(bench_, recipe, i, gather(rerun, inputs[i], needed(recipe, i, positions))));
+  for (Index i = 0; i < std::ssize(graph()[node].inputs); ++i) {
+    const Value input =
+        gather(rerun, graph().input_of(node, recipe, i), needed(recipe, i, positions));
+    step.inputs.push_back(after_edits(bench_, recipe, i, input));
   }
   for (const Gain& gain : rerun.edits.gains) {
     if (gain.node == node) step.inputs[gain.input] = scaled(rerun, gain, step.inputs[gain.input]);
@@ -322,6 +326,7 @@ oracle::Recipe Rerunner::recipe(const Rerun& rerun, NodeId node) const {
   for (const Variant* fault : rerun.edits.faults) {
     fault->apply(recipe, {graph().model(), graph()[node].id});
   }
+  if (recipe.reads && !is_edited(rerun.edits, node)) recipe.reads.reset();
   return recipe;
 }
 
@@ -333,7 +338,7 @@ Demand Rerunner::gaps_before(NodeId target, const Positions& positions) {
 
 bool Rerunner::is_edited(const Edits& edits, NodeId node) const {
   const auto edits_it = [&](const Variant* fault) {
-    return fault->recipe_for(graph(), node).has_value();
+    return evidence_.supposing(*fault, node).has_value();
   };
   return std::ranges::count(edits.gains, node, &Gain::node) > 0 ||
          std::ranges::any_of(edits.faults, edits_it);

@@ -3,6 +3,7 @@
 #include "ref_cpu/base/clones.hpp"
 #include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
+#include "ref_cpu/scalar/formulas.hpp"
 
 namespace step5::noise {
 namespace {
@@ -35,9 +36,10 @@ class RowStep {
     const Index pairs = std::ssize(op.frequencies);
     const Value turns = bench_.blank(step_.positions, 2 * pairs);
     if (pairs > 0) {
-      bench_.run(fp32::Turns{bench_.lend(step_.positions), bench_.lend(step_.frequencies(op)),
-                             narrow(pairs), step_.rounding(op.table), turns.data()},
-                 rows());
+      bench_.run(
+          fp32::Turns{bench_.lend(step_.rope_positions(op)), bench_.lend(step_.frequencies(op)),
+                      narrow(pairs), step_.rounding(op.table), turns.data()},
+          rows());
     }
     // The sum of squares has the same error for the whole row; here each element has its own.
     const fp32::Shake shake{step_.key, step_.summation(std::min<Index>(width, 256)).relative};
@@ -121,6 +123,57 @@ class RowStep {
                               step_.rounding(op.late_scale ? bf16 : f32)},
                rows());
     finish(step_.summation(in_[1].width, {}, op.reduce));
+  }
+
+  void operator()(const ops::GridRope& op) {
+    const Index dim = 2 * op.pairs();
+    const Value turns = bench_.upload(step_.turns(op));
+    bench_.run(fp32::Normalize{.x = bench_.parts(in_[0], dim),
+                               .y = begin(in_[0].width),
+                               .turns = turns.data(),
+                               .pairs = narrow(op.pairs()),
+                               .adjacent_pairs = op.adjacent_pairs,
+                               .rope_products = step_.rounding(op.products)},
+               rows() * (in_[0].width / dim));
+    settle(bench_, step_, exact(), dim);
+  }
+
+  void operator()(const ops::QuickGelu& op) {
+    const bool is_quick = op.curve == ops::QuickGelu::Curve::quick;
+    bench_.run(
+        fp32::Gelu{bench_.source(in_[0]), begin(in_[0].width), narrow(in_[0].width),
+                   is_quick ? quick_gelu_slope : tanh_gelu_slope, is_quick ? 0 : tanh_gelu_cubic,
+                   step_.last_bits(), step_.rounding(is_quick ? op.steps : f32)},
+        rows());
+    finish(exact());
+  }
+
+  void operator()(const LayerScale& op) {
+    bench_.run(fp32::ScaleColumns{bench_.source(in_[0]),
+                                  {bench_.lend(op.weight.floats())},
+                                  begin(in_[0].width),
+                                  narrow(in_[0].width),
+                                  narrow(in_[0].width)},
+               rows());
+    finish(exact());
+  }
+
+  void operator()(const Columns& op) {
+    Value view = in_[0];
+    view.width = RowLayout{op.shape}.width();
+    for (const float*& row : view.rows) row += op.first;
+    bench_.run(fp32::Settle{bench_.parts(view, view.width),
+                            begin(view.width),
+                            {},
+                            step_.rounding(step_.recipe->output)},
+               rows());
+  }
+
+  void operator()(const Join& op) {
+    step_.result = bench_.upload(moved(op, bench_.download(in_[0]), bench_.download(in_[1])));
+  }
+  void operator()(const Windows& op) {
+    step_.result = bench_.upload(moved(op, bench_.download(in_[0])));
   }
 
   void operator()(const ops::Attention& op) { attend(bench_, step_, op); }

@@ -30,7 +30,7 @@ Index oddest_row(const TraceTap& tap, const Positions& rows) {
 Positions telling_rows(const Config& config, TapId id, const Positions& rows, Index oddest,
                        Index count) {
   const bool is_full =
-      stage_of(id.tap) == Stage::layers && config.is_sparse(config.layers[id.layer]);
+      stage_of(id.tap) == Stage::layers && config.is_sparse(config.layer(id.layer));
   const Index first_to_lose_keys =
       is_full ? (config.indexer.topk + 1) * config.indexer.region : config.window;
   std::set<Index> chosen;
@@ -41,7 +41,7 @@ Positions telling_rows(const Config& config, TapId id, const Positions& rows, In
   for (const Index position : {oddest, rows.back(), first_to_lose_keys, rows.front()})
     choose(position);
   // Multiples of the golden ratio fill the sequence evenly, in one layer and over all of them.
-  for (Index i = (id.layer + 1) * count; std::ssize(chosen) < count; ++i) {
+  for (Index i = (depth_of(config, id.layer) + 1) * count; std::ssize(chosen) < count; ++i) {
     const double share = std::fmod(static_cast<double>(i) * std::numbers::phi, 1.0);
     choose(rows[static_cast<Index>(share * static_cast<double>(rows.size()))]);
   }

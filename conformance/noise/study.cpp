@@ -12,6 +12,7 @@ using Flaw = RowScore::Flaw;
 /// over many layers, and so does what is read off it.
 bool stays_related(Tap tap) {
   using enum Tap;
+  tap = role_of(tap);
   return tap == attn_norm || tap == attn_residual || tap == ffn_norm || tap == out ||
          tap == final_norm || tap == logits;
 }

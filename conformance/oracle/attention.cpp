@@ -26,7 +26,7 @@ class Block {
         if (op.group_of(head) == group) queries.push_back({row, head});
       }
     }
-    for (Index key = op.earliest(q.position(first)); key <= q.position(end - 1); ++key) {
+    for (Index key = op.earliest(q.position(first)); key <= op.latest(q.position(end - 1)); ++key) {
       for (Index row = first; row < end; ++row) {
         const Uncertain seen = visibility(row, key);
         if (seen.value == 0 && seen.variance == 0) continue;
@@ -39,7 +39,7 @@ class Block {
   /// 1 or 0. Its variance is the doubt over the choice of the key's region.
   Uncertain visibility(Index row, Index key) const {
     const Index position = q_.position(row);
-    if (key > position || key < op_.earliest(position)) return 0;
+    if (key > op_.latest(position) || key < op_.earliest(position)) return 0;
     if (regions_ == nullptr) return 1;
     return part((*regions_)[row], group_, regions_->width() / op_.heads.groups)[key / *op_.region];
   }

@@ -17,6 +17,22 @@ NodeId Graph::find(TapId id) const {
   return found - nodes_.begin();
 }
 
+Index Graph::rows(NodeId node) const {
+  const Index lag = nodes_[node].id.mtp().value_or(-1) + 1;
+  return std::max<Index>(tokens_ / nodes_[node].row.tokens_per_row - lag, 0);
+}
+
+NodeId Graph::start_of_layer(Index layer) const {
+  const auto layer_of = [](const Node& node) { return node.id.layer; };
+  return std::ranges::lower_bound(nodes_, layer, {}, layer_of) - nodes_.begin();
+}
+
+NodeId Graph::residual_before(NodeId node) const {
+  node = start_of_layer(nodes_[node].id.layer) - 1;
+  while (node != tokens_node && !is_residual(nodes_[node].id.tap)) --node;
+  return node;
+}
+
 Demand Graph::gaps_before(const Demand& targets,
                           const std::function<const Positions&(NodeId)>& known) const {
   Demand gaps;

@@ -31,6 +31,15 @@ class Graph {
   const Node& operator[](NodeId node) const { return nodes_[node]; }
   Index size() const { return std::ssize(nodes_); }
   NodeId find(TapId id) const;
+  /// How many rows the node has.
+  Index rows(NodeId node) const;
+  /// What the node reads as that input, if it follows the recipe.
+  NodeId input_of(NodeId node, const oracle::Recipe& recipe, Index input) const {
+    return recipe.reads && input == 0 ? find(*recipe.reads) : nodes_[node].inputs[input];
+  }
+  NodeId start_of_layer(Index layer) const;
+  /// The residual that the node's layer starts from, or `tokens_node` before the first.
+  NodeId residual_before(NodeId node) const;
 
   /// The rows that must be computed on the way to `targets`, when each node's `known` rows need no
   /// computing. A target's own rows are included only if a later target needs them.

@@ -32,7 +32,7 @@ struct Turn {
 
 Turn turn(const ops::Norm& op, const Arithmetic& a, Index position, Index pair) {
   const double angle = static_cast<float>(position) * op.frequencies[pair];
-  const double error = angle * op.angle_error(pair) * fp32_error;
+  const double error = std::abs(angle) * op.angle_error(pair) * fp32_error;
   const auto entry = [&](double value, double slope) {
     const double moved = std::min(2.0, std::abs(slope) * error + square(error) / 2);
     return a.round(Uncertain(value).off_by(position == 0 ? 0 : moved + 2 * fp32_error), op.table);
@@ -42,11 +42,7 @@ Turn turn(const ops::Norm& op, const Arithmetic& a, Index position, Index pair) 
 
 void rotate(const ops::Norm& op, const Arithmetic& a, std::span<const Turn> turns,
             std::span<Uncertain> head) {
-  const auto times = [&](Uncertain x, Uncertain y) {
-    if (op.rope_products == f32) return x * y;
-    // The product of two narrow numbers is exact in FP32, so even a tie has one answer.
-    return a.round(x.reach + y.reach == 0 ? x.value * y.value : x * y, op.rope_products);
-  };
+  const auto times = [&](Uncertain x, Uncertain y) { return a.times(x, y, op.rope_products); };
   for (Uncertain& value : head) value = a.round(value, op.before_rope);
   for (std::size_t j = 0; j < turns.size(); ++j) {
     Uncertain& first = head[op.adjacent_pairs ? 2 * j : j];
@@ -78,7 +74,7 @@ Estimates apply(const ops::Norm& op, const Arithmetic& a, const Estimates& x) {
     for (Index i = 0; i < x.width(); ++i) y[i] = a.round(x[row][i], op.input);
     std::vector<Turn> turns;
     for (Index j = 0; j < std::ssize(op.frequencies); ++j)
-      turns.push_back(turn(op, a, x.position(row), j));
+      turns.push_back(turn(op, a, x.position(row) + op.position_offset, j));
     for (Index head = 0; head < x.width() / dim; ++head) {
       if (op.enabled) normalize(op, scales, bias, part(y, head, dim));
       if (!turns.empty()) rotate(op, a, turns, part(y, head, dim));

@@ -1,5 +1,6 @@
 #include "conformance/oracle/ops.hpp"
 
+#include "conformance/oracle/uncertain.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/scalar/rope.hpp"
 
@@ -65,7 +66,27 @@ struct Translation {
     return ops::RouterWeights{{op.bias}, op.scale};
   }
   AnyOp operator()(const RoutedSum& /*op*/) const { return ops::RoutedSum{}; }
+  AnyOp operator()(const BiasedLinear& op) const {
+    ops::Linear product{op.weight};
+    product.bias = op.bias;
+    return product;
+  }
+  AnyOp operator()(const AddPositions& op) const {
+    return ops::AddPositions{op.table, op.table_grid, op.grid};
+  }
+  AnyOp operator()(const GridRope& op) const {
+    return ops::GridRope{op.grid, RopeTable({op.dim / 2, op.theta}).frequencies()};
+  }
+  AnyOp operator()(const TileAttention& op) const {
+    return ops::Attention{.heads = op.heads, .patches = op.patches};
+  }
+  AnyOp operator()(const NarrowAdd& /*op*/) const { return ops::Add{}; }
+  AnyOp operator()(const QuickGelu& /*op*/) const { return ops::QuickGelu{}; }
 };
+
+/// In units of fp32_error. A frequency is theta^−t. Rounding t costs t · ln theta ulps; the power
+/// and the reciprocal are allowed ten more.
+double frequency_error(float frequency) { return 10 + std::abs(std::log(frequency)); }
 
 /// The union of the ranges [first, end) that ascending positions give.
 template <class RangeOf>
@@ -128,10 +149,20 @@ ScaleGrid ops::ExpertLinear::scales_of(Index expert) const {
   return grid;
 }
 
-// A frequency is theta^−t. Rounding t costs t · ln theta ulps; the power and the reciprocal are
-// allowed ten more. Iterating adds the constant's rounding and the product's, once for each step.
+// Iterating adds the constant's rounding and the product's, once for each step.
 double ops::Norm::angle_error(Index j) const {
-  return 10 + std::abs(std::log(frequencies[j])) + static_cast<double>(iterates_angles ? j : 0);
+  return frequency_error(frequencies[j]) + static_cast<double>(iterates_angles ? j : 0);
+}
+
+float ops::GridRope::angle(Index patch, Index pair) const {
+  const bool is_by_column = (pair < std::ssize(frequencies)) != swaps_axes;
+  const Index coordinate = is_by_column ? patch % grid : patch / grid;
+  return static_cast<float>(coordinate) * coordinate_scale * frequencies[pair % frequencies.size()];
+}
+
+double ops::GridRope::angle_error(Index pair) const {
+  const float frequency = frequencies[pair % frequencies.size()];
+  return frequency == 1 && coordinate_scale == 1 ? 0 : frequency_error(frequency) * fp32_error;
 }
 
 Coding with_stored_scale(Coding coding, const Weight& weight, Index matrix) {
@@ -153,13 +184,23 @@ std::vector<float> ops::Attention::scales() const {
 }
 
 Recipe recipe_of(const Op& op, Tap tap, Index tokens) {
-  return {std::visit(Translation{tokens}, op), format_of(type_of(tap))};
+  // Only the model's own inputs are rounded as they are moved.
+  const bool rounds = !is_move(tap) || tap == Tap::next_embed || tap == Tap::vision_patches;
+  return {std::visit(Translation{tokens}, op), rounds ? format_of(type_of(tap)) : f32};
 }
 
 Positions rows_needed(const Recipe& recipe, Index input, const Positions& positions) {
   using Range = std::pair<Index, Index>;
   if (const auto* op = std::get_if<ops::Attention>(&recipe.op); op && (input == 1 || input == 2)) {
-    return cover(positions, [&](Index p) { return Range(op->earliest(p), p + 1); });
+    return cover(positions, [&](Index p) { return Range(op->earliest(p), op->latest(p) + 1); });
+  }
+  if (const auto* op = std::get_if<Embed>(&recipe.op)) return shifted(positions, op->ahead);
+  if (const auto* op = std::get_if<Windows>(&recipe.op)) {
+    std::set<Index> sources;
+    for (const Index window : positions) {
+      for (Index cell = 0; cell < Windows::cells; ++cell) sources.insert(op->source(window, cell));
+    }
+    return {sources.lower_bound(0), sources.end()};
   }
   if (const auto* op = std::get_if<ops::Summarize>(&recipe.op)) {
     return cover(positions, [&](Index r) { return Range(r * op->region, (r + 1) * op->region); });

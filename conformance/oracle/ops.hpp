@@ -63,6 +63,10 @@ enum class ScaleOrder { row_major, indexed_by_column, listed_by_column };
 
 struct Recipe;
 
+/// GELU's tanh form is x · sigmoid(slope · x · (1 + cubic · x²)), within 5e-4 of the erf form.
+constexpr float tanh_gelu_slope = 1.5957691F;
+constexpr float tanh_gelu_cubic = 0.044715F;
+
 struct RouterScoring {
   Weight bias;
   bool softmax = false;
@@ -94,6 +98,10 @@ struct Norm {
   Format table = bf16;
   Format rope_products = f32;
   bool iterates_angles = false;  ///< each is the one before it times a constant
+  /// A prediction stage may add any constant to its positions. A trace shows it in q_rope or
+  /// k_rope.
+  Index position_offset = 0;
+  bool hides_offset = false;
 
   /// What a port's angle of pair j may be off by, in units of fp32_error.
   double angle_error(Index j) const;
@@ -107,6 +115,8 @@ struct Linear {
   AllReduce reduce;
   Nvfp4Reading reading;
   ScaleEdit scale_edit;
+  Weight bias;
+  Format before_bias = f32;
 
   ScaleGrid scales(Format scaled) const {
     return scale_edit(reading.scales_of(weight, 0, scaled), 0);
@@ -164,6 +174,7 @@ struct Attention {
   /// in.
   Format weights = bf16;
   Format accumulator = f32;
+  Index patches = 0;  ///< of a tile, all of which every query sees; 0 for causal attention
 
   Index group_of(Index head) const {
     return groups_interleaved ? head % heads.groups : head / heads.per_group();
@@ -172,6 +183,7 @@ struct Attention {
   Index earliest(Index position) const {
     return window ? Reach::window(*window).earliest(position) : 0;
   }
+  Index latest(Index position) const { return patches > 0 ? patches - 1 : position; }
 };
 
 struct HeadGate {
@@ -208,12 +220,45 @@ struct RoutedSum {
   std::optional<double> late_scale;  ///< left out of the weights, and applied to the rounded sum
 };
 
+struct AddPositions {
+  enum class Resampling { by_centres, by_corners, none };
+
+  Weight table;
+  Index table_grid = 0;
+  Index grid = 0;
+  Resampling resampling = Resampling::by_centres;
+};
+
+struct GridRope {
+  Index grid = 0;
+  std::vector<float> frequencies;  ///< of one axis
+  Format angles = bf16;
+  Format table = bf16;
+  Format products = bf16;
+  bool swaps_axes = false;
+  bool adjacent_pairs = true;
+  float coordinate_scale = 1;
+
+  Index pairs() const { return 2 * std::ssize(frequencies); }
+  /// Before it is rounded.
+  float angle(Index patch, Index pair) const;
+  /// What a port's may be off by, relative to it.
+  double angle_error(Index pair) const;
+};
+
+struct QuickGelu {
+  enum class Curve { quick, erf, tanh };
+
+  Curve curve = Curve::quick;
+  Format steps = bf16;  ///< of the sigmoid's argument and result
+};
+
 }  // namespace ops
 
-using AnyOp =
-    PlainOpsAnd<ops::Norm, ops::Linear, ops::ExpertLinear, ops::Summarize, ops::RegionScores,
-                ops::SelectRegions, ops::Attention, ops::HeadGate, ops::Add, ops::SwiGlu,
-                ops::TopExperts, ops::RouterWeights, ops::RoutedSum>;
+using AnyOp = PlainOpsAnd<ops::Norm, ops::Linear, ops::ExpertLinear, ops::Summarize,
+                          ops::RegionScores, ops::SelectRegions, ops::Attention, ops::HeadGate,
+                          ops::Add, ops::SwiGlu, ops::TopExperts, ops::RouterWeights,
+                          ops::RoutedSum, ops::AddPositions, ops::GridRope, ops::QuickGelu>;
 
 /// Rewires and scales the elements of one of an op's inputs, or of its result. Not for a choice.
 struct RowEdit {
@@ -236,6 +281,7 @@ struct Recipe {
   Coding cached;
   Index cached_width = 0;
   std::vector<RowEdit> row_edits;
+  std::optional<TapId> reads;  ///< in place of its first input
 
   /// The format really used where the specification says `specified`.
   Format actual(Format specified) const {

@@ -31,6 +31,12 @@ Uncertain Arithmetic::narrowed(Uncertain x) const {
   return tolerance == Tolerance::conformant ? x : x.off_by(bf16.step(x.value) / 2);
 }
 
+Uncertain Arithmetic::times(Uncertain x, Uncertain y, Format format) const {
+  if (recipe.actual(format) == f32) return x * y;
+  // The product of two narrow numbers is exact in FP32, so even a tie has one answer.
+  return round(x.reach + y.reach == 0 ? x.value * y.value : x * y, format);
+}
+
 void Arithmetic::quantized(std::span<Uncertain> x) const {
   if (tolerance == Tolerance::conformant) return;
   constexpr Format scaled_e4m3{e4m3.digits, f32.min_exponent};

@@ -6,6 +6,7 @@
 
 #include "conformance/oracle/ops.hpp"
 #include "conformance/oracle/uncertain.hpp"
+#include "ref_cpu/model/moves.hpp"
 
 namespace step5::oracle {
 
@@ -40,6 +41,8 @@ struct Arithmetic {
   Uncertain round(Uncertain x, Format format) const;
   /// A value that an approximate port may have narrowed to BF16.
   Uncertain narrowed(Uncertain x) const;
+  /// A product that is rounded to `format`, if that is not FP32.
+  Uncertain times(Uncertain x, Uncertain y, Format format) const;
   /// The inputs of a product, which an approximate port may have quantised.
   void quantized(std::span<Uncertain> x) const;
   /// The inputs of a product, replaced by what the coding makes of them.
@@ -62,6 +65,18 @@ Estimates apply(const ops::Embed& op, const Arithmetic& a, const Estimates& toke
 Estimates apply(const ops::Linear& op, const Arithmetic& a, const Estimates& x);
 Estimates apply(const ops::ExpertLinear& op, const Arithmetic& a, const Estimates& x,
                 const Estimates& ids);
+
+// tower.cpp
+Estimates apply(const ops::AddPositions& op, const Arithmetic& a, const Estimates& x);
+Estimates apply(const ops::GridRope& op, const Arithmetic& a, const Estimates& x);
+Estimates apply(const ops::QuickGelu& op, const Arithmetic& a, const Estimates& x);
+Estimates apply(const LayerScale& op, const Arithmetic& a, const Estimates& x);
+
+template <class Move, class... Tables>
+auto apply(const Move& op, const Arithmetic& /*a*/, const Tables&... x)
+    -> decltype(moved(op, x...)) {
+  return moved(op, x...);
+}
 
 // indexer.cpp
 Estimates apply(const ops::Summarize& op, const Arithmetic& a, const Estimates& keys,

@@ -3,6 +3,7 @@
 #include "ref_cpu/base/parallel.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/model/dispatch.hpp"
+#include "ref_cpu/model/inputs.hpp"
 
 namespace step5::oracle {
 namespace {
@@ -62,8 +63,13 @@ void add_doubt(double doubt, std::span<Uncertain> output) {
 }  // namespace
 
 Estimates apply(const ops::Embed& op, const Arithmetic& /*a*/, const Estimates& tokens) {
-  return for_each_row(tokens.positions(), op.table.spec.columns(), [&](Index row, auto y) {
-    std::ranges::copy(op.table.read(static_cast<Index>(tokens[row][0]), 1).floats(), y.begin());
+  const Positions positions = shifted(tokens.positions(), -op.ahead);
+  return for_each_row(positions, op.table.spec.columns(), [&](Index row, auto y) {
+    if (const auto image = image_row_in(tokens[row]); !image.empty()) {
+      std::ranges::copy(image, y.begin());
+    } else {
+      std::ranges::copy(op.table.read(static_cast<Index>(tokens[row][0]), 1).floats(), y.begin());
+    }
   });
 }
 
@@ -83,6 +89,16 @@ Estimates apply(const ops::Linear& op, const Arithmetic& a, const Estimates& x) 
   if (op.scale) {
     for (Uncertain& value : y.values()) value = a.round(value, bf16) * *op.scale;
   }
+  if (!op.bias) return y;
+  const std::vector<float> bias = op.bias.floats();
+  parallel_for(y.size(), [&](Index row) {
+    // The bias may be the sum's first term, and is then there in each of its steps.
+    for (Index i = 0; i < y.width(); ++i) {
+      const double of_bias =
+          op.before_bias == f32 ? accumulation_variance(x.width(), bias[i], 0) : 0;
+      y[row][i] = (a.round(y[row][i], op.before_bias) + bias[i]).with_noise(of_bias);
+    }
+  });
   return y;
 }
 

@@ -128,6 +128,7 @@ Rows Kernels::operator()(const oracle::ops::Linear& op, const Inputs& in) const 
   const Rows x = encoded(op.input, *in[0], w.columns);
   const oracle::ScaleGrid grid = op.scales(oracle::f32);
   Rows y(x.positions(), w.rows);
+  const std::vector<float> bias = op.bias ? op.bias.floats() : std::vector<float>();
   parallel_for(ceil_div(w.rows, 64), [&](Index task) {
     for (Index n = 64 * task; n < std::min(64 * task + 64, w.rows); ++n) {
       std::vector<float> weights = grid.stored_row(w, n);
@@ -137,6 +138,7 @@ Rows Kernels::operator()(const oracle::ops::Linear& op, const Inputs& in) const 
       for (Index row = 0; row < x.size(); ++row) {
         const float sum = reduced_dot(x[row], weights, op.reduce) * grid(n, 0);
         y[row][n] = op.scale ? round(sum, oracle::bf16) * static_cast<float>(*op.scale) : sum;
+        if (op.bias) y[row][n] = round(sum, op.before_bias) + bias[n];
       }
     }
   });
@@ -242,7 +244,7 @@ Rows Kernels::operator()(const oracle::ops::Attention& op, const Inputs& in) con
       const Index group = op.group_of(head);
       std::vector<Floats> keys;
       std::vector<Floats> values;
-      for (Index key = op.earliest(position); key <= position; ++key) {
+      for (Index key = op.earliest(position); key <= op.latest(position); ++key) {
         if (op.region &&
             part((*in[3])[row], group, in[3]->width() / op.heads.groups)[key / *op.region] == 0)
           continue;

@@ -4,6 +4,7 @@
 #include "conformance/port/kernels.hpp"
 #include "golden/regions.hpp"
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/model/inputs.hpp"
 
 namespace step5::port {
 namespace {
@@ -62,10 +63,16 @@ Rows compute(const Style& style, const Recipe& recipe, const std::vector<Rows>& 
   return result;
 }
 
-Recipe in_style(Recipe recipe, const Style& style) {
+Recipe in_style(Recipe recipe, const Style& style, TapId id) {
+  if (auto* rope = std::get_if<oracle::ops::GridRope>(&recipe.op); rope && style.keeps_fp32_angles)
+    rope->angles = oracle::f32;
+  if (auto* product = std::get_if<oracle::ops::Linear>(&recipe.op);
+      product && style.rounds_before_bias)
+    product->before_bias = oracle::bf16;
   if (style.in_place_of_bf16 != oracle::bf16) recipe.in_place_of_bf16 = style.in_place_of_bf16;
   if (style.in_place_of_e4m3 != oracle::e4m3) recipe.in_place_of_e4m3 = style.in_place_of_e4m3;
   if (auto* norm = std::get_if<oracle::ops::Norm>(&recipe.op)) {
+    if (style.shifts_stages) norm->position_offset = id.mtp().value_or(-1) + 1;
     for (Index j = 1; j < std::ssize(norm->frequencies); ++j) {
       const auto ulps = static_cast<int>(random_bits(style.seed, j) % (2 * style.rope_ulps + 1));
       norm->frequencies[j] = float_from(bits_of(norm->frequencies[j]) + ulps - style.rope_ulps);
@@ -91,20 +98,34 @@ std::vector<std::int32_t> packed_regions(const Config& config, const Rows& mask)
 }  // namespace
 
 Run run(const Graph& graph, std::span<const Token> tokens, const Style& style,
-        const Defects& defects) {
+        const Defects& defects, const std::optional<ImageInput>& image) {
+  const Config& config = graph.model().config;
+  const Rows image_rows = image ? placed(*image, config, tokens) : Rows();
   Run values;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const auto faulty =
         defects.fault != nullptr ? defects.fault->recipe_for(graph, id) : std::nullopt;
-    const Recipe recipe = in_style(faulty.value_or(node.recipe), style);
-    std::vector<Rows> inputs;
-    for (const NodeId input : node.inputs) {
-      inputs.push_back(input == tokens_node ? token_rows(tokens, 0) : values[input]);
+    const Recipe recipe = in_style(faulty.value_or(node.recipe), style, node.id);
+    const Index count = graph.rows(id);
+    if (count == 0 && node.id.mtp()) {
+      values.emplace_back();
+      continue;
     }
-    if (node.id.tap == Tap::logits) inputs[0] = inputs[0].select({graph.tokens() - 1});
+    const Positions rows = position_range(node.id.tap == Tap::logits ? count - 1 : 0, count);
+    std::vector<Rows> inputs;
+    for (Index i = 0; i < std::ssize(node.inputs); ++i) {
+      const NodeId input = graph.input_of(id, recipe, i);
+      if (input != tokens_node) {
+        inputs.push_back(node.reaches[i] ? values[input] : values[input].select(rows));
+      } else {
+        inputs.push_back(config.is_tower()
+                             ? image_rows
+                             : inputs_at(rows_needed(recipe, i, rows), tokens, image_rows));
+      }
+    }
 
-    const Compute op = [&](const std::vector<Rows>& rows) { return compute(style, recipe, rows); };
+    const Compute op = [&](const std::vector<Rows>& in) { return compute(style, recipe, in); };
     const auto local = defects.local.find(node.id);
     values.push_back(local == defects.local.end() ? op(inputs) : local->second(inputs, op));
   }
@@ -115,22 +136,22 @@ bool any_tap(TapId /*id*/) { return true; }
 bool layer_output(TapId id) { return is_layer_output(id.tap); }
 
 void write_trace(const Graph& graph, std::span<const Token> tokens, const Run& values,
-                 const TapFilter& keeps, const Path& path) {
+                 const TapFilter& keeps, const Path& path, const std::optional<ImageInput>& image) {
   const Config& config = graph.model().config;
-  std::vector<TensorSpec> specs{{"tokens", DType::i32, {graph.tokens()}}};
+  std::vector<NodeId> kept;
+  std::vector<TensorSpec> specs;
   for (NodeId node = 0; node < graph.size(); ++node) {
     const TapId id = graph[node].id;
-    if (!keeps(id)) continue;
+    if (is_move(id.tap) || !keeps(id) || (id.mtp() && graph.rows(node) == 0)) continue;
+    kept.push_back(node);
     Shape shape = row_shape(config, id.tap, graph.tokens());
     shape.insert(shape.begin(), values[node].size());
     specs.push_back({id.name(), type_of(id.tap) == DType::i32 ? DType::i32 : DType::f32, shape});
   }
 
-  SafetensorsWriter file(path, specs);
-  file.append("tokens", std::as_bytes(tokens));
-  for (NodeId node = 0; node < graph.size(); ++node) {
+  TraceWriter file(path, specs, config, tokens, image);
+  for (const NodeId node : kept) {
     const TapId id = graph[node].id;
-    if (!keeps(id)) continue;
     if (id.tap == Tap::regions) {
       const std::vector<std::int32_t> words = packed_regions(config, values[node]);
       file.append(id.name(), std::as_bytes(std::span(words)));

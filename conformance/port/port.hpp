@@ -4,6 +4,7 @@
 
 #include "conformance/faults/catalogue.hpp"
 #include "conformance/port/style.hpp"
+#include "golden/images.hpp"
 
 namespace step5::port {
 
@@ -19,8 +20,9 @@ struct Defects {
   std::map<TapId, NodeOverride> local;
 };
 
+/// For a tile, `tokens` are patch_numbers().
 Run run(const Graph& graph, std::span<const Token> tokens, const Style& style,
-        const Defects& defects = {});
+        const Defects& defects = {}, const std::optional<ImageInput>& image = {});
 
 using TapFilter = std::function<bool(TapId)>;
 
@@ -30,6 +32,7 @@ bool layer_output(TapId id);
 
 /// Values are stored as F32, so that no rounding is hidden.
 void write_trace(const Graph& graph, std::span<const Token> tokens, const Run& values,
-                 const TapFilter& keeps, const Path& path);
+                 const TapFilter& keeps, const Path& path,
+                 const std::optional<ImageInput>& image = {});
 
 }  // namespace step5::port

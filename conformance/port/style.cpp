@@ -24,7 +24,10 @@ Style random_style(Seed seed) {
           .attention_tile = Index{8} << 2 * below(4),
           .rounds_weights = below(4) != 0,
           .rope_ulps = 3 * below(4),
-          .reverses_slots = below(2) == 0};
+          .reverses_slots = below(2) == 0,
+          .keeps_fp32_angles = below(2) == 0,
+          .rounds_before_bias = below(2) == 0,
+          .shifts_stages = below(2) == 0};
 }
 
 }  // namespace step5::port

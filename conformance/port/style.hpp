@@ -29,6 +29,11 @@ struct Style {
   oracle::Format in_place_of_bf16 = oracle::bf16;
   oracle::Format in_place_of_e4m3 = oracle::e4m3;
 
+  // The freedoms of the tower and of the prediction stages.
+  bool keeps_fp32_angles = false;
+  bool rounds_before_bias = false;
+  bool shifts_stages = false;  ///< stage K adds K + 1 to its positions
+
   std::string describe() const;
 };
 

@@ -61,9 +61,12 @@ class Drafter {
   using Kind = std::tuple<bool, bool, std::string_view, std::string_view>;
 
   Kind kind_of(Index layer) const {
-    const Index index = std::clamp<Index>(layer, 0, std::ssize(model_.layers) - 1);
-    const LayerConfig& config = model_.config.layers[index];
-    const LayerWeights& w = model_.layers[index];
+    if (model_.config.is_tower()) return {};
+    const Index index = layer >= first_stage_layer
+                            ? layer
+                            : std::clamp<Index>(layer, 0, std::ssize(model_.layers) - 1);
+    const LayerConfig& config = model_.config.layer(index);
+    const LayerWeights& w = model_.layer(index);
     const auto format_of = [&](const ExpertStack& experts, const Weight& dense) {
       return weight_format(model_, config.moe ? experts : ExpertStack{dense});
     };
@@ -243,8 +246,9 @@ class Drafter {
     if (!fit.passes || std::ssize(failing) < 2 || !keeps_what_passed(base)) return false;
 
     const Index layer = graph_[node].id.layer;
-    for (Index each = 0; failing == rows && each < std::ssize(model_.layers); ++each) {
-      if (kind_of(each) == kind_of(layer)) other.layers.push_back(each);
+    for (const Index each : layers_of(model_.config)) {
+      if (failing == rows && kind_of(each) == kind_of(layer))
+        other.layers.push_back(depth_of(model_.config, each));
     }
     profile_ = base;
     (failing == rows ? base.by_layer : base.either).push_back(other);

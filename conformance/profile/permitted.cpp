@@ -28,7 +28,10 @@ Variant keeping_fp8_inputs(const Overlay& overlay) {
 
 std::vector<OtherReading> other_readings(const Profile& profile) {
   std::vector<OtherReading> readings;
-  for (const Profile& other : profile.either) readings.push_back({other, every_tap(), "", true});
+  for (Profile other : profile.either) {
+    other.freedoms = profile.freedoms;
+    readings.push_back({other, every_tap(), "", true});
+  }
   for (Index i = 0; i < std::ssize(profile.accepted); ++i) {
     const auto [fault, supposed] = profile.accepted[i];
     Profile other = profile;

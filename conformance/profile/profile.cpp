@@ -1,6 +1,7 @@
 #include "conformance/profile/profile.hpp"
 
 #include "ref_cpu/checkpoint/overlay.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 
 namespace step5 {
 namespace {
@@ -37,22 +38,22 @@ std::optional<oracle::Coding> inputs_of(const Profile& profile, const Site& site
 }  // namespace
 
 Model Profile::cut(const Model& model) const {
-  if (logits == 0) return model;
+  if (logits == 0 || model.config.is_tower()) return model;
   if (logits > model.config.vocabulary) {
     throw InputError("the profile has {} logits, expected at most the vocabulary's {}", logits,
                      model.config.vocabulary);
   }
   Config config = model.config;
   config.logits = logits;
-  if (const Overlay* overlay = overlay_of(model); overlay != nullptr && overlay->base() != nullptr)
-    return with_overlay(cut(*overlay->base()), overlay->path());
-  return {model.name, config, model.source};
+  return rebound(model, config);
 }
 
 void Profile::adapt(oracle::Recipe& recipe, const Site& site) const {
   const Tap tap = site.id.tap;
+  freedoms.apply(recipe, site.id);
   for (const Profile& rule : by_layer) {
-    if (stage_of(tap) == Stage::layers && std::ranges::binary_search(rule.layers, site.id.layer))
+    if (stage_of(tap) == Stage::layers && !is_in_tower(tap) &&
+        std::ranges::binary_search(rule.layers, depth_of(site.model.config, site.id.layer)))
       return rule.adapt(recipe, site);
   }
   recipe.in_place_of_bf16 = activations;
@@ -60,6 +61,11 @@ void Profile::adapt(oracle::Recipe& recipe, const Site& site) const {
 
   for (const auto& [fault, form] : accepted) form->apply(recipe, site);
   if (tap_types.contains(tap)) recipe.output = pinned(tap_types.at(tap));
+  if (auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op)) {
+    attention->weights = attention_weights;
+    attention->accumulator = attention_accumulator;
+  }
+  if (is_in_tower(tap)) return;  // it has no cache, and engines leave it unquantised
 
   if (auto* experts = std::get_if<oracle::ops::ExpertLinear>(&recipe.op)) {
     if (const auto coding = inputs_of(*this, site, experts->stack)) experts->input = coding;
@@ -71,8 +77,6 @@ void Profile::adapt(oracle::Recipe& recipe, const Site& site) const {
   if (auto* selection = std::get_if<oracle::ops::SelectRegions>(&recipe.op))
     selection->has_free_ties = has_free_ties;
   if (auto* attention = std::get_if<oracle::ops::Attention>(&recipe.op)) {
-    attention->weights = attention_weights;
-    attention->accumulator = attention_accumulator;
     if (!queries.is_none()) attention->queries = queries;
     if (!keys.is_none()) attention->keys = keys;
     if (!values.is_none()) attention->values = values;

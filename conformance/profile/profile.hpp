@@ -1,7 +1,7 @@
 // What a port does differently on purpose. docs/ports.md describes the file.
 #pragma once
 
-#include "conformance/faults/catalogue.hpp"
+#include "conformance/profile/freedoms.hpp"
 
 namespace step5 {
 
@@ -33,6 +33,8 @@ struct Profile {
   std::vector<Profile> either;  ///< a row may follow any of them, in place of this one
   std::vector<Profile> by_layer;
   Positions layers;  ///< of an entry of `by_layer`: where it takes this one's place
+
+  Freedoms freedoms;  ///< not in the file: a check finds them
 
   /// The model with as many logits as the port has. Open the trace with its config.
   Model cut(const Model& model) const;

@@ -70,12 +70,15 @@ Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
   for (Index i = 0; i < std::ssize(graph_[node].inputs); ++i) {
     const NodeId input = graph_[node].inputs[i];
     if (input == tokens_node || graph_[input].id.tap == Tap::embed) continue;
-    const Positions& present = known(input);
+    const Positions moved = is_move(graph_[input].id.tap)
+                                ? rows_with_inputs(input, rows_needed(recipe, i, rows))
+                                : Positions();
+    const Positions& present = is_move(graph_[input].id.tap) ? moved : known(input);
     if (!graph_[node].reaches[i]) {
       rows = shared(rows, present);
       continue;
     }
-    if (std::ssize(present) == graph_.tokens() / graph_[input].row.tokens_per_row) continue;
+    if (std::ssize(present) == graph_.rows(input)) continue;
     std::erase_if(rows, [&](Index row) {
       const Positions needed = rows_needed(recipe, i, {row});
       if (needed.empty()) return false;
@@ -89,8 +92,21 @@ Positions Evidence::rows_with_inputs(NodeId node, Positions rows) const {
   return rows;
 }
 
+std::optional<oracle::Recipe> Evidence::supposing(const Variant& fault, NodeId node) const {
+  std::optional<oracle::Recipe> recipe = fault.recipe_for(graph_, node);
+  if (!recipe || !recipe->reads) return recipe;
+  const NodeId source = graph_.find(*recipe->reads);
+  const bool is_near = graph_[source].depth + 1 >= graph_[node].depth;
+  return is_near || std::ssize(known(source)) >= graph_.rows(node) ? recipe : std::nullopt;
+}
+
 bool Evidence::outruns_storage(NodeId node, const Variant& fault) const {
-  if (node == tokens_node || taps_[node] == nullptr) return false;
+  if (node == tokens_node) return false;
+  if (is_move(graph_[node].id.tap)) {
+    return std::ranges::any_of(graph_[node].inputs,
+                               [&](NodeId in) { return outruns_storage(in, fault); });
+  }
+  if (taps_[node] == nullptr) return false;
   const std::optional<oracle::Recipe> recipe = fault.recipe_for(graph_, node);
   const int stored = oracle::format_of(taps_[node]->storage(known(node).front())).digits;
   return recipe && recipe->actual_output().digits >

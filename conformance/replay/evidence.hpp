@@ -27,8 +27,9 @@ class Evidence {
 
   template <class Element>
   Table<Element> tokens_at(const Positions& positions) const {
-    Table<Element> rows(positions, 1);
-    for (Index row = 0; row < rows.size(); ++row) rows[row][0] = trace_.tokens()[positions[row]];
+    const Rows given = trace_.inputs_at(positions);
+    Table<Element> rows(positions, given.width());
+    std::ranges::copy(given.values(), rows.values().begin());
     return rows;
   }
 
@@ -37,9 +38,13 @@ class Evidence {
   Demand gaps_before(const Demand& targets) const;
 
   /// Those of the node's rows whose every input is in the trace. The embedding counts as such,
-  /// since it follows exactly from the tokens.
+  /// since it follows exactly from the tokens, and so does a move of rows that are there.
   Positions rows_with_inputs(NodeId node, Positions rows) const;
   Positions rows_with_inputs(NodeId node) const { return rows_with_inputs(node, checkable(node)); }
+
+  /// The node's recipe with the fault. Empty if that leaves the node alone, or makes it read a
+  /// residual from further back that the trace lacks: that would take a run of the whole model.
+  std::optional<oracle::Recipe> supposing(const Variant& fault, NodeId node) const;
 
   /// Whether the fault keeps more of the node's precision than the trace stored. The port's rows
   /// are then not what its later ops read.

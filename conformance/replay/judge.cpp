@@ -10,6 +10,7 @@ namespace {
 /// residual, so a correct port's stays related to the reference's, and so does what is read off it.
 bool follows_residual(Tap tap) {
   using enum Tap;
+  tap = role_of(tap);
   return tap == attn_norm || tap == attn_residual || tap == ffn_norm || is_layer_output(tap);
 }
 

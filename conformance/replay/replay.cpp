@@ -11,7 +11,7 @@ using oracle::Tolerance;
 constexpr Index working_elements = Index{1} << 24;
 
 /// Whether other layers or other positions read the tap.
-bool is_carried(Tap tap) { return tap == Tap::embed || tap == Tap::out || is_history(tap); }
+bool is_carried(Tap tap) { return is_residual(tap) || is_history(tap); }
 
 /// Drops the keys that no query may see. `mask` has a part for each group.
 void keep_visible(Positions& keys, const oracle::ops::Attention& op, const Estimates& mask) {
@@ -36,7 +36,7 @@ class Replay::Pass {
     for (NodeId node = replay.first_open_; node < target; ++node) {
       const auto forced = scenario.overrides.lower_bound({node, 0, 0});
       if (scenario.tolerance != Tolerance::conformant ||
-          (scenario.fault != nullptr && scenario.fault->recipe_for(graph_, node)) ||
+          (scenario.fault != nullptr && replay.evidence_.supposing(*scenario.fault, node)) ||
           (scenario.doubts_all_choices && graph_[node].recipe.is_choice()) ||
           (forced != scenario.overrides.end() && forced->first.node == node) ||
           std::ranges::any_of(graph_[node].inputs, [&](NodeId in) { return is_affected(in); })) {
@@ -63,7 +63,7 @@ class Replay::Pass {
       if (attention != nullptr && attention->region && graph_[node].reaches[i]) {
         keep_visible(wanted, *attention, inputs.back());
       }
-      inputs[i] = rows(graph_[node].inputs[i], wanted);
+      inputs[i] = rows(graph_.input_of(node, recipe, i), wanted);
     }
     return inputs;
   }
@@ -146,12 +146,11 @@ void Replay::expect(const Demand& targets) {
 void Replay::advance_to(NodeId node) {
   const Graph& graph = evidence_.graph();
   const auto let_go_before = [&](NodeId current) {
-    const Index oldest = graph[current].id.layer - 1;
-    if (graph[first_open_].id.layer < oldest) graph.model().source->release_pages();
-    while (graph[first_open_].id.layer < oldest) ++first_open_;
-    // The node just before the open ones is their residual.
+    const Index oldest = graph[current].depth - 1;
+    if (graph[first_open_].depth < oldest) graph.model().source->release_pages();
+    while (graph[first_open_].depth < oldest) ++first_open_;
     baseline_->filled.erase(baseline_->filled.begin(),
-                            baseline_->filled.lower_bound(first_open_ - 1));
+                            baseline_->filled.lower_bound(graph.residual_before(first_open_)));
     evidence_.trace().release_pages();
   };
   while (!plan_.empty() && plan_.begin()->first < node) {
@@ -179,11 +178,14 @@ void Replay::trim_baseline() {
 bool Replay::is_touched(NodeId node, const Demand& gaps, const Variant& fault) const {
   const Graph& graph = evidence_.graph();
   const auto is_edited = [&](NodeId each) {
-    return is_open_to_scenarios(each) && fault.recipe_for(graph, each).has_value();
+    return is_open_to_scenarios(each) && evidence_.supposing(fault, each).has_value();
+  };
+  const auto touches_input = [&](NodeId input) {
+    return evidence_.outruns_storage(input, fault) ||
+           (input != tokens_node && is_move(graph[input].id.tap) && is_touched(input, {}, fault));
   };
   return is_edited(node) || std::ranges::any_of(gaps, is_edited, &Demand::value_type::first) ||
-         std::ranges::any_of(graph[node].inputs,
-                             [&](NodeId input) { return evidence_.outruns_storage(input, fault); });
+         std::ranges::any_of(graph[node].inputs, touches_input);
 }
 
 Index Replay::block_rows(NodeId node) const {
@@ -198,7 +200,7 @@ Index Replay::block_rows(NodeId node) const {
 oracle::Recipe Replay::recipe(NodeId node, const Scenario& scenario) const {
   const Graph& graph = evidence_.graph();
   if (scenario.fault == nullptr) return graph[node].recipe;
-  return scenario.fault->recipe_for(graph, node).value_or(graph[node].recipe);
+  return evidence_.supposing(*scenario.fault, node).value_or(graph[node].recipe);
 }
 
 Estimates Replay::predict(NodeId node, const Positions& positions, const Scenario& scenario) {

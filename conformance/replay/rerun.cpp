@@ -102,8 +102,8 @@ void rerun(const Evidence& evidence, const Demand& targets,
     const Node& node = graph[id];
     if (std::exchange(layer, node.id.layer) != node.id.layer) graph.model().source->release_pages();
     std::erase_if(filled, [&](const auto& entry) {
-      const TapId held = graph[entry.first].id;
-      return held.layer < node.id.layer - (held.tap == Tap::out || held.tap == Tap::embed ? 1 : 0);
+      const Node& held = graph[entry.first];
+      return held.depth < node.depth - (is_residual(held.id.tap) ? 1 : 0);
     });
     Rows result;
     for (const Positions& block : in_blocks(positions, rerun_rows)) {

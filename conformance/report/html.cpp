@@ -24,10 +24,11 @@ void add_map(const Report& report, Json& page) {
   page["columns"] = names_of(columns);
   Json& layers = page["layers"];
   for (const TapResult& tap : report.taps) {
-    const Stage stage = stage_of(tap.id.tap);
-    const std::string label = stage == Stage::layers  ? fmt::format("layer {}", tap.id.layer)
-                              : stage == Stage::input ? "input"
-                                                      : "output";
+    const Stage stage = stage_of(tap.id);
+    const std::string label = stage == Stage::prediction ? fmt::format("stage {}", *tap.id.mtp())
+                              : stage == Stage::layers   ? fmt::format("layer {}", tap.id.layer)
+                              : stage == Stage::input    ? "input"
+                                                         : "output";
     if (layers.empty() || layers.back()["label"] != label) {
       layers.push_back({{"label", label}, {"cells", Json(columns.size(), Json::object())}});
     }

@@ -15,7 +15,7 @@ OrderedJson list_of(const Items& items, Convert convert) {
 constexpr auto by_name = [](auto value) { return name_of(value); };
 
 OrderedJson layer_of(TapId id) {
-  return stage_of(id.tap) == Stage::layers ? OrderedJson(id.layer) : nullptr;
+  return stage_of(id) == Stage::layers ? OrderedJson(id.layer) : nullptr;
 }
 
 template <class Value>
@@ -134,37 +134,39 @@ std::string json_report(const Report& report, Verdict required) {
   };
   const auto spot = [](const BlindSpot& each) {
     return OrderedJson{
-        {"fault", each.fault->id}, {"reason", each.reason}, {"add", list_of(each.add, by_name)}};
+        {"fault", each.fault->id}, {"reason", each.reason}, {"add", names_of(each.add)}};
   };
 
-  return to_text(
-      {{"format", "step5-check"},
-       {"version", report_version},
-       {"verdict", name_of(report.verdict)},
-       {"first", report.first() != nullptr ? finding_json(*report.first()) : nullptr},
-       {"passed", passes(report, required)},
-       {"required", name_of(required)},
-       {"possible", list_of(possible_verdicts(report), by_name)},
-       {"model", report.model},
-       {"trace", report.trace},
-       {"tokens", report.tokens},
-       {"model_layers", report.model_layers},
-       {"sample", or_null(report.sample)},
-       {"shard", report.part ? part_json(*report.part) : nullptr},
-       {"profile", report.profile.empty() && report.declared.empty() ? nullptr : profile},
-       {"weights", report.weights.empty() ? nullptr : weights},
-       {"skipped", list_of(report.skipped, skipped)},
-       {"warnings", report.warnings},
-       {"findings", list_of(report.findings, finding_json)},
-       {"coverage", report.blind_spots
-                        ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)},
-                                      {"smallest_seen", smallest_seen(report)},
-                                      {"wrong_functions", wrong_functions(report).applicable},
-                                      {"ruled_out", wrong_functions(report).ruled_out},
-                                      {"required", report.required_coverage}}
-                        : nullptr},
-       {"drift", list_of(report.drift, drift)},
-       {"taps", list_of(report.taps, tap)}});
+  OrderedJson json{
+      {"format", "step5-check"},
+      {"version", report_version},
+      {"verdict", name_of(report.verdict)},
+      {"first", report.first() != nullptr ? finding_json(*report.first()) : nullptr},
+      {"passed", passes(report, required)},
+      {"required", name_of(required)},
+      {"possible", list_of(possible_verdicts(report), by_name)},
+      {"model", report.model},
+      {"trace", report.trace},
+      {"tokens", report.tokens},
+      {"model_layers", report.model_layers},
+      {"sample", or_null(report.sample)},
+      {"shard", report.part ? part_json(*report.part) : nullptr},
+      {"profile", report.profile.empty() && report.declared.empty() ? nullptr : profile},
+      {"weights", report.weights.empty() ? nullptr : weights},
+      {"skipped", list_of(report.skipped, skipped)},
+      {"warnings", report.warnings},
+      {"findings", list_of(report.findings, finding_json)},
+      {"coverage", report.blind_spots
+                       ? OrderedJson{{"not_ruled_out", list_of(*report.blind_spots, spot)},
+                                     {"smallest_seen", smallest_seen(report)},
+                                     {"wrong_functions", wrong_functions(report).applicable},
+                                     {"ruled_out", wrong_functions(report).ruled_out},
+                                     {"required", report.required_coverage}}
+                       : nullptr},
+      {"drift", list_of(report.drift, drift)},
+      {"taps", list_of(report.taps, tap)}};
+  if (!report.freedoms.empty()) json["freedoms"] = report.freedoms;
+  return to_text(json);
 }
 
 }  // namespace step5

@@ -150,6 +150,7 @@ Report parse_json_report(std::string_view text, const std::string& origin) {
     return SkippedTap{tap_in(each["tap"], layers), each["tap"].string(), count_in(each["rows"]),
                       each["lacks"].string()};
   });
+  if (json.has("freedoms")) report.freedoms = each_of(json["freedoms"], text_in);
   if (json.has("sample")) report.sample = count_in(json["sample"]);
   if (json.has("profile")) {
     report.profile = json["profile"]["name"].string();

@@ -69,6 +69,7 @@ void append_findings(Report& whole, const Report& later) {
   append(whole.weight_errors, later.weight_errors);
   append_new(whole.missing_weights, later.missing_weights);
   append_new(whole.warnings, later.warnings);
+  append_new(whole.freedoms, later.freedoms);
 }
 
 Report merge_reports(const std::vector<Path>& files) {

@@ -60,8 +60,9 @@ class Describer {
       }
     }
     for (const NodeId source : sources) {
-      finding_.replayed_from.push_back(source == tokens_node ? "tokens"
-                                                             : evidence_.tap(source)->name());
+      finding_.replayed_from.push_back(source == tokens_node
+                                           ? (config_.is_tower() ? pixels_name : "tokens")
+                                           : evidence_.tap(source)->name());
     }
   }
 
@@ -100,7 +101,7 @@ class Describer {
     if (all.size() == 1) return;
     if (failing.size() == all.size()) return note("at every {} checked", unit);
     if (failing.size() == 1) return note("at {} {} alone", unit, failing.front());
-    if (std::ssize(failing) == later_rows && failing.front() > 1) {
+    if (std::ssize(failing) == later_rows && failing.front() > 1 && !config_.is_tower()) {
       note("at every {} from {} on, and none before: decode steps only, or only past that length",
            unit, failing.front());
     } else {
@@ -115,7 +116,8 @@ class Describer {
   }
 
   void describe_columns() {
-    std::string_view part = shape_.front() == config_.heads.groups ? "group" : "head";
+    std::string_view part =
+        shape_.front() == config_.heads.groups && !config_.is_tower() ? "group" : "head";
     if (node_.row.by_slot) {
       const TraceTap& ids = *evidence_.trace().find({node_.id.layer, Tap::router_ids});
       std::set<Index> experts;
@@ -246,7 +248,10 @@ std::string values_note(DType type, const Judgement& failure) {
 std::string_view part_name(Tap tap) {
   switch (tap) {
     case Tap::attn_out:
+    case Tap::vision_attn_scaled:
       return "attention output";
+    case Tap::vision_mlp_scaled:
+      return "MLP";
     case Tap::mlp_out:
       return "dense MLP";
     case Tap::routed_out:
@@ -256,7 +261,7 @@ std::string_view part_name(Tap tap) {
     case Tap::ffn_out:
       return "MoE output";
     default:
-      return name_of(tap);
+      return short_name_of(tap);
   }
 }
 

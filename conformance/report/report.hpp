@@ -159,6 +159,8 @@ struct Report {
   std::vector<const Fault*> applicable;
   /// A pass must also have ruled out this percentage of the wrong functions among them.
   Index required_coverage = 0;
+  /// Which reading the trace follows, where more than one is conformant.
+  std::vector<std::string> freedoms;
 
   /// The earliest finding of the verdict's class; null for `exact` and `conformant`.
   const Finding* first() const {

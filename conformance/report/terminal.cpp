@@ -50,7 +50,8 @@ std::string findings_text(const Report& report, bool verbose) {
   return text;
 }
 
-std::string coverage_text(const std::vector<BlindSpot>& spots, bool verbose) {
+std::string coverage_text(const Report& report, bool verbose) {
+  const std::vector<BlindSpot>& spots = *report.blind_spots;
   if (spots.empty()) return "\nCoverage: any catalogued fault would have shown.\n";
   std::map<std::string, std::vector<std::string_view>> by_reason;
   std::set<Tap> missing;
@@ -58,9 +59,9 @@ std::string coverage_text(const std::vector<BlindSpot>& spots, bool verbose) {
     by_reason[spot.reason].push_back(spot.fault->id);
     missing.insert(spot.add.begin(), spot.add.end());
   }
-  std::string text =
-      fmt::format("\nCoverage: {} of the {} catalogued faults might not have shown.\n",
-                  spots.size(), catalogue().size());
+  std::string text = fmt::format(
+      "\nCoverage: {} of the {} catalogued faults that this model can have might not have shown.\n",
+      spots.size(), report.applicable.size());
   for (const auto& [reason, ids] : by_reason) {
     const std::size_t count = verbose ? ids.size() : std::min(ids.size(), ids_shown);
     text += fmt::format("  {}{}: {}\n", fmt::join(std::span(ids).first(count), ", "),
@@ -145,6 +146,7 @@ std::string terms_text(const Report& report, bool verbose) {
   }
   if (!report.profile.empty() || !report.declared.empty()) text += line("profile", report.profile);
   for (const std::string& declaration : report.declared) text += line("", declaration);
+  for (const std::string& freedom : report.freedoms) text += line("freedom", freedom);
   if (!report.weights.empty()) text += weights_text(report);
   return text + skipped_text(report, verbose);
 }
@@ -156,7 +158,7 @@ std::string ranges_text(const Positions& positions) {
 
 std::vector<std::string_view> names_of(const std::vector<Tap>& taps) {
   std::vector<std::string_view> names(taps.size());
-  std::ranges::transform(taps, names.begin(), [](Tap tap) { return name_of(tap); });
+  std::ranges::transform(taps, names.begin(), [](Tap tap) { return short_name_of(tap); });
   return names;
 }
 
@@ -254,7 +256,7 @@ std::string terminal_report(const Report& report, Verdict required, bool verbose
   }
   text += findings_text(report, verbose);
   if (report.blind_spots && report.verdict <= required) {
-    text += coverage_text(*report.blind_spots, verbose);
+    text += coverage_text(report, verbose);
     if (const std::string seen = sensitivity_text(report); !seen.empty()) text += seen + "\n";
   }
   return verbose ? text + tables_text(report) : text;

@@ -11,25 +11,30 @@ namespace {
 
 constexpr const char* residual_name = "out";
 
-std::string selection_term(const Selection& selection, bool has_trace) {
-  return text_term(fmt::format("{}; {}; {}; {}", fmt::join(selection.globs, ","),
+bool ends_layer(TapId id) { return id.tap == Tap::out && !id.mtp(); }
+
+std::string selection_term(const Selection& selection, bool has_trace, bool has_stages) {
+  return text_term(fmt::format("{}; {}; {}; {}{}", fmt::join(selection.globs, ","),
                                fmt::join(selection.rows.value_or(Positions()), ","),
-                               selection.history, has_trace));
+                               selection.history, has_trace, has_stages ? "; mtp" : ""));
 }
 
 }  // namespace
 
 Recording::Recording(const Model& model, std::span<const Token> tokens, const Selection& selection,
-                     const Path& trace, const Path& folder)
-    : config_(model.config), tokens_(tokens) {
+                     const Path& trace, const Path& folder, const std::optional<ImageInput>& image)
+    : config_(model.config),
+      tokens_(tokens),
+      image_rows_(image ? placed(*image, config_, tokens) : Rows()) {
   if (!folder.empty()) {
-    folder_.emplace(folder, "record",
-                    Terms{{"model", model_term(model)},
-                          {small_tensors_name, small_tensors_term(model)},
-                          {"tokens", hash_of(tokens)},
-                          {"selection", selection_term(selection, !trace.empty())}});
+    folder_.emplace(
+        folder, "record",
+        Terms{{"model", model_term(model)},
+              {small_tensors_name, small_tensors_term(model)},
+              {"tokens", digest_of_input(tokens, image).tokens_hash},
+              {"selection", selection_term(selection, !trace.empty(), config_.stages > 0)}});
   }
-  recorder_.emplace(config_, tokens, selection, trace, draft());
+  recorder_.emplace(config_, tokens, selection, trace, draft(), image);
   if (folder_ && folder_->saved()) restore(*folder_->saved());
 }
 
@@ -54,7 +59,7 @@ Digest Recording::run(Engine& engine, std::span<const Index> passes, OnLayer on_
   }
   on_layer_ = std::move(on_layer);
   show(first_layer_);
-  return recorder_->finish(engine.run_whole(tokens_, passes, this, from));
+  return recorder_->finish(engine.run_whole(tokens_, passes, this, from, image_rows_));
 }
 
 void Recording::remove_progress() const {
@@ -65,12 +70,10 @@ bool Recording::wants(TapId tap, Index position) const {
   return !wanted_among(tap, {position}).empty();
 }
 
-bool Recording::may_want(TapId tap) const {
-  return tap.tap == Tap::out || recorder_->may_want(tap);
-}
+bool Recording::may_want(TapId tap) const { return ends_layer(tap) || recorder_->may_want(tap); }
 
 Positions Recording::wanted_among(TapId tap, const Positions& positions) const {
-  if (tap.tap != Tap::out) return recorder_->wanted_among(tap, positions);
+  if (!ends_layer(tap)) return recorder_->wanted_among(tap, positions);
   if (folder_) return positions;
   return united(recorder_->wanted_among(tap, positions),
                 shared(positions, {std::ssize(tokens_) - 1}));
@@ -82,7 +85,7 @@ void Recording::take(TapId tap, const Rows& rows) {
     std::ssize(recorded) == rows.size() ? recorder_->take(tap, rows)
                                         : recorder_->take(tap, rows.select(recorded));
   }
-  if (tap.tap != Tap::out) return;
+  if (!ends_layer(tap)) return;
   if (folder_) add_to_residual(tap.layer + 1, rows);
   if (rows.positions().back() + 1 < std::ssize(tokens_)) return;
   if (folder_) save(tap.layer + 1);

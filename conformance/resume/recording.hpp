@@ -14,7 +14,7 @@ class Recording : private TapSink {
 
   /// With an empty `folder` no progress is kept. The model and the tokens must outlive this object.
   Recording(const Model& model, std::span<const Token> tokens, const Selection& selection,
-            const Path& trace, const Path& folder);
+            const Path& trace, const Path& folder, const std::optional<ImageInput>& image = {});
 
   /// A line that says where the run goes on. Empty if it starts anew.
   std::string notice() const;
@@ -39,6 +39,7 @@ class Recording : private TapSink {
 
   const Config& config_;
   std::span<const Token> tokens_;
+  Rows image_rows_;
   std::optional<ProgressFolder> folder_;
   std::optional<Recorder> recorder_;
   Index first_layer_ = 0;

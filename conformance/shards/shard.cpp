@@ -41,11 +41,11 @@ std::vector<Demand> independent_spans(const Evidence& evidence, const Demand& ta
   const Graph& graph = evidence.graph();
   const Demand gaps = evidence.gaps_before(targets);
   std::vector<Demand> spans;
-  Index layer = 0;  // the embedding goes with the first
+  NodeId passed = graph.start_of_layer(0);  // the embedding goes with the first layer
   for (const auto& [node, rows] : targets) {
     bool is_cut = spans.empty();
-    for (; layer < graph[node].id.layer; ++layer)
-      is_cut |= !gaps.contains(graph.find({layer, Tap::out}));
+    for (; graph[passed].id.layer < graph[node].id.layer; ++passed)
+      is_cut |= is_residual(graph[passed].id.tap) && !gaps.contains(passed);
     if (is_cut) spans.emplace_back();
     spans.back()[node] = rows;
   }
@@ -64,6 +64,7 @@ Demand share_of(const Evidence& evidence, const Demand& targets, Shard shard) {
 std::string fingerprint(const Evidence& evidence, const Demand& targets) {
   Hasher hasher;
   hasher.add(evidence.trace().tokens());
+  if (evidence.trace().image()) hasher.add(evidence.trace().image()->values);
   for (const auto& [node, rows] : targets) {
     hasher.add(
         std::vector{static_cast<std::int32_t>(node), static_cast<std::int32_t>(rows.size())});

@@ -17,7 +17,8 @@ Effort effort_of_stored_run(std::string_view name, Backend backend) {
     return backend == Backend::cpu ? Effort::slow : Effort::too_slow;
   }
   if (backend >= Backend::cuda || name.starts_with("mini")) return Effort::quick;
-  return backend == Backend::scalar && name == "wide" ? Effort::too_slow : Effort::slow;
+  return backend == Backend::scalar && (name == "wide" || name == "lean-vision") ? Effort::too_slow
+                                                                                 : Effort::slow;
 }
 
 }  // namespace
@@ -55,7 +56,9 @@ void conform(const ConformOptions& options, const std::function<void(const Outco
   }
 
   for (const Backend backend : options.backends) {
-    std::vector<std::string> names{"mini", "mini-bf16", "long", "wide", "full"};
+    std::vector<std::string> names{"mini",        "mini-bf16",        "mini-mtp",
+                                   "mini-vision", "mini-vision-crop", "long",
+                                   "wide",        "lean-vision",      "full"};
     std::erase_if(names, [&](const std::string& name) {
       return !is_wanted(effort_of_stored_run(name, backend));
     });

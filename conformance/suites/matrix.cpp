@@ -19,7 +19,7 @@ port::TapFilter random_subset(Seed seed) {
     return random_bits(seed, id.layer * 64 + static_cast<Index>(id.tap)) % 3 == 0;
   };
   return [drawn](TapId id) {
-    return id.tap == Tap::logits ||
+    return role_of(id.tap) == Tap::logits ||
            (drawn(id) && (!follows_slots(id.tap) || drawn({id.layer, Tap::router_ids})));
   };
 }
@@ -27,18 +27,22 @@ port::TapFilter random_subset(Seed seed) {
 }  // namespace
 
 Trial::Trial(const Model& model, Index tokens, const port::Style& style, Seed token_seed)
-    : graph_(model, tokens),
-      tokens_(random_tokens(model.config, token_seed, tokens)),
-      style_(style) {}
+    : graph_(model, model.config.is_tower() ? model.config.max_positions : tokens),
+      tokens_(model.config.is_tower() ? patch_numbers(model.config)
+                                      : random_tokens(model.config, token_seed, tokens)),
+      style_(style) {
+  const Config& config = model.config;
+  if (config.is_tower()) tile_ = random_tile(token_seed, config.grid * config.parts.tower.patch);
+}
 
 port::Run Trial::run(const port::Defects& defects) const {
-  return port::run(graph_, tokens_, style_, defects);
+  return port::run(graph_, tokens_, style_, defects, tile_);
 }
 
 Report Trial::check(const port::Run& values, const port::TapFilter& keeps) const {
   const ScratchFolder folder;
   const Path path = folder.path() / "port.safetensors";
-  port::write_trace(graph_, tokens_, values, keeps, path);
+  port::write_trace(graph_, tokens_, values, keeps, path, tile_);
   return step5::check(graph_.model(), Trace(path, graph_.model().config),
                       {.fail_fast = true, .coverage = false});
 }
@@ -61,7 +65,7 @@ Detection DetectionMatrix::detect(const port::Defects& defects, bool with_layer_
   for (NodeId node = 0; node < trial_.graph().size() && !detection.tap; ++node) {
     const auto ours = values[node].values();
     const auto differs = std::ranges::mismatch(ours, correct_[node].values()).in1;
-    if (differs == ours.end()) continue;
+    if (differs == ours.end() || is_move(trial_.graph()[node].id.tap)) continue;
     detection.tap = trial_.graph()[node].id;
     detection.position = values[node].position((differs - ours.begin()) / values[node].width());
   }
@@ -91,7 +95,8 @@ CorrectRun try_correct_port(const Model& model, Index longest, Seed seed) {
   const Trial trial(model, tokens, style, seed);
   const port::Run values = trial.run();
 
-  CorrectRun run{fmt::format("{}, {} tokens, {}", model.name, tokens, style.describe())};
+  CorrectRun run{
+      fmt::format("{}, {} tokens, {}", model.name, trial.graph().tokens(), style.describe())};
   const auto try_with = [&](std::string_view taps, const port::TapFilter& keeps) {
     Report report = trial.check(values, keeps);
     run.worst = std::max(run.worst, report.verdict);

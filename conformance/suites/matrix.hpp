@@ -19,6 +19,7 @@ class Trial {
   Graph graph_;
   std::vector<Token> tokens_;
   port::Style style_;
+  std::optional<ImageInput> tile_;
 };
 
 /// What a check said of a seeded fault.

@@ -8,6 +8,7 @@
 #include "golden/recorder.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/tests/support/nvfp4.hpp"
+#include "ref_cpu/tests/support/parts.hpp"
 #include "ref_cpu/tests/support/tiny.hpp"
 
 namespace step5 {
@@ -41,13 +42,40 @@ TEST_CASE("with all taps, every catalogued and local fault is pinpointed") {
   const Trial trial(model, 64, port::random_style(2), 1);
   const DetectionMatrix matrix(trial);
   std::vector<Detection> rows;
-  for (const Fault& fault : catalogue()) rows.push_back(matrix.seed(fault, false));
+  for (const Fault& fault : catalogue()) {
+    if (!fault.id.starts_with("mtp-") && !fault.id.starts_with("vision-"))
+      rows.push_back(matrix.seed(fault, false));
+  }
   for (const port::LocalFault& fault : port::local_faults(trial.graph()))
     rows.push_back(matrix.seed(fault, false));
   for (const Detection& row : rows) {
     INFO(row.name << ": " << told(row.with_all_taps));
     // The next test has NVFP4 weights.
     CHECK((row.name.starts_with("nvfp4-") ? !row.tap : row.is_pinpointed()));
+  }
+}
+
+TEST_CASE("with all taps, the faults of the stages and of the tower are pinpointed") {
+  const auto [prefix, model] = GENERATE(std::pair("mtp-", testing::odd_stages(1)),
+                                        std::pair("vision-", testing::odd_tower(1, 4)));
+  const Trial trial(
+      model, 16, {.keeps_fp32_angles = true, .rounds_before_bias = true, .shifts_stages = true}, 1);
+  const DetectionMatrix matrix(trial);
+  for (const Fault& fault : catalogue()) {
+    if (!fault.id.starts_with(prefix)) continue;
+    const Detection row = matrix.seed(fault, false);
+    INFO(row.name << ": " << told(row.with_all_taps));
+    CHECK(row.is_pinpointed());
+  }
+}
+
+TEST_CASE("correct stages and towers raise no alarm, in any reading of their freedoms") {
+  for (Seed seed = 1; seed <= 2; ++seed) {
+    for (const Model& model : {testing::odd_stages(seed), testing::odd_tower(seed, 4)}) {
+      const CorrectRun run = try_correct_port(model, 10, seed);
+      INFO(run.description << "\n" << run.alarm);
+      CHECK(run.worst == Verdict::conformant);
+    }
   }
 }
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensor_files
 from numpy_faults import CATALOGUED, OF_NVFP4, SeededPort
+from numpy_parts import STAGE_FAULTS, TOWER_FAULTS
 from support import ROOT
 from varied_port import layer_outputs
 
@@ -27,7 +28,7 @@ def port(model):
 
 
 def test_the_numpy_port_has_every_wrong_fault_of_the_manual():
-    assert set(FIRST_SEEN_AT) == {*CATALOGUED, *OF_NVFP4}
+    assert set(FIRST_SEEN_AT) == {*CATALOGUED, *OF_NVFP4, *STAGE_FAULTS, *TOWER_FAULTS}
 
 
 @pytest.mark.parametrize("fault", CATALOGUED)

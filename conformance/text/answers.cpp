@@ -2,6 +2,7 @@
 
 #include "ref_cpu/text/chat.hpp"
 #include "ref_cpu/text/reply_parser.hpp"
+#include "ref_cpu/text/tiling.hpp"
 #include "ref_cpu/text/utf8.hpp"
 
 namespace step5::text {
@@ -31,6 +32,16 @@ Value answer_parse(const Field& item) {
   Reply reply;
   for (const Field& delta : item["deltas"].list()) reply += parser.feed(delta.string());
   return to_value(reply += parser.finish());
+}
+
+Value answer_tile(const Field& item) {
+  const Tiling tiling = tiling_of(item["width"].integer(1, longest_image_side),
+                                  item["height"].integer(1, longest_image_side));
+  return Value::object()
+      .add("window", Value::integer(tiling.window))
+      .add("columns", Value::integer(tiling.columns))
+      .add("rows", Value::integer(tiling.rows))
+      .add("ids", to_value(placeholder_ids(tiling)));
 }
 
 }  // namespace step5::text

@@ -11,5 +11,6 @@ Value answer_tokenize(const Tokenizer& tokenizer, const Field& item);
 Value answer_detokenize(const Tokenizer& tokenizer, const Field& item);
 Value answer_frame(const Field& item);
 Value answer_parse(const Field& item);
+Value answer_tile(const Field& item);
 
 }  // namespace step5::text

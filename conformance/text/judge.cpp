@@ -5,6 +5,7 @@
 #include "conformance/text/difference.hpp"
 #include "conformance/text/traps.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/text/tiling.hpp"
 
 namespace step5::text {
 namespace {
@@ -13,11 +14,13 @@ using Kind = Value::Kind;
 using Status = CaseResult::Status;
 using Lines = std::vector<JsonLine>;
 
-constexpr std::string_view suite_names[] = {"tokenize", "frame", "parse", "detokenize"};
+constexpr std::string_view suite_names[] = {"tokenize", "frame", "parse", "detokenize", "tile"};
 constexpr std::string_view vendor_parsers[] = {"vllm_python_whole", "vllm_python_streamed",
                                                "vllm_rust_by_reading"};
 
-bool is_disputed(const JsonLine& line) { return line.field().has(vendor_parsers[0]); }
+bool is_disputed(const JsonLine& line) {
+  return line.field().has(vendor_parsers[0]) || line.field().has("disputed");
+}
 
 std::string name_of(const JsonLine& line) {
   const Field item = line.field();
@@ -170,6 +173,33 @@ CaseResult judge_reply(const JsonLine& line, const Field& answer) {
   return settle(line, std::move(difference), Status::failed);
 }
 
+/// The ids tell the number of crops and their rows. The rest is compared if the port gives it.
+std::string tiling_difference(const Field& expect, const Field& answer) {
+  if (answer.has("error")) return refusal(answer);
+  constexpr Index most_crops = 1024;
+  const Tiling tiling{expect["window"].integer(0, longest_image_side),
+                      expect["columns"].integer(0, most_crops),
+                      expect["rows"].integer(0, most_crops)};
+  const std::vector<Token> expected = placeholder_ids(tiling);
+  const std::vector<Token> found = read_ids(answer["ids"]);
+  if (found.size() != expected.size())
+    return fmt::format("has {} tokens, expected {}", found.size(), describe(tiling));
+  for (const char* key : {"window", "columns", "rows"}) {
+    if (answer.has(key) && answer[key].value() != expect[key].value())
+      return fmt::format("has {} {}, expected {}", key, abridge(to_json(answer[key].value()), 30),
+                         describe(tiling));
+  }
+  return first_difference(expected, found, nullptr);
+}
+
+CaseResult judge_tiling(const JsonLine& line, const Field& answer) {
+  const std::string difference = tiling_difference(line.field()["expect"], answer);
+  if (!is_disputed(line)) return settle(line, difference, Status::failed);
+  return {name_of(line), Status::reported,
+          fmt::format("disputed ({}); {}", line.field()["disputed"].string(),
+                      difference.empty() ? "agrees with the reference" : difference)};
+}
+
 }  // namespace
 
 std::string_view name_of(Suite suite) { return suite_names[static_cast<int>(suite)]; }
@@ -177,7 +207,7 @@ std::string_view name_of(Suite suite) { return suite_names[static_cast<int>(suit
 Suite suite_named(std::string_view name) {
   const auto* found = std::ranges::find(suite_names, name);
   if (found != std::end(suite_names)) return static_cast<Suite>(found - suite_names);
-  throw InputError("suite {} is unknown, expected tokenize, frame, parse or detokenize",
+  throw InputError("suite {} is unknown, expected tokenize, frame, parse, detokenize or tile",
                    quote(name));
 }
 
@@ -194,6 +224,7 @@ std::string bundled_cases(Suite suite, const TokenizerFile& tokenizer) {
     return cases;
   }
   if (suite == Suite::tokenize) return std::string(bundled_file("tokenizer.jsonl"));
+  if (suite == Suite::tile) return std::string(bundled_file("tiles.jsonl"));
   if (suite == Suite::frame) return std::string(bundled_file("chat.jsonl"));
   return std::string(bundled_file("tool-calls.jsonl"))
       .append(bundled_file("tool-calls-disputed.jsonl"));
@@ -219,6 +250,7 @@ Judgement judge(Suite suite, const Lines& cases, const Lines& answers,
   if (suite == Suite::tokenize) return judge_ids(cases, answers, tokenizer);
   const auto judge_case = suite == Suite::frame   ? judge_prompt
                           : suite == Suite::parse ? judge_reply
+                          : suite == Suite::tile  ? judge_tiling
                                                   : judge_deltas;
   Judgement judgement;
   for (std::size_t i = 0; i < cases.size(); ++i) {

@@ -7,13 +7,13 @@
 namespace step5::text {
 
 /// Named after the commands that answer them.
-enum class Suite { tokenize, frame, parse, detokenize };
+enum class Suite { tokenize, frame, parse, detokenize, tile };
 
 std::string_view name_of(Suite suite);
 /// An InputError for an unknown name.
 Suite suite_named(std::string_view name);
 
-/// JSON Lines. The disputed cases of `parse` come last.
+/// JSON Lines. The disputed cases of `parse` and `tile` come last.
 std::string bundled_cases(Suite suite);
 /// The ids of `detokenize` are this tokenizer's, and otherwise the synthetic one's.
 std::string bundled_cases(Suite suite, const TokenizerFile& tokenizer);

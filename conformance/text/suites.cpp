@@ -113,7 +113,8 @@ std::vector<Outcome> run_suites(const std::string& tokenizer) {
           check(Suite::parse, "whole", answer_parse),
           check(Suite::parse, "streamed", answer_parse_streamed),
           check(Suite::detokenize, "synthetic",
-                [&](const Field& item) { return answer_detokenize(synthetic, item); })};
+                [&](const Field& item) { return answer_detokenize(synthetic, item); }),
+          check(Suite::tile, "reference", answer_tile)};
 }
 
 }  // namespace step5::text

@@ -66,6 +66,20 @@ void note_narrow_storage(const Task& task, DType stored, Result& result) {
                               name_of(stored), name_of(type_of(own)));
 }
 
+/// An op of the tower depends on at most one of its freedoms.
+void take_nearer_freedoms(Task& task, const Trial& trial, Judgement& judgement, Result& result) {
+  task.profile.freedoms = {.keeps_fp32_angles = true, .rounds_before_bias = true};
+  Judgement other = trial.compare(nullptr, Tolerance::conformant);
+  if (!(other.total().squared_error < judgement.total().squared_error)) {
+    task.profile.freedoms = {};
+    return;
+  }
+  judgement = std::move(other);
+  result.freedom = task.tap() == Tap::vision_q_rope
+                       ? "the angles are kept in FP32"
+                       : "the bias is added after the product is rounded";
+}
+
 Result judge_output(const Case& problem, const Tensor& output, const Profile& profile,
                     bool tries_exact) {
   Task task = task_of(problem);
@@ -80,7 +94,10 @@ Result judge_output(const Case& problem, const Tensor& output, const Profile& pr
   task.profile = profile;
   const Trial trial(task, std::move(found), output.type);
   Judgement judgement = trial.compare(nullptr, Tolerance::conformant);
-  std::vector<OtherReading> others = other_readings(profile);
+  if (!judgement.failing.empty() && is_in_tower(task.tap()))
+    take_nearer_freedoms(task, trial, judgement, result);
+  const Profile fitted = task.profile;
+  std::vector<OtherReading> others = other_readings(fitted);
   // One op stands for several taps, so the kernel may be one that the profile leaves alone.
   if (!declarations(profile).empty()) others.push_back({{}, {task.tap()}});
   for (const OtherReading& other : others) {
@@ -88,7 +105,7 @@ Result judge_output(const Case& problem, const Tensor& output, const Profile& pr
     task.profile = other.profile;
     if (Judgement again = trial.compare(nullptr, Tolerance::conformant); again.failing.empty())
       judgement = std::move(again);
-    task.profile = profile;
+    task.profile = fitted;
   }
   result.verdict = Verdict::conformant;
   result.relative_error = judgement.total().relative_error();

@@ -40,7 +40,9 @@ std::vector<const Result*> by_severity(const std::vector<Result>& results) {
 /// A line for each op, such as "swiglu  2 exact, 1 conformant".
 std::string ops_table(const std::vector<Result>& results) {
   std::string text;
-  for (const std::string& op : op_names()) {
+  std::vector<std::string> ops = op_names();
+  std::ranges::copy(optional_op_names(), std::back_inserter(ops));
+  for (const std::string& op : ops) {
     std::vector<std::string> counts;
     for (const std::string_view outcome :
          {"exact", "conformant", "approximate", "wrong", "missing", "unreadable"}) {
@@ -49,7 +51,7 @@ std::string ops_table(const std::vector<Result>& results) {
       });
       if (count > 0) counts.push_back(fmt::format("{} {}", count, outcome));
     }
-    if (!counts.empty()) text += fmt::format("  {:<19}{}\n", op, fmt::join(counts, ", "));
+    if (!counts.empty()) text += fmt::format("  {:<18} {}\n", op, fmt::join(counts, ", "));
   }
   return text;
 }
@@ -63,6 +65,7 @@ OrderedJson result_json(const Result& result) {
                    {"cause", cause != nullptr ? OrderedJson(cause->id) : nullptr},
                    {"detail", result.detail}};
   if (result.status == Result::Status::judged) json["relative_error"] = result.relative_error;
+  if (!result.freedom.empty()) json["freedom"] = result.freedom;
   if (result.failing_rows.empty()) return json;
   json.update({{"causes", result.causes},
                {"fix", cause != nullptr ? OrderedJson(cause->fix) : nullptr},
@@ -83,6 +86,7 @@ std::string Result::text() const {
   const auto add = [&](std::string_view label, std::string_view line) {
     if (!line.empty()) text += fmt::format("  {:<9}{}\n", label, line);
   };
+  add("freedom", freedom);
   if (passes()) return text;
   if (status != Status::judged) {
     add("output", detail);
@@ -117,6 +121,11 @@ std::string terminal_report(const std::vector<Result>& results, Verdict required
       fmt::format("{}: {} ({} required); {} of {} cases pass\n\n{}",
                   verdict <= required ? "PASS" : "FAIL", name_of(verdict), name_of(required),
                   std::ssize(results) - failures, results.size(), ops_table(results));
+  std::set<std::string> freedoms;
+  for (const Result& result : results) {
+    if (!result.freedom.empty() && freedoms.insert(result.freedom).second)
+      text += fmt::format("  In {}, {}, which is conformant.\n", op_of(result), result.freedom);
+  }
   Index findings = 0;
   for (const Result* result : by_severity(results)) {
     const bool is_finding = !result->passes() || !result->passes(required);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "conformance/vectors/history_signatures.hpp"
+#include "conformance/vectors/part_signatures.hpp"
 #include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/formats/numbers.hpp"
 
@@ -176,7 +177,16 @@ constexpr Signature signatures[] = {
     {"final-norm", row_norm_task<FinalNorm, Tap::final_norm>},
     {"rope-table", rope_table_task, true},
     {"nvfp4-linear", nvfp4_linear_task, true},
-    {"nvfp4-expert-linear", nvfp4_expert_linear_task, true}};
+    {"nvfp4-expert-linear", nvfp4_expert_linear_task, true},
+    {"mtp-norm-concat", norm_concat_task, true},
+    {"vision-positions", positions_task, true},
+    {"vision-layer-norm", layer_norm_task, true},
+    {"vision-linear", biased_linear_task, true},
+    {"vision-rope", grid_rope_task, true},
+    {"vision-attention", tile_attention_task, true},
+    {"vision-scale", layer_scale_task, true},
+    {"vision-gelu", quick_gelu_task, true},
+    {"vision-downsample", downsample_task, true}};
 
 std::vector<std::string> names_of(bool optional) {
   std::vector<std::string> names;

@@ -9,6 +9,8 @@ namespace step5::vectors {
 Positions Task::positions() const {
   const auto* summarize = std::get_if<Summarize>(&steps.front().op);
   const Positions& given = inputs.front().positions();
+  if (const auto* windows = std::get_if<Windows>(&steps.front().op))
+    return windows->centred_in(given);
   return summarize != nullptr ? scalar::complete_regions(given, summarize->region) : given;
 }
 
@@ -19,14 +21,10 @@ Shape Task::output_shape() const {
 }
 
 Rows Task::run(const Evaluator& evaluate) const {
-  Inputs operands;
-  for (const Rows& input : inputs) operands.push_back(&input);
-  Rows result;
-  for (const Step& step : steps) {
-    result = evaluate(step.op, operands);
-    operands = {&result};
-  }
-  return result;
+  std::deque<Rows> results;
+  for (const Step& step : steps)
+    results.push_back(evaluate(step.op, operands_of(step, inputs, results)));
+  return std::move(results.back());
 }
 
 Kernel kernel_of(Evaluator evaluate) {

@@ -2,6 +2,7 @@
 
 #include "fixtures/fixtures.hpp"
 #include "ref_cpu/base/parallel.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 
 namespace step5::vectors {
 namespace {
@@ -12,6 +13,10 @@ using oracle::Recipe;
 /// The catalogue asks a model about a fault's surroundings. A case has none, so the release's
 /// settings stand in.
 Site site_of(const Step& step) {
+  if (is_in_tower(step.tap)) {
+    static const Model tower = tower_of(fixture_model("lean-vision"), 728);
+    return {tower, {0, step.tap}};
+  }
   static const Model model = fixture_model("lean");
   const bool full = !std::holds_alternative<SlidingAttention>(step.op);
   const auto& layers = model.config.layers;
@@ -73,7 +78,7 @@ bool can_occur(const Task& task, const Variant& fault) {
   return std::ranges::any_of(task.steps, [&](const Step& step) {
     const std::optional<Recipe> recipe = faulty_recipe(task, step, &fault);
     const auto* attention = recipe ? std::get_if<oracle::ops::Attention>(&recipe->op) : nullptr;
-    if (attention == nullptr) return recipe.has_value();
+    if (attention == nullptr) return recipe && !recipe->reads;
     if (attention->head_scales) return false;  // a weight that no kernel was given
     if (attention->region) return true;
     const Positions keys = oracle::rows_needed(*recipe, 1, task.positions());
@@ -99,19 +104,19 @@ Trial::Trial(const Task& task, Rows found, DType storage)
 
 std::pair<Estimates, Recipe> Trial::predict(const Variant* fault,
                                             oracle::Tolerance tolerance) const {
-  oracle::Operands operands;
-  for (const Estimates& input : inputs_) operands.push_back(&input);
-  Estimates values;
-  Recipe recipe;
+  std::deque<Estimates> results;
+  Recipe last;
   for (const Step& step : task_.steps) {
-    if (&step != &task_.steps.front()) round_output({recipe, tolerance}, values);
-    recipe = faulty_recipe(task_, step, fault).value_or(declared_recipe(task_, step));
-    if (recipe.is_choice()) break;
-    values = oracle::evaluate({recipe, tolerance}, operands);
-    operands = {&values};
+    const Recipe recipe = faulty_recipe(task_, step, fault).value_or(declared_recipe(task_, step));
+    // Results that are only joined are judged as they stand, before their last rounding.
+    const bool is_joined = std::holds_alternative<Join>(step.op);
+    if (!results.empty() && step.reads.empty()) round_output({last, tolerance}, results.back());
+    const oracle::Operands operands = task_.operands_of(step, inputs_, results);
+    if (recipe.is_choice()) return {*operands.front(), recipe};
+    results.push_back(oracle::evaluate({recipe, tolerance}, operands));
+    if (!is_joined) last = recipe;
   }
-  if (operands.front() != &values) values = *operands.front();
-  return {std::move(values), std::move(recipe)};
+  return {std::move(results.back()), std::move(last)};
 }
 
 Judgement Trial::compare(const Variant* fault, oracle::Tolerance tolerance) const {

@@ -124,6 +124,7 @@ struct Result {
   double relative_error = 0;
   std::vector<std::string> pattern;
   std::vector<std::string> causes;  ///< ids from docs/faults.md that give this output, best first
+  std::string freedom;  ///< a conformant reading that the kernel follows, if not the reference's
 
   bool passes(Verdict required = Verdict::conformant) const { return verdict <= required; }
   /// The verdict, and a few labelled lines about a failure.

@@ -10,6 +10,7 @@ struct WeightsOf {
   using List = std::vector<Weight>;
 
   List operator()(const Embed& op) const { return {op.table}; }
+  List operator()(const AddPositions& op) const { return {op.table}; }
   List operator()(const FinalNorm& op) const { return {op.norm.weight}; }
   List operator()(const NormRope& op) const { return {op.norm.weight}; }
   List operator()(const ScaledLinear& op) const { return {op.linear.weight}; }

@@ -11,6 +11,7 @@
 #include "ref_cpu/base/json.hpp"
 #include "ref_cpu/base/whole_input.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 
 namespace step5::converter {
 namespace {
@@ -128,15 +129,23 @@ class Survey {
   void check_model_tensors() {
     for (const TensorSpec& spec : tensors_) {
       (is_stack(spec.name) ? result_.experts : result_.rest).add(spec.bytes());
-      const StoredTensor* stored = headers_.find(spec.name);
-      if (headers_.is_index_whole && !is_listed(spec.name)) {
-        mismatch("{} is not in {}, expected {}", spec.name, listing(), spec.describe());
-      } else if (stored != nullptr && !satisfies(stored->spec, spec)) {
-        mismatch("{} is {}, expected {}", spec.name, stored->spec.describe(), spec.describe());
-      } else if (stored != nullptr && stored->data != nullptr) {
-        result_.present.add(spec.bytes());
-      }
+      check_tensor(spec, result_.present);
     }
+  }
+
+  /// Pruning a part may leave a few of its tensors, so it counts as there only if most of them are.
+  void check_part(const std::string& name, const std::vector<TensorSpec>& tensors) {
+    if (tensors.empty()) return;
+    PartSurvey& part = result_.parts.emplace_back(PartSurvey{name, "absent"});
+    for (const TensorSpec& spec : tensors) part.expected.add(spec.bytes());
+    const Index listed = std::ranges::count_if(
+        tensors, [&](const TensorSpec& spec) { return is_listed(spec.name); });
+    if (2 * listed <= part.expected.tensors) return;
+    const std::size_t earlier = result_.mismatches.size();
+    for (const TensorSpec& spec : tensors) check_tensor(spec, part.present);
+    part.state = result_.mismatches.size() > earlier            ? "mismatched"
+                 : part.present.tensors < part.expected.tensors ? "incomplete"
+                                                                : "complete";
   }
 
   /// `prediction_layers` follow the model's own, where the config says how many.
@@ -168,6 +177,17 @@ class Survey {
   template <class... Args>
   void mismatch(fmt::format_string<Args...> message, Args&&... args) {
     result_.mismatches.push_back(fmt::format(message, std::forward<Args>(args)...));
+  }
+
+  void check_tensor(const TensorSpec& spec, Tally& present) {
+    const StoredTensor* stored = headers_.find(spec.name);
+    if (headers_.is_index_whole && !is_listed(spec.name)) {
+      mismatch("{} is not in {}, expected {}", spec.name, listing(), spec.describe());
+    } else if (stored != nullptr && !satisfies(stored->spec, spec)) {
+      mismatch("{} is {}, expected {}", spec.name, stored->spec.describe(), spec.describe());
+    } else if (stored != nullptr && stored->data != nullptr) {
+      present.add(spec.bytes());
+    }
   }
 
   bool is_listed(const std::string& name) const { return headers_.index.shard_of.contains(name); }
@@ -263,6 +283,10 @@ Inspection inspect(const Path& path) {
   Survey survey(model, headers, result);
   survey.check_model_tensors();
   survey.check_other_tensors(prediction_layers_in(config_text));
+  const PartTensors parts = tensors_of_parts(model);
+  for (std::size_t stage = 0; stage < parts.stages.size(); ++stage)
+    survey.check_part(fmt::format("mtp.{}", stage), parts.stages[stage]);
+  survey.check_part("vision", parts.tower);
   survey.list_layers();
   std::ranges::copy(warnings_about(config), std::back_inserter(result.warnings));
   warn_of_traps(model, headers, result);

@@ -35,6 +35,14 @@ struct ShardSurvey {
   Index bytes = 0;
 };
 
+/// A prediction stage or the vision tower, where the config describes it.
+struct PartSurvey {
+  std::string name;   ///< "mtp.0" or "vision"
+  std::string state;  ///< "complete", "incomplete", "mismatched" or "absent"
+  Tally expected;
+  Tally present;
+};
+
 struct Inspection {
   std::string path;
   std::optional<Config> config;
@@ -50,6 +58,7 @@ struct Inspection {
   std::vector<std::string> missing;
   std::vector<std::string> mismatches;
   std::vector<std::string> warnings;
+  std::vector<PartSurvey> parts;
 
   bool is_usable() const { return missing.empty() && mismatches.empty(); }
 };

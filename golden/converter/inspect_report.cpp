@@ -66,7 +66,16 @@ std::string model_text(const Inspection& found) {
   line("  routed experts", found.experts);
   line("  the rest", found.rest);
   line("  present", found.present);
-  for (const auto& [kind, tally] : found.skipped) line("skipped: " + kind, tally);
+  for (const PartSurvey& part : found.parts) line(part.name + ": " + part.state, part.expected);
+  for (const auto& [kind, tally] : found.skipped) {
+    const std::string_view prefix = kind == "vision"                   ? "vision"
+                                    : kind == "multi-token prediction" ? "mtp."
+                                                                       : "-";
+    const bool is_checked = std::ranges::any_of(found.parts, [&](const PartSurvey& part) {
+      return part.name.starts_with(prefix) && part.state != "absent";
+    });
+    if (!is_checked) line("skipped: " + kind, tally);
+  }
   return text;
 }
 
@@ -127,6 +136,10 @@ std::string json_report(const Inspection& inspection) {
   }
   OrderedJson skipped = OrderedJson::object();
   for (const auto& [kind, tally] : inspection.skipped) skipped[kind] = tally_json(tally);
+  OrderedJson parts = OrderedJson::object();
+  for (const auto& [name, state, expected, present] : inspection.parts)
+    parts[name] = {
+        {"state", state}, {"expected", tally_json(expected)}, {"present", tally_json(present)}};
   return to_text({{"format", "step5-inspect"},
                   {"version", 1},
                   {"status", status_of(inspection)},
@@ -138,6 +151,7 @@ std::string json_report(const Inspection& inspection) {
                     {"rest", tally_json(inspection.rest)},
                     {"present", tally_json(inspection.present)}}},
                   {"skipped", skipped},
+                  {"parts", parts},
                   {"unlisted_shards", inspection.unlisted_shards},
                   {"layers", layers},
                   {"shards", shards}});

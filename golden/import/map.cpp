@@ -117,7 +117,9 @@ Target parse_target(const JsonField& field, const Source& source) {
   const std::optional<TapId> id = fixed ? fixed : parse_tap("layers.0." + name);
   if (!id) {
     Words taps{"region_ids"};
-    for (const Tap tap : every_tap()) taps.emplace_back(name_of(tap));
+    for (const Tap tap : every_tap()) {
+      if (!is_move(tap) && !is_in_tower(tap)) taps.emplace_back(name_of(tap));
+    }
     field.fail(fmt::format("a tap, alone or after layers.N.; the nearest is {}",
                            nearest_spelling(name.substr(name.rfind('.') + 1), taps)));
   }

@@ -15,6 +15,7 @@ using Layers = std::map<Index, Steps>;
 }
 
 TapId tap_in(const Config& config, const Target& target, Index layer) {
+  if (target.layer >= first_stage_layer) return {*target.layer, target.tap};
   if (stage_of(target.tap) == Stage::output) return output_tap(config, target.tap);
   return {target.layer.value_or(layer), target.tap};
 }

@@ -80,7 +80,7 @@ WholeTap make_tap(Dump& dump, const Config& config, Index tokens, TapId id,
   const Contribution& first = parts.front();
   WholeTap tap{{id.name()}};
   if (first.target.plain_region_ids) tap.spec.name = fmt::format("layers.{}.region_ids", id.layer);
-  const Index total = row_count(config, id.tap, tokens);
+  const Index total = row_count(config, id, tokens);
 
   std::vector<Block> blocks;
   for (const Contribution& part : parts) {

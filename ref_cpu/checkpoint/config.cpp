@@ -169,6 +169,80 @@ LayerConfig parse_layer(const JsonField& text, Index index, Index layers, Index 
   return layer;
 }
 
+std::vector<LayerConfig> parse_stages(const JsonField& text, const Config& config) {
+  const Index first = std::ssize(config.layers);
+  const Index count = text["num_nextn_predict_layers"].integer(1, limits::parts);
+  if (const Json& types = text["layer_types"].value();
+      types.is_array() && std::ssize(types) < first + count)
+    text["layer_types"].fail("an entry for each stage too (num_nextn_predict_layers)");
+  std::vector<LayerConfig> stages;
+  for (Index index = first; index < first + count; ++index) {
+    stages.push_back(parse_layer(text, index, first + count, config.heads.dim));
+    if (!stages.back().full_attention) continue;
+    for_layer(text["layer_types"], index, first + count).fail("sliding_attention");
+  }
+  return stages;
+}
+
+/// The release's config leaves out the MLP's width, eps and theta. These are the ports' defaults.
+TowerConfig parse_tower(const JsonField& top, Index hidden) {
+  const JsonField vision = top["vision_config"];
+  for (const char* feature : {"use_cls_token", "use_ln_post"}) expect(vision, feature, false);
+  for (const char* feature : {"use_ln_pre", "use_abs_posemb", "use_rope2d"})
+    expect(vision, feature, true);
+  expect(vision, "pool_type", "none");
+  expect(vision, "hidden_act", "quick_gelu");
+  expect(vision, "num_channels", TowerConfig::channels);
+  expect(top, "projector_bias", false);
+  expect(top, "understand_projector_stride", 2);
+  const auto number_or = [&](const char* key, float usual) {
+    return vision.has(key) ? positive(vision[key]) : usual;
+  };
+
+  TowerConfig tower{.width = vision["width"].integer(1, limits::parts * 4),
+                    .blocks = vision["layers"].integer(1, limits::parts),
+                    .heads = vision["heads"].integer(1, limits::parts),
+                    .patch = vision["patch_size"].integer(1, 64),
+                    .outputs = hidden,
+                    .eps = number_or("layer_norm_eps", 1e-5F),
+                    .theta = number_or("rope_theta", 1e4F)};
+  if (tower.width % (4 * tower.heads) != 0)
+    vision["heads"].fail("heads whose width is a multiple of 4");
+  const double ratio = vision.has("mlp_ratio") ? vision["mlp_ratio"].number() : 8960.0 / 1536;
+  if (!(ratio >= 1 && ratio <= 16)) vision["mlp_ratio"].fail("1 to 16");
+  tower.mlp_width = static_cast<Index>(static_cast<double>(tower.width) * ratio);
+
+  constexpr Index widest_grid = 256;
+  const Index step = tower.patch * TowerConfig::shrinking;
+  const Index pixels = vision["image_size"].integer(step, tower.patch * widest_grid);
+  if (pixels % step != 0) vision["image_size"].fail(fmt::format("a multiple of {}", step));
+  tower.overview_grid = pixels / tower.patch;
+  expect(top, "image_token_len", (pixels / step) * (pixels / step), "from image_size");
+  const Index rows =
+      top.has("patch_token_len") ? top["patch_token_len"].integer(1, widest_grid * 16) : 81;
+  const Index side = std::lround(std::sqrt(rows));
+  if (side * side != rows) top["patch_token_len"].fail("a square number");
+  tower.crop_grid = side * TowerConfig::shrinking;
+  return tower;
+}
+
+OtherParts parse_other_parts(const JsonField& top, const JsonField& text, const Config& config) {
+  OtherParts parts;
+  if (top.has("image_token_id") && top["image_token_id"].value().is_number_unsigned())
+    parts.image_token = top["image_token_id"].value();
+  try {
+    parts.stages = parse_stages(text, config);
+  } catch (const InputError& error) {
+    parts.no_stages = error.what();
+  }
+  try {
+    parts.tower = parse_tower(top, config.hidden);
+  } catch (const InputError& error) {
+    parts.no_tower = error.what();
+  }
+  return parts;
+}
+
 void parse_modelopt(const JsonField& settings, const std::string& ignore_key, Config& config) {
   const JsonField algorithm = settings["quant_algo"];
   if (algorithm.string() != "NVFP4" && algorithm.string() != "W4A16_NVFP4") {
@@ -215,6 +289,33 @@ void check_products(const Config& c, const std::string& origin) {
 
 }  // namespace
 
+Config with_stages(Config config) {
+  if (config.parts.stages.empty())
+    throw InputError("the model has no prediction stages: {}", config.parts.no_stages);
+  config.stages = std::ssize(config.parts.stages);
+  return config;
+}
+
+Config tower_config(const Config& text, Index pixels, std::string_view tile_origin) {
+  const TowerConfig& tower = text.parts.tower;
+  if (tower.blocks == 0) throw InputError("the model has no vision tower: {}", text.parts.no_tower);
+  const Index overview = tower.overview_grid * tower.patch;
+  const Index crop = tower.crop_grid * tower.patch;
+  if (pixels != overview && pixels != crop) {
+    throw InputError("{}: the tile is {} pixels wide, expected {} (an overview) or {} (a crop)",
+                     tile_origin, pixels, overview, crop);
+  }
+  const Index grid = pixels / tower.patch;
+  return {.hidden = tower.width,
+          .max_positions = grid * grid,
+          .eps = tower.eps,
+          .heads = {tower.heads, tower.heads, tower.width / tower.heads},
+          .dense_width = tower.mlp_width,
+          .layers = std::vector<LayerConfig>(tower.blocks),
+          .parts = {.tower = tower},
+          .grid = grid};
+}
+
 std::vector<std::string> warnings_about(const Config& config) {
   if (config.indexer.region > 0 ||
       std::ranges::none_of(config.layers, &LayerConfig::full_attention))
@@ -260,6 +361,7 @@ Config parse_config(std::string_view source, const std::string& origin) {
   }
 
   check_products(config, origin);
+  config.parts = parse_other_parts(top, text, config);
 
   const JsonField& holder = top.has("quantization_config") ? top : text;
   if (holder.has("quantization_config")) parse_quantization(holder["quantization_config"], config);

@@ -47,6 +47,42 @@ struct LayerConfig {
   bool operator==(const LayerConfig&) const = default;
 };
 
+/// The vision tower's own sizes. A tile is a square of `grid` × `grid` patches.
+struct TowerConfig {
+  Index width = 0;
+  Index blocks = 0;
+  Index heads = 0;
+  Index mlp_width = 0;
+  Index patch = 0;  ///< pixels along a patch's side
+  Index overview_grid = 0;
+  Index crop_grid = 0;
+  Index outputs = 0;  ///< the text model's hidden size
+  float eps = 0;
+  float theta = 0;
+
+  static constexpr Index channels = 3;
+  /// Two convolutions halve each side of the grid.
+  static constexpr Index shrinking = 4;
+
+  Index patch_values() const { return channels * patch * patch; }
+  bool operator==(const TowerConfig&) const = default;
+};
+
+/// What config.json says of the parts beside the text model. A flaw in one of them does not stop
+/// the text model, so it is kept until that part is asked for.
+struct OtherParts {
+  std::vector<LayerConfig> stages;  ///< of multi-token prediction
+  std::string no_stages;            ///< why there are none
+  TowerConfig tower;
+  std::string no_tower;        ///< why there is none
+  Index image_token = 128001;  ///< the placeholder that an image row replaces
+
+  bool operator==(const OtherParts&) const = default;
+};
+
+/// Prediction stage K has the layer number `first_stage_layer + K`, whatever the model.
+constexpr Index first_stage_layer = Index{1} << 33;
+
 /// The settings of config.json that affect the output.
 struct Config {
   Index hidden = 0;
@@ -80,8 +116,20 @@ struct Config {
   /// The first so many logits are computed, as a port's profile may say. Zero for all.
   Index logits = 0;
 
+  OtherParts parts;
+  /// The prediction stages that run after the text model: none, except after with_stages().
+  Index stages = 0;
+  /// The side of a tile, in patches, after tower_config(); otherwise 0.
+  Index grid = 0;
+
   bool operator==(const Config&) const = default;
 
+  bool is_tower() const { return grid > 0; }
+  /// Of the text model, or of a prediction stage.
+  const LayerConfig& layer(Index number) const {
+    return number < first_stage_layer ? layers.at(number)
+                                      : parts.stages.at(number - first_stage_layer);
+  }
   bool is_sparse(const LayerConfig& layer) const {
     return layer.full_attention && indexer.region > 0;
   }
@@ -90,6 +138,14 @@ struct Config {
     return layer.full_attention ? max_positions : window;
   }
 };
+
+/// The text model followed by its prediction stages. An InputError if it has none.
+Config with_stages(Config config);
+
+/// The vision tower as a model of its own, for a tile with this many pixels along its side. Its
+/// layers are the blocks, and its positions the patches. An InputError if there is no tower, or if
+/// it takes no such tile.
+Config tower_config(const Config& text, Index pixels, std::string_view tile_origin);
 
 /// Where the config asks for another function than the release's.
 std::vector<std::string> warnings_about(const Config& config);

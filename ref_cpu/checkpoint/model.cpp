@@ -44,6 +44,19 @@ class Scope {
                    {experts, ceil_div(outputs, fp8_block), ceil_div(inputs, fp8_block)})};
   }
 
+  /// The tower's tensors are never quantised.
+  Weight plain(const std::string& name, const Shape& shape) const {
+    Weight weight = tensor(name, DType::bf16, shape);
+    if (shape.size() <= 2) return weight;
+    weight.kernel = shape;
+    weight.spec.shape = {shape[0], weight.spec.elements() / shape[0]};
+    return weight;
+  }
+
+  Affine affine(const std::string& prefix, const Shape& shape) const {
+    return {plain(prefix + "weight", shape), plain(prefix + "bias", {shape[0]})};
+  }
+
  private:
   void require(const TensorSpec& spec) const {
     model_.source->require(spec);
@@ -113,12 +126,52 @@ LayerWeights bind_layer(const Scope& layer, const Config& c, const LayerConfig& 
   return w;
 }
 
+StageWeights bind_stage(const Scope& stage, const Config& c, const LayerConfig& kind) {
+  const Scope head = stage.under("transformer.shared_head");
+  return {.embed_norm = stage.norm("enorm", c.hidden),
+          .hidden_norm = stage.norm("hnorm", c.hidden),
+          .input = stage.matrix("eh_proj", c.hidden, 2 * c.hidden),
+          .layer = bind_layer(stage, c, kind),
+          .final_norm = head.norm("norm", c.hidden),
+          .head = head.matrix("output", c.vocabulary, c.hidden)};
+}
+
+BlockWeights bind_block(const Scope& block, const TowerConfig& c) {
+  return {.attn_norm = block.affine("ln_1.", {c.width}),
+          .qkv = block.affine("attn.in_proj_", {3 * c.width, c.width}),
+          .attn_out = block.affine("attn.out_proj.", {c.width, c.width}),
+          .attn_scale = block.plain("ls_1.gamma", {c.width}),
+          .ffn_norm = block.affine("ln_2.", {c.width}),
+          .up = block.affine("mlp.c_fc.", {c.mlp_width, c.width}),
+          .down = block.affine("mlp.c_proj.", {c.width, c.mlp_width}),
+          .mlp_scale = block.plain("ls_2.gamma", {c.width})};
+}
+
+TowerWeights bind_tower(const Scope& root, const TowerConfig& c) {
+  const Scope tower = root.under("vision_model");
+  TowerWeights w;
+  w.patch_embed = tower.plain("conv1.weight", {c.width, TowerConfig::channels, c.patch, c.patch});
+  w.positions = tower.plain("positional_embedding", {c.overview_grid * c.overview_grid, c.width});
+  w.pre_norm = tower.affine("ln_pre.", {c.width});
+  for (Index block = 0; block < c.blocks; ++block)
+    w.blocks.push_back(bind_block(tower.under(fmt::format("transformer.resblocks.{}", block)), c));
+  w.down1 = tower.affine("vit_downsampler1.", {2 * c.width, c.width, 3, 3});
+  w.down2 = tower.affine("vit_downsampler2.", {4 * c.width, 2 * c.width, 3, 3});
+  w.projector = root.plain("vit_large_projector.weight", {c.outputs, 4 * c.width});
+  return w;
+}
+
 }  // namespace
 
 Model::Model(std::string model_name, Config model_config,
              std::shared_ptr<const WeightSource> weights)
     : name(std::move(model_name)), config(std::move(model_config)), source(std::move(weights)) {
   const Scope root(*this, "");
+  if (config.is_tower()) {
+    tower = bind_tower(root, config.parts.tower);
+    layers.resize(config.layers.size());
+    return;
+  }
   embedding =
       root.tensor("model.embed_tokens.weight", DType::bf16, {config.vocabulary, config.hidden});
   for (const LayerConfig& kind : config.layers) {
@@ -128,6 +181,11 @@ Model::Model(std::string model_name, Config model_config,
   final_norm = root.norm("model.norm", config.hidden);
   lm_head = root.matrix("lm_head", config.vocabulary, config.hidden);
   if (config.logits > 0) lm_head.spec.shape[0] = config.logits;
+  for (Index stage = 0; stage < config.stages; ++stage) {
+    const Scope scope = root.under(fmt::format("model.layers.{}", std::ssize(layers) + stage));
+    stages.push_back(bind_stage(scope, config, config.parts.stages[stage]));
+    stages.back().head.spec.shape[0] = lm_head.spec.shape[0];
+  }
 }
 
 }  // namespace step5

@@ -33,7 +33,7 @@ std::map<std::string, Shape> overlay_shapes(const Config& config) {
   const Model bare("", config, std::make_shared<NoWeights>());
   for (const auto& [name, type, shape] : bare.tensors) {
     shapes[name] = shape;
-    if (shape.size() < 3) continue;
+    if (shape.size() != 3) continue;
     shapes[name + std::string(scales_suffix)] = {shape[0], ceil_div(shape[1], fp8_block),
                                                  ceil_div(shape[2], fp8_block)};
   }
@@ -136,7 +136,7 @@ void Overlay::add_file(const Path& path, const std::map<std::string, Shape>& sha
     if (known == shapes.end() && shapes.contains(scaled_tensor(name))) {
       throw InputError("{} holds scales, expected dequantised weights", origin);
     }
-    if (known == shapes.end() || (expert && known->second.size() < 3)) {
+    if (known == shapes.end() || (expert && known->second.size() != 3)) {
       unknown_.push_back(stored_name);
       continue;
     }
@@ -300,7 +300,11 @@ void Overlay::require_finite(const Piece& piece) const {
 }
 
 Model with_overlay(const Model& model, const Path& files) {
-  return {model.name, model.config, std::make_shared<Overlay>(files, model.config, model)};
+  const Overlay* under = overlay_of(model);
+  const bool is_bare = under != nullptr && under->base() == nullptr && under->path().empty();
+  return {model.name, model.config,
+          std::make_shared<Overlay>(files, model.config,
+                                    is_bare ? std::nullopt : std::optional(model))};
 }
 
 bool is_bare_config(const Path& path) {

@@ -80,6 +80,11 @@ Nvfp4Tensors nvfp4_tensors(const TensorSpec& logical) {
 
 Matrix Weight::read(Index first_row, Index rows) const {
   if (nvfp4) return read_nvfp4(*this, first_row, rows);
+  if (!kernel.empty()) {
+    const Index each = spec.columns() / kernel.back();
+    const Matrix flat = source->read({spec.name, spec.type, kernel}, first_row * each, rows * each);
+    return {flat.type, rows, spec.columns(), flat.data, flat.owner};
+  }
   Matrix stored = source->read(spec, first_row, rows);
   if (!narrowed) return stored;
   return make_matrix(DType::bf16, stored.floats(), stored.columns);

@@ -58,6 +58,8 @@ struct Weight {
   /// Stored as nvfp4_tensors(spec). The spec keeps the logical shape, and read() gives code · s in
   /// BF16, which is exact and still lacks global_scale().
   bool nvfp4 = false;
+  /// A convolution's stored shape. The spec has it as the matrix [outputs, all the other axes].
+  Shape kernel;
 
   explicit operator bool() const { return source != nullptr; }
   Matrix read(Index first_row, Index rows) const;

@@ -216,6 +216,26 @@ struct Activate {
   }
 };
 
+/// x · sigmoid(slope · x · (1 + cubic · x²))
+struct Gelu {
+  Source x;
+  float* y;
+  int width;
+  float slope;
+  float cubic;
+  Shake shake;
+  Rounding steps;
+
+  template <class Team>
+  STEP5_HOST_DEVICE void operator()(Team team, Index row) const {
+    const float* in = x[row];
+    team.each(width, [&](int i) {
+      const float argument = steps(slope * in[i] * (1 + cubic * in[i] * in[i]));
+      y[row * width + i] = in[i] * steps(shake(0, sigmoid(argument)));
+    });
+  }
+};
+
 /// The weighted sum of a row's parts, which is rounded and then multiplied by `late_factor`.
 struct MixParts {
   Parts x;
@@ -444,6 +464,6 @@ struct Dots {
 
 using Task =
     std::variant<Settle, Quantize, Turns, Normalize, GateHeads, AddRows, Activate, MixParts,
-                 ScaleColumns, SummarizeRegions, SumMatches, Softmax, Weigh, Dots>;
+                 ScaleColumns, SummarizeRegions, SumMatches, Softmax, Weigh, Dots, Gelu>;
 
 }  // namespace step5::fp32

@@ -1,9 +1,10 @@
 #include "ref_cpu/model/graph.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <map>
 
-#include "ref_cpu/model/layer.hpp"
+#include "ref_cpu/model/prediction.hpp"
+#include "ref_cpu/model/tower.hpp"
 
 namespace step5 {
 namespace {
@@ -15,6 +16,7 @@ struct GraphBuilder {
     std::optional<Reach> reach;
   };
 
+  const Config& config;
   Index tokens;
   Stage stage = Stage::input;
   Index layer = -1;
@@ -34,6 +36,8 @@ struct GraphBuilder {
     };
     const std::vector<NodeId>& in = node.inputs;
     node.row = std::visit(ResultLayout{layout(in.front()), layout(in.back()), tokens}, node.op);
+    node.row.tokens_per_row *= layout(in.front()).tokens_per_row;
+    node.depth = depth_of(config, layer);
     // A projection is flat until an op reads it by heads.
     if (node.as<NormRope>() != nullptr) layout(in[0]).shape = node.row.shape;
     if (node.as<SlidingAttention>() != nullptr || node.as<SparseAttention>() != nullptr) {
@@ -49,19 +53,23 @@ struct GraphBuilder {
 
 }  // namespace
 
-Index RowLayout::width() const {
-  return std::reduce(shape.begin(), shape.end(), Index{1}, std::multiplies());
-}
-
 ModelGraph graph_of(const Model& model, Index tokens) {
-  GraphBuilder run{tokens};
-  auto r = run_embed(run, model, GraphBuilder::Input());
+  const bool is_tower = model.config.is_tower();
+  const GraphBuilder::Input input;
+  GraphBuilder run{model.config, tokens};
+  auto r = is_tower ? run_patches(run, model, input) : run_embed(run, model, input);
   run.stage = Stage::layers;
   for (run.layer = 0; run.layer < std::ssize(model.layers); ++run.layer) {
-    r = run_layer(run, model, run.layer, r);
+    r = is_tower ? run_block(run, model, run.layer, r) : run_layer(run, model, run.layer, r);
   }
   run.stage = Stage::output;
-  run_logits(run, model, run_final_norm(run, model, r));
+  is_tower ? run_projector(run, model, r) : run_logits(run, model, run_final_norm(run, model, r));
+  run.stage = Stage::prediction;
+  for (Index stage = 0; stage < std::ssize(model.stages); ++stage) {
+    run.layer = first_stage_layer + stage;
+    r = run_stage(run, model, stage, input, r);
+    run_stage_logits(run, model, stage, run_stage_norm(run, model, stage, r));
+  }
   return std::move(run.nodes);
 }
 
@@ -69,8 +77,12 @@ ModelGraph slice_of(const ModelGraph& graph, const std::function<bool(const Mode
   const auto first = std::ranges::find_if(graph, keeps);
   ModelGraph slice(first, std::find_if_not(first, graph.end(), keeps));
   const NodeId offset = first - graph.begin();
+  std::map<NodeId, NodeId> outside;
   for (ModelNode& node : slice) {
-    for (NodeId& input : node.inputs) input -= offset;
+    for (NodeId& input : node.inputs) {
+      input = input >= offset ? input - offset
+                              : outside.try_emplace(input, -1 - std::ssize(outside)).first->second;
+    }
     for (NodeId& reader : node.readers) reader -= offset;
     std::erase_if(node.readers, [&](NodeId reader) { return reader >= std::ssize(slice); });
   }

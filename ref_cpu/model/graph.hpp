@@ -1,5 +1,6 @@
-// The model as a list of nodes, made by running layer.hpp once. Whatever needs to know a tap's
-// shape, type, order or history asks here, or asks taps.hpp, which does.
+// The model as a list of nodes, made by running layer.hpp and prediction.hpp, or tower.hpp, once.
+// Whatever needs to know a tap's shape, type, order or history asks here, or asks taps.hpp, which
+// does.
 #pragma once
 
 #include <functional>
@@ -12,7 +13,7 @@ namespace step5 {
 
 using NodeId = Index;
 
-/// The input of the first node, in place of an id.
+/// The model's input, in place of an id: the tokens, or for the tower the patches.
 constexpr NodeId tokens_node = -1;
 
 struct ModelNode {
@@ -24,6 +25,7 @@ struct ModelNode {
   std::vector<std::optional<Reach>> reaches;
   std::vector<NodeId> readers;
   RowLayout row;
+  Index depth = 0;  ///< depth_of() its layer. It reads no residual from further back than depth − 1
 
   /// Null if the op is another.
   template <class AnyOp>
@@ -38,7 +40,8 @@ using ModelGraph = std::vector<ModelNode>;
 /// Only the width of `region_scores` depends on `tokens`.
 ModelGraph graph_of(const Model& model, Index tokens);
 
-/// Some consecutive nodes, numbered anew. The node before them takes the place of the tokens.
+/// Some consecutive nodes, numbered anew. What they read from outside becomes −1, −2 and so on, in
+/// the order of first use.
 ModelGraph slice_of(const ModelGraph& graph, const std::function<bool(const ModelNode&)>& keeps);
 
 }  // namespace step5

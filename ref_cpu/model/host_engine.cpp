@@ -3,7 +3,8 @@
 #include <map>
 
 #include "ref_cpu/base/error.hpp"
-#include "ref_cpu/model/layer.hpp"
+#include "ref_cpu/model/prediction.hpp"
+#include "ref_cpu/model/tower.hpp"
 
 namespace step5 {
 namespace {
@@ -89,9 +90,32 @@ class HostEngine : public Engine {
     return {logits.at(last).begin(), logits.at(last).end()};
   }
 
+  void advance_stage(Index stage, const Rows& tokens, const Rows& previous,
+                     TapSink& sink) override {
+    const TapId head{first_stage_layer + stage, Tap::logits};
+    HostExecutor run(model(), head.layer, evaluate_, caches_, sink);
+    const Rows r = run_stage(run, model(), stage, tokens, previous);
+    const Rows x = run_stage_norm(run, model(), stage, r);
+    const Positions wanted = sink.wanted_among(head, x.positions());
+    if (!wanted.empty()) run_stage_logits(run, model(), stage, x.select(wanted));
+  }
+
+  void run_tower(const Rows& patches, TapSink& sink) override {
+    const Index blocks = std::ssize(model().layers);
+    Rows r;
+    for (Index block = -1; block <= blocks; ++block) {
+      Caches of_block;
+      HostExecutor run(model(), block, evaluate_, of_block, sink);
+      r = block < 0        ? run_patches(run, model(), patches)
+          : block < blocks ? run_block(run, model(), block, r)
+                           : run_projector(run, model(), r);
+      model().source->release_pages();
+    }
+  }
+
   void clear_caches() override { caches_.clear(); }
   void cut_caches(Index position) override {
-    for (auto& [id, rows] : caches_) rows.drop_from(row_count(model().config, id.tap, position));
+    for (auto& [id, rows] : caches_) rows.drop_from(row_count(model().config, id, position));
   }
   std::any copy_caches() const override { return caches_; }
   void set_caches(const std::any& copy) override { caches_ = std::any_cast<const Caches&>(copy); }

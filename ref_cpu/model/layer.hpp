@@ -95,8 +95,8 @@ Value mixture_of_experts(Executor& run, const Config& c, const LayerConfig& laye
 template <class Executor, class Value>
 Value run_layer(Executor& run, const Model& model, Index index, const Value& r) {
   const Config& c = model.config;
-  const LayerConfig& layer = c.layers[index];
-  const LayerWeights& w = model.layers[index];
+  const LayerConfig& layer = c.layer(index);
+  const LayerWeights& w = model.layer(index);
 
   Value x = run(Tap::attn_norm, RmsNorm{w.attn_norm, c.eps}, r);
   Value attended = run(Tap::attn_residual, Add{}, r, attention(run, c, layer, w, x));

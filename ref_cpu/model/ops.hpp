@@ -6,12 +6,14 @@
 
 #include "ref_cpu/checkpoint/config.hpp"
 #include "ref_cpu/checkpoint/weight.hpp"
+#include "ref_cpu/model/positions.hpp"
 
 namespace step5 {
 
-/// token → its row of the table
+/// token → its row of the table, or the image row that comes with it (see inputs.hpp)
 struct Embed {
   Weight table;
+  Index ahead = 0;  ///< the token at position p makes row p − ahead
 };
 
 /// x → bf(norm(x)). The weight is centred on zero.
@@ -113,15 +115,84 @@ struct ExpertLinear {
 /// each slot's output, each slot's weight → bf(Σ output · weight)
 struct RoutedSum {};
 
+/// a, b → [a, b]
+struct Join {
+  Index width;  ///< of each
+};
+
+// The vision tower's. Row y · grid + x of a tile is the patch in grid row y and column x.
+
+/// x → bf(x[first], x[first + 1], …)
+struct Columns {
+  Index first;
+  Shape shape;
+};
+
+/// x → bf(W·x + bias)
+struct BiasedLinear {
+  Weight weight;
+  Weight bias;
+};
+
+/// x → bf(x + bf(the patch's row of the table, which is resampled to the tile's grid))
+struct AddPositions {
+  Weight table;
+  Index table_grid;
+  Index grid;
+};
+
+/// heads → each pair (2j, 2j + 1) rotated: by the patch's column in a head's first half, and by its
+/// row in the second
+struct GridRope {
+  Index dim;
+  Index grid;
+  float theta;
+};
+
+/// queries, all of the tile's keys, all of its values → heads. There is no mask.
+struct TileAttention {
+  Heads heads;
+  Index patches;
+};
+
+/// x → bf(x · gamma)
+struct LayerScale {
+  Weight weight;
+};
+
+/// a, b → bf(a + b)
+struct NarrowAdd {};
+
+/// x → bf(x · bf(sigmoid(bf(1.702 · x))))
+struct QuickGelu {};
+
+/// the rows of a grid → [channel, 3, 3] around every second one along each axis, zero outside the
+/// grid: the input of a convolution with stride 2. Each window whose centre is given gets a row.
+struct Windows {
+  Index grid;
+  Index padding = 1;
+
+  static constexpr Index cells = 9;
+
+  /// The row of the input that is in one cell of a window, or −1.
+  Index source(Index window, Index cell) const {
+    const Index y = window / (grid / 2) * 2 + cell / 3 - padding;
+    const Index x = window % (grid / 2) * 2 + cell % 3 - padding;
+    return y >= 0 && y < grid && x >= 0 && x < grid ? y * grid + x : -1;
+  }
+  Positions centred_in(const Positions& rows) const;
+};
+
 /// A new op goes at the end of this list. The checker takes these as they are, and has versions of
 /// its own of the `Others`, in which a port's settings can differ.
 template <class... Others>
-using PlainOpsAnd = std::variant<Embed, Others...>;
+using PlainOpsAnd = std::variant<Embed, Others..., Join, Columns, LayerScale, Windows>;
 
 using Op =
     PlainOpsAnd<RmsNorm, FinalNorm, Linear, ScaledLinear, NormRope, LayerNormRope, Summarize,
                 RegionScores, SelectRegions, SlidingAttention, SparseAttention, HeadGate, Add,
-                SwiGlu, RouterLogits, TopExperts, RouterWeights, ExpertLinear, RoutedSum>;
+                SwiGlu, RouterLogits, TopExperts, RouterWeights, ExpertLinear, RoutedSum,
+                BiasedLinear, AddPositions, GridRope, TileAttention, NarrowAdd, QuickGelu>;
 
 /// How the rows of a result look.
 struct RowLayout {
@@ -172,6 +243,12 @@ struct ResultLayout {
     return {{last.width(), op.stack.outputs()}, DType::bf16, true};
   }
   RowLayout operator()(const RoutedSum& /*op*/) const { return {{first.shape.back()}}; }
+  RowLayout operator()(const Join& op) const { return {{2 * op.width}}; }
+  RowLayout operator()(const Columns& op) const { return {op.shape}; }
+  RowLayout operator()(const BiasedLinear& op) const { return {{op.weight.spec.rows()}}; }
+  RowLayout operator()(const Windows& /*op*/) const {
+    return {.shape = {first.width() * Windows::cells}, .tokens_per_row = 4};
+  }
 };
 
 /// How far back an op looks, and so what a cache must keep.

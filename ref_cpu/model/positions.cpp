@@ -23,6 +23,11 @@ Positions shared(const Positions& a, const Positions& b) {
   return result;
 }
 
+Positions shifted(Positions positions, Index by) {
+  for (Index& position : positions) position += by;
+  return positions;
+}
+
 std::vector<Positions> in_blocks(const Positions& positions, Index block) {
   std::vector<Positions> blocks;
   for (Index first = 0; first < std::ssize(positions); first += block) {

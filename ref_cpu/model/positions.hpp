@@ -15,6 +15,8 @@ Positions united(const Positions& a, const Positions& b);
 Positions shared(const Positions& a, const Positions& b);
 Positions without(const Positions& a, const Positions& b);
 
+Positions shifted(Positions positions, Index by);
+
 std::vector<Positions> in_blocks(const Positions& positions, Index block);
 
 /// At most `count` of them, which must be two or more, evenly spread from the first to the last.

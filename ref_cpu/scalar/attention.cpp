@@ -118,4 +118,17 @@ Rows apply(const SparseAttention& op, const Rows& q, const Rows& keys, const Row
   return y;
 }
 
+// [heads, dim], [patches, heads, dim] twice → [heads, dim]. A key's slot is its patch.
+Rows apply(const TileAttention& op, const Rows& q, const Rows& keys, const Rows& values) {
+  const std::vector<Segment> segments = window_segments(op.patches - 1, op.patches);
+  Rows y(q.positions(), q.width());
+  for (Index row = 0; row < q.size(); ++row) {
+    for (Index head = 0; head < op.heads.count; ++head) {
+      attend(part(q[row], head, op.heads.dim), {keys, values, head}, segments,
+             part(y[row], head, op.heads.dim));
+    }
+  }
+  return y;
+}
+
 }  // namespace step5::scalar

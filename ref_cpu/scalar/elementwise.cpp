@@ -31,4 +31,28 @@ Rows apply(const SwiGlu& op, const Rows& gate, const Rows& up) {
   return y;
 }
 
+// [width] → [width]
+Rows apply(const LayerScale& op, const Rows& x) {
+  const std::vector<float> gamma = op.weight.floats();
+  Rows y = x;
+  for (Index row = 0; row < y.size(); ++row) {
+    for (Index i = 0; i < y.width(); ++i) y[row][i] = bf(x[row][i] * gamma[i]);
+  }
+  return y;
+}
+
+// [width] twice → [width]
+Rows apply(const NarrowAdd& /*op*/, const Rows& a, const Rows& b) {
+  Rows y = apply(Add{}, a, b);
+  for (float& value : y.values()) value = bf(value);
+  return y;
+}
+
+// [width] → [width]
+Rows apply(const QuickGelu& /*op*/, const Rows& x) {
+  Rows y = x;
+  for (float& value : y.values()) value = quick_gelu(value);
+  return y;
+}
+
 }  // namespace step5::scalar

@@ -19,6 +19,41 @@ STEP5_HOST_DEVICE inline float gate_head(float head, float gate) {
   return bf(head * bf(sigmoid(gate)));
 }
 
+constexpr float quick_gelu_slope = 1.702F;
+
+STEP5_HOST_DEVICE inline float quick_gelu(float x) {
+  return bf(x * bf(sigmoid(bf(quick_gelu_slope * x))));
+}
+
+/// Where one of a tile's rows or columns lies in a table of another size: between two entries.
+struct Between {
+  STEP5_HOST_DEVICE Between(Index index, Index tile_side, Index table_side) {
+    const float stretch = static_cast<float>(table_side) / static_cast<float>(tile_side);
+    const float place = maximum(stretch * (static_cast<float>(index) + 0.5F) - 0.5F, 0.0F);
+    low = static_cast<Index>(place);
+    high = low + 1 < table_side ? low + 1 : low;
+    share = place - static_cast<float>(low);
+  }
+
+  STEP5_HOST_DEVICE float operator()(float at_low, float at_high) const {
+    return (1.0F - share) * at_low + share * at_high;
+  }
+
+  Index low;
+  Index high;
+  float share;
+};
+
+/// One element of the tower's position table, resampled bilinearly. `column` starts at that element
+/// of the table's first row.
+STEP5_HOST_DEVICE inline float position_value(const float* column, Index width, Index table_side,
+                                              const Between& y, const Between& x) {
+  const float* upper = column + y.low * table_side * width;
+  const float* lower = column + y.high * table_side * width;
+  return bf(y(x(upper[x.low * width], upper[x.high * width]),
+              x(lower[x.low * width], lower[x.high * width])));
+}
+
 /// The BF16 cosine and sine of one RoPE angle.
 struct Rotation {
   float cosine;
@@ -29,6 +64,13 @@ struct Rotation {
 STEP5_HOST_DEVICE inline void rotate(float& a, float& b, Rotation by) {
   const float first = bf(a * by.cosine - b * by.sine);
   b = bf(a * by.sine + b * by.cosine);
+  a = first;
+}
+
+/// The tower's way: each product is rounded too.
+STEP5_HOST_DEVICE inline void rotate_narrowly(float& a, float& b, Rotation by) {
+  const float first = bf(bf(a * by.cosine) - bf(b * by.sine));
+  b = bf(bf(b * by.cosine) + bf(a * by.sine));
   a = first;
 }
 

@@ -2,6 +2,7 @@
 
 #include "ref_cpu/formats/dot16.hpp"
 #include "ref_cpu/model/dispatch.hpp"
+#include "ref_cpu/model/inputs.hpp"
 #include "ref_cpu/scalar/scalar.hpp"
 
 namespace step5::scalar {
@@ -51,12 +52,27 @@ QuantizedRow quantize(std::span<const float> x) {
   return q;
 }
 
-// [1] → [hidden]
+// a token → [hidden]
 Rows apply(const Embed& op, const Rows& tokens) {
-  Rows y(tokens.positions(), op.table.spec.columns());
+  Rows y(shifted(tokens.positions(), -op.ahead), op.table.spec.columns());
   for (Index row = 0; row < y.size(); ++row) {
     const auto token = static_cast<Index>(tokens[row][0]);
     std::ranges::copy(dot16_operand(op.table.read(token, 1)).floats(), y[row].begin());
+    std::ranges::transform(image_row_in(tokens[row]), y[row].begin(),
+                           [](float x) { return bf(x); });
+  }
+  return y;
+}
+
+// [inputs] → [outputs]
+Rows apply(const BiasedLinear& op, const Rows& x) {
+  const Matrix w = dot16_operand(op.weight.read());
+  const std::vector<float> bias = op.bias.floats();
+  Rows y(x.positions(), w.rows);
+  for (Index n = 0; n < w.rows; ++n) {
+    const std::vector<float> weights = w.row(n);
+    for (Index row = 0; row < x.size(); ++row)
+      y[row][n] = bf(chain(x[row].data(), weights.data(), w.columns) + bias[n]);
   }
   return y;
 }

@@ -3,6 +3,14 @@
 #include "ref_cpu/formats/math64.hpp"
 
 namespace step5 {
+namespace {
+
+Rotation rotation_by(float angle) {
+  const auto [sine, cosine] = sine_cosine(angle);
+  return {bf(static_cast<float>(cosine)), bf(static_cast<float>(sine))};
+}
+
+}  // namespace
 
 RopeTable::RopeTable(Rope rope) {
   for (Index j = 0; j < rope.span / 2; ++j) {
@@ -14,12 +22,19 @@ RopeTable::RopeTable(Rope rope) {
 std::vector<Rotation> RopeTable::at(Index position) const {
   std::vector<Rotation> row;
   row.reserve(frequencies_.size());
-  for (const float frequency : frequencies_) {
-    const float angle = static_cast<float>(position) * frequency;
-    const auto [sine, cosine] = sine_cosine(angle);
-    row.push_back({bf(static_cast<float>(cosine)), bf(static_cast<float>(sine))});
-  }
+  for (const float frequency : frequencies_)
+    row.push_back(rotation_by(static_cast<float>(position) * frequency));
   return row;
+}
+
+std::vector<Rotation> grid_rotations(Index dim, Index grid, float theta) {
+  const RopeTable half_head({dim / 2, theta});
+  std::vector<Rotation> table;
+  for (Index coordinate = 0; coordinate < grid; ++coordinate) {
+    for (const float frequency : half_head.frequencies())
+      table.push_back(rotation_by(bf(static_cast<float>(coordinate) * frequency)));
+  }
+  return table;
 }
 
 }  // namespace step5

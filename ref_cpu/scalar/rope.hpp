@@ -20,4 +20,8 @@ class RopeTable {
   std::vector<float> frequencies_;
 };
 
+/// The tower's table, as [coordinate, dim / 4]. Unlike the text model's, its angles are rounded to
+/// BF16 before their cosine and sine are taken.
+std::vector<Rotation> grid_rotations(Index dim, Index grid, float theta);
+
 }  // namespace step5

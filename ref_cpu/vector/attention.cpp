@@ -132,6 +132,29 @@ Rows VectorOps::operator()(const SparseAttention& op, const Rows& q, const Rows&
   });
 }
 
+// Every query sees the same keys, so many queries of one head stand in for the heads of a group.
+Rows VectorOps::operator()(const TileAttention& op, const Rows& q, const Rows& keys,
+                           const Rows& values) const {
+  constexpr Index tile_queries = 4 * task_queries;
+  const Index dim = op.heads.dim;
+  const std::vector<Segment> segments = scalar::window_segments(op.patches - 1, op.patches);
+  Rows y(q.positions(), q.width());
+  parallel_for(ceil_div(q.size(), tile_queries) * op.heads.count, [&](Index task) {
+    const Index head = task % op.heads.count;
+    const Index first = task / op.heads.count * tile_queries;
+    const Index count = std::min(tile_queries, q.size() - first);
+    std::vector<float> rows;
+    for (Index i = 0; i < count; ++i)
+      std::ranges::copy(part(q[first + i], head, dim), std::back_inserter(rows));
+
+    Query query{PackedRows(rows, dim), {}, std::vector(count, scalar::RunningSoftmax(dim))};
+    SegmentCache cache(keys, values, head, dim);
+    for (const Segment& segment : segments) attend(kernel, query, segment, cache);
+    for (Index i = 0; i < count; ++i) query.softmax[i].finish(part(y[first + i], head, dim));
+  });
+  return y;
+}
+
 Rows VectorOps::operator()(const RegionScores& op, const Rows& q, const Rows& weights,
                            const Rows& summaries) const {
   const Heads& heads = op.indexer.heads;

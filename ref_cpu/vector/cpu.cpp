@@ -14,10 +14,11 @@ constexpr bool is_vectorised = std::is_invocable_v<VectorOps, AnyOp, Rows> ||
                                std::is_invocable_v<VectorOps, AnyOp, Rows, Rows, Rows> ||
                                std::is_invocable_v<VectorOps, AnyOp, Rows, Rows, Rows, Rows>;
 
-/// Runs a scalar op on slices of its rows.
+/// Runs a scalar op on slices of its rows, unless it reads across them.
 Rows scalar_in_slices(const Op& op, const Inputs& inputs) {
   const std::vector<Positions> slices = in_blocks(inputs.front()->positions(), task_rows);
-  if (slices.size() <= 1) return scalar::evaluate(op, inputs);
+  if (slices.size() <= 1 || std::holds_alternative<Windows>(op))
+    return scalar::evaluate(op, inputs);
 
   std::vector<Rows> results(slices.size());
   parallel_for(std::ssize(slices), [&](Index task) {

@@ -13,6 +13,7 @@ struct VectorOps {
   // linear.cpp
   Rows operator()(const Linear& op, const Rows& x) const;
   Rows operator()(const ScaledLinear& op, const Rows& x) const;
+  Rows operator()(const BiasedLinear& op, const Rows& x) const;
   Rows operator()(const RouterLogits& op, const Rows& x) const;
   Rows operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const;
 
@@ -26,6 +27,8 @@ struct VectorOps {
                   const Rows& values) const;
   Rows operator()(const SparseAttention& op, const Rows& q, const Rows& keys, const Rows& values,
                   const Rows& regions) const;
+  Rows operator()(const TileAttention& op, const Rows& q, const Rows& keys,
+                  const Rows& values) const;
 };
 
 Evaluator evaluator(const PanelKernel& kernel = default_kernel());

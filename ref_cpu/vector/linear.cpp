@@ -31,6 +31,17 @@ Rows VectorOps::operator()(const ScaledLinear& op, const Rows& x) const {
   return y;
 }
 
+Rows VectorOps::operator()(const BiasedLinear& op, const Rows& x) const {
+  const Matrix w = dot16_operand(op.weight.read());
+  const std::vector<float> bias = op.bias.floats();
+  const std::vector<float> sums = multiply(kernel, PackedRows(x.values(), x.width()), w);
+  Rows y(x.positions(), w.rows);
+  for (Index row = 0; row < y.size(); ++row) {
+    for (Index n = 0; n < w.rows; ++n) y[row][n] = bf(sums[row * w.rows + n] + bias[n]);
+  }
+  return y;
+}
+
 Rows VectorOps::operator()(const RouterLogits& op, const Rows& x) const {
   const Matrix w = dot16_operand(op.weight.read());
   const Index blocks = ceil_div(w.columns, fp8_block);

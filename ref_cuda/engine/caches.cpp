@@ -12,7 +12,7 @@ History::Keeping Caches::keeping(const CachedTap& history, const Places& latest)
 }
 
 void Caches::cut(Index position) {
-  for (auto& [id, history] : histories_) history.drop_from(row_count(config_, id.tap, position));
+  for (auto& [id, history] : histories_) history.drop_from(row_count(config_, id, position));
 }
 
 Caches::Histories Caches::copy_of(Histories histories) const {

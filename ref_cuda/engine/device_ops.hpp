@@ -69,6 +69,22 @@ class DeviceOps {
   /// The sum, and its norm if there is one.
   std::pair<Tensor, Tensor> add(const Sum& sum, kernels::RowNorm norm);
 
+  /// Writes image rows over the embeddings of their tokens.
+  void splice(const Rows& images, const Embed& op, const Tensor& embedded);
+
+  // tower_ops.cpp
+  Tensor operator()(const Join& op, const Tensor& a, const Tensor& b);
+  Tensor operator()(const Columns& op, const Tensor& x);
+  Tensor operator()(const Windows& op, const Tensor& x);
+  Tensor operator()(const BiasedLinear& op, const Tensor& x);
+  Tensor operator()(const AddPositions& op, const Tensor& x);
+  Tensor operator()(const GridRope& op, const Tensor& x);
+  Tensor operator()(const TileAttention& op, const Tensor& q, const Tensor& keys,
+                    const Tensor& values);
+  Tensor operator()(const LayerScale& op, const Tensor& x);
+  Tensor operator()(const NarrowAdd& op, const Tensor& a, const Tensor& b);
+  Tensor operator()(const QuickGelu& op, const Tensor& x);
+
   // indexer_ops.cpp
   Tensor operator()(const Summarize& op, const Tensor& keys, const Tensor& z);
   Tensor operator()(const RegionScores& op, const Tensor& q, const Tensor& weights,

@@ -33,6 +33,34 @@ std::vector<Places> joined(const std::vector<Rows>& passes) {
 
 bool is_logits(const ModelNode& node) { return node.id.tap == Tap::logits; }
 
+/// A prediction stage, in the parts that differ in their rows.
+struct StagePrograms {
+  StagePrograms(const ModelGraph& graph, Index layer)
+      : body(slice_of(graph,
+                      [=](const ModelNode& node) {
+                        return node.id.layer == layer && stage_of(node.id.tap) != Stage::output;
+                      })),
+        final_norm(only(graph, {layer, Tap::final_norm})),
+        logits(only(graph, {layer, Tap::logits})) {}
+
+  static ModelGraph only(const ModelGraph& graph, TapId id) {
+    return slice_of(graph, [=](const ModelNode& node) { return node.id == id; });
+  }
+
+  Program body;
+  Program final_norm;
+  Program logits;
+};
+
+/// A tile is one pass, so the tower keeps no histories.
+ModelGraph first_program(const Model& model) {
+  ModelGraph graph = slice_of(graph_of(model, 0), std::not_fn(is_logits));
+  for (ModelNode& node : graph) {
+    if (model.config.is_tower()) std::ranges::fill(node.reaches, std::nullopt);
+  }
+  return graph;
+}
+
 class DeviceEngine : public Engine {
  public:
   DeviceEngine(const Model& model, bool emulated, const MemoryOptions& options)
@@ -42,9 +70,13 @@ class DeviceEngine : public Engine {
         budget_(budget_of(options)),
         ops_(emulated, budget_),
         caches_(ops_.stream(), model.config),
-        all_layers_(slice_of(graph_of(model, 0), std::not_fn(is_logits))),
+        all_layers_(first_program(model)),
         logits_(slice_of(graph_of(model, 0), is_logits)),
-        answer_(stream().allocate_on_host(model.config.vocabulary * size_of(DType::bf16))) {}
+        answer_(stream().allocate_on_host(std::max<Index>(model.config.vocabulary, 1) *
+                                          size_of(DType::bf16))) {
+    for (Index stage = 0; stage < std::ssize(model.stages); ++stage)
+      stages_.emplace_back(graph_of(model, 0), first_stage_layer + stage);
+  }
 
   MemoryUse memory_use() const {
     return {plan_.weights, stream().pool().peak_bytes(), caches_.peak_host_bytes(), ops_.traffic()};
@@ -67,7 +99,7 @@ class DeviceEngine : public Engine {
     caches_.follow(plan_);
     ops_.watch().reset();
 
-    const PassContext context{model(), ops_, caches_, sink};
+    const PassContext context{model(), ops_, caches_, sink, images()};
     std::vector<Tensor> values = post(passes);
     if (values.size() == 1 && plan_.weights != Residence::one_layer) {
       return answer(logits_of(run_pass(all_layers_, context, values[0]), end - 1, context));
@@ -89,6 +121,30 @@ class DeviceEngine : public Engine {
           logits_of(run_pass(final_norm, context, input_for(layers_, value)), end - 1, context);
     }
     return answer(logits);
+  }
+
+  void advance_stage(Index stage, const Rows& tokens, const Rows& previous,
+                     TapSink& sink) override {
+    const PassContext context{model(), ops_, caches_, sink, images()};
+    const StagePrograms& programs = stages_[stage];
+    if (plan_.weights == Residence::one_layer) ops_.unload();
+    for (const Positions& some : in_blocks(tokens.positions(), plan_.pass_rows)) {
+      Rows ids(some, 1);
+      for (Index row = 0; row < ids.size(); ++row) ids[row][0] = tokens.at(some[row])[0];
+      const std::array inputs{
+          upload(stream(), ids, DType::i32),
+          upload(stream(), previous.select(shifted(some, -stage - 1)), DType::f32)};
+      const Tensor x =
+          run_pass(programs.final_norm, context, run_pass(programs.body, context, inputs));
+      const Positions rows = sink.wanted_among(programs.logits.graph[0].id, x.places.on_host());
+      if (!rows.empty()) run_pass(programs.logits, context, select(stream(), x, rows));
+    }
+  }
+
+  void run_tower(const Rows& patches, TapSink& sink) override {
+    ops_.watch().reset();
+    run_pass(all_layers_, {model(), ops_, caches_, sink, images()},
+             upload(stream(), patches, DType::f32));
   }
 
   void clear_caches() override {
@@ -163,7 +219,8 @@ class DeviceEngine : public Engine {
       return tokens_.from((first - position()) * size_of(DType::i32));
     };
     for (const Rows& pass : passes) {
-      std::ranges::copy(pass.values(), tokens_from(pass.position(0)).as<int>());
+      int* ids = tokens_from(pass.position(0)).as<int>();
+      for (Index row = 0; row < pass.size(); ++row) ids[row] = static_cast<int>(pass[row][0]);
     }
     std::vector<Tensor> columns;
     for (const Places& run : joined(passes)) {
@@ -229,6 +286,7 @@ class DeviceEngine : public Engine {
   Caches caches_;
   Program all_layers_;
   Program logits_;
+  std::vector<StagePrograms> stages_;
   MemoryPlan plan_;
   Index fed_tokens_ = 0;  // in the present call
   Index last_run_ = 0;    // where the last of the plan's passes began

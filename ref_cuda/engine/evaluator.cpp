@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/model/inputs.hpp"
 #include "ref_cpu/scalar/attention.hpp"
 #include "ref_cpu/scalar/indexer.hpp"
 #include "ref_cpu/vector/cpu.hpp"
@@ -61,6 +62,7 @@ class Uploader {
 
   Tensor operator()(const RmsNorm& op, const Rows& x) const { return ops_(op, f32(x)); }
   Tensor operator()(const FinalNorm& op, const Rows& x) const { return ops_(op, f32(x)); }
+  Tensor operator()(const Columns& op, const Rows& x) const { return ops_(op, f32(x)); }
   Tensor operator()(const TopExperts& op, const Rows& x) const { return ops_(op, f32(x)); }
   Tensor operator()(const SelectRegions& op, const Rows& x) const { return ops_(op, f32(x)); }
 
@@ -78,7 +80,19 @@ class Uploader {
   }
 
   Tensor operator()(const Embed& op, const Rows& tokens) const {
-    return ops_(op, ids(tokens, 0, op.table.spec.rows()));
+    Rows column(tokens.positions(), 1);
+    Rows images;
+    for (Index row = 0; row < tokens.size(); ++row) {
+      column[row][0] = tokens[row][0];
+      const std::span<const float> values = image_row_in(tokens[row]);
+      if (values.empty()) continue;
+      Rows image({tokens.position(row)}, std::ssize(values));
+      std::ranges::copy(values, image[0].begin());
+      images.append(image);
+    }
+    Tensor y = ops_(op, ids(column, 0, op.table.spec.rows()));
+    ops_.splice(images, op, y);
+    return y;
   }
 
   Tensor operator()(const RouterWeights& op, const Rows& logits, const Rows& chosen) const {

@@ -9,12 +9,12 @@ namespace {
 /// The sink sees the nodes in order, though a launch may compute some ahead of their turn.
 class Pass {
  public:
-  Pass(const ModelGraph& graph, const PassContext& context, const Tensor& input)
+  Pass(const ModelGraph& graph, const PassContext& context, std::span<const Tensor> inputs)
       : graph_(graph),
         c_(context),
         ops_(context.ops),
-        places_(input.places),
-        input_(input),
+        places_(inputs.back().places),
+        inputs_(inputs),
         values_(graph.size()),
         histories_(graph.size()) {}
 
@@ -28,7 +28,7 @@ class Pass {
     NodeId oldest_held = 0;
     NodeId last_reader = 0;  // of the input, and of the nodes before this one
     for (NodeId node = 0; node < std::ssize(graph_); ++node) {
-      if (graph_[node].inputs.front() == tokens_node) last_reader = node;
+      if (graph_[node].inputs.front() < 0) last_reader = node;
     }
     for (NodeId node = 0; node < std::ssize(graph_); ++node) {
       ops_.watch().enter(graph_[node].id);
@@ -51,7 +51,7 @@ class Pass {
  private:
   const Tensor& input(NodeId node, Index which = 0) const {
     const NodeId source = graph_[node].inputs[which];
-    if (source == tokens_node) return input_;
+    if (source < 0) return inputs_[-1 - source];
     return (graph_[node].reaches[which] ? histories_ : values_)[source].value();
   }
 
@@ -116,7 +116,8 @@ class Pass {
     if (const std::optional<CachedTap> tap = cached(node)) {
       values_[node] = histories_[node] = c_.caches.reserve(*tap, places_, width);
     }
-    if (!values_[node]) values_[node] = allocate(ops_.stream(), places_, width, DType::bf16);
+    if (!values_[node])
+      values_[node] = allocate(ops_.stream(), input(node).places, width, DType::bf16);
     return *values_[node];
   }
 
@@ -156,6 +157,8 @@ class Pass {
       }
     };
     values_[node] = std::visit(compute, graph_[node].op);
+    if (const auto* embed = graph_[node].as<Embed>())
+      ops_.splice(c_.images, *embed, *values_[node]);
   }
 
   void project(const std::vector<NodeId>& nodes) {
@@ -246,7 +249,7 @@ class Pass {
   const PassContext& c_;
   DeviceOps& ops_;
   Places places_;
-  const Tensor& input_;
+  std::span<const Tensor> inputs_;
   // Empty if not computed, or no longer needed.
   std::vector<std::optional<Tensor>> values_;
   std::vector<std::optional<Tensor>> histories_;
@@ -256,7 +259,12 @@ class Pass {
 }  // namespace
 
 Tensor run_pass(const Program& program, const PassContext& context, const Tensor& input) {
-  return Pass(program.graph, context, input).run(program.untapped);
+  return run_pass(program, context, {&input, 1});
+}
+
+Tensor run_pass(const Program& program, const PassContext& context,
+                std::span<const Tensor> inputs) {
+  return Pass(program.graph, context, inputs).run(program.untapped);
 }
 
 }  // namespace step5::cuda

@@ -23,10 +23,14 @@ struct PassContext {
   DeviceOps& ops;
   Caches& caches;
   TapSink& sink;
+  const Rows& images;
 };
 
 /// Queues a program for the rows of `input`. It waits for the device only to show the sink a tap,
 /// or to learn which experts to fetch.
 Tensor run_pass(const Program& program, const PassContext& context, const Tensor& input);
+/// The same for one that reads several values from outside, as slice_of() numbers them. Its rows
+/// are those of the last.
+Tensor run_pass(const Program& program, const PassContext& context, std::span<const Tensor> inputs);
 
 }  // namespace step5::cuda

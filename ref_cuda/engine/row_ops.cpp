@@ -25,9 +25,20 @@ Tensor DeviceOps::on_host(const Op& op, std::span<const Tensor* const> inputs, D
 Tensor DeviceOps::operator()(const Embed& op, const Tensor& tokens) {
   require_shape(tokens, tokens.rows(), 1);
   Tensor y = result_for(tokens, op.table.spec.columns());
+  if (op.ahead != 0) y.places = Places(stream_, shifted(tokens.places.on_host(), -op.ahead));
   kernels::embed(queue(), weights_.matrix(op.table).values, tokens.i32(), y.rows(), y.width,
                  y.bf16());
   return y;
+}
+
+void DeviceOps::splice(const Rows& images, const Embed& op, const Tensor& embedded) {
+  if (images.size() == 0) return;
+  const Positions tokens = shifted(embedded.places.on_host(), op.ahead);
+  for (const Index position : shared(tokens, images.positions())) {
+    const std::vector<Bf16> row(images.at(position).begin(), images.at(position).end());
+    const Index offset = embedded.places.row_of(position - op.ahead) * embedded.row_bytes();
+    stream_.write(embedded.memory.from(offset), std::as_bytes(std::span(row)));
+  }
 }
 
 kernels::RowNorm DeviceOps::prepare(const RmsNorm& op, bool round_input) {
@@ -52,7 +63,7 @@ DeviceOps::PreparedNorm DeviceOps::prepare(kernels::HeadNorm norm, Rope rope, co
                                            const Tensor& y) {
   norm.heads = static_cast<int>(x.width / norm.width);
   require_shape(x, x.rows(), Index{norm.heads} * norm.width);
-  const Memory rotations = rotations_.at(rope, x.places);
+  const Memory rotations = rope.span > 0 ? rotations_.at(rope, x.places) : Memory();
   norm.pairs = static_cast<int>(rope.span / 2);
   norm.rotations = rotations.as<Rotation>();
   norm.x = x.bf16();

@@ -26,10 +26,10 @@ class FusionPlanner {
 
   template <class... Ops>
   bool is(NodeId node) const {
-    return node != tokens_node && (std::holds_alternative<Ops>(graph_[node].op) || ...);
+    return node >= 0 && (std::holds_alternative<Ops>(graph_[node].op) || ...);
   }
   NodeId input(NodeId node, Index which) const { return graph_[node].inputs[which]; }
-  bool is_ready(NodeId node) const { return node == tokens_node || is_planned_[node]; }
+  bool is_ready(NodeId node) const { return node < 0 || is_planned_[node]; }
 
   /// Whether one op of that type alone reads the node, as that input.
   template <class Reader>

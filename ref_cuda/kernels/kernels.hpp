@@ -78,6 +78,24 @@ constexpr int most_head_norms = 4;
 
 void norm_rope(const Queue& queue, std::span<const HeadNorm> norms, Index rows);
 
+// tower.cu
+
+/// `width` columns of each row, from `first` on and rounded, to rows that are `y_pitch` apart.
+void copy_columns(const Queue& queue, Floats x, Index rows, Index x_pitch, Index first, Index width,
+                  Bf16* y, Index y_pitch);
+void scale_columns(const Queue& queue, const Bf16* x, const float* gamma, Index rows, Index width,
+                   Bf16* y);
+void add_narrowly(const Queue& queue, const Bf16* a, const Bf16* b, Index count, Bf16* y);
+void quick_gelu(const Queue& queue, const Bf16* x, Index count, Bf16* y);
+void add_positions(const Queue& queue, const Bf16* x, RowPositions rows, Index width, Index grid,
+                   const float* table, Index table_grid, Bf16* y);
+/// `table` is grid_rotations() for heads of `dim`.
+void rotate_on_grid(const Queue& queue, const Bf16* x, RowPositions rows, Index width, Index grid,
+                    const Rotation* table, Index dim, Bf16* y);
+/// `sources` is [windows, cells]: rows of x, or −1 for zeros.
+void gather_windows(const Queue& queue, const Bf16* x, const int* sources, Index windows,
+                    Index channels, Bf16* y);
+
 // routing.cu
 
 struct Router {

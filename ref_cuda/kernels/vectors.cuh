@@ -15,7 +15,7 @@ bool allow_wide_runs(Index width, Pointers... pointers) {
 }
 
 template <class Element, int Length>
-struct alignas(Length == 1 ? sizeof(Element) : chunk_bytes) Run {
+struct alignas(Length < wide_run ? sizeof(Element) : chunk_bytes) Run {
   Element values[Length];
 };
 

@@ -64,14 +64,15 @@ Index full_layers(const Config& c) {
 /// What stays on the device however long the sequence: windows and summaries.
 Index fixed_cache_bytes(const Config& c, Index pass_rows, Index tokens, bool one_layer) {
   const Index full = full_layers(c);
-  const Index sliding = std::ssize(c.layers) - full;
+  const Index sliding = std::ssize(c.layers) + c.stages - full;
   const Index window =
       key_and_value_bytes(c, std::min(c.window + pass_rows, tokens) + History::spare_rows);
-  if (c.indexer.region == 0) return (one_layer ? 2 : sliding + 1) * window;
+  const Index windows = (one_layer ? 2 + c.stages : sliding + 1) * window;
+  if (c.indexer.region == 0) return windows;
   const Index regions = tokens / c.indexer.region;
   const Index indexer = (regions + 2 * (pass_rows + c.indexer.region + History::spare_rows)) *
                         c.indexer.heads.dim * bf16_bytes;
-  return one_layer ? 2 * window + indexer : (sliding + 1) * window + (full + 1) * indexer;
+  return windows + (one_layer ? 1 : full + 1) * indexer;
 }
 
 /// The full layers' keys and values. One that grows is held twice for a moment.
@@ -87,6 +88,12 @@ struct WeightBytes {
     for (const LayerWeights& layer : model.layers) {
       dense += dense_bytes(layer);
       largest_layer = std::max(largest_layer, dense_bytes(layer));
+    }
+    for (const StageWeights& stage : model.stages) {
+      const Index bytes =
+          matrix_bytes(stage.input) + dense_bytes(stage.layer) + matrix_bytes(stage.head);
+      dense += bytes;
+      largest_layer = std::max(largest_layer, bytes + matrix_bytes(model.embedding));
     }
     for (const ExpertStack& stack : stacks_of(model, 0, std::ssize(model.layers))) {
       const MatrixLayout layout(stack);

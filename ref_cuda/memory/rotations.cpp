@@ -25,6 +25,12 @@ Memory Rotations::at(Rope rope, const Places& places) {
   return stretch.memory.from(stretch.places.row_of(places.first()) * stretch.row_bytes());
 }
 
+const Rotation* Rotations::on_grid(Index dim, Index grid, float theta) {
+  Memory& table = grids_[{dim, grid, theta}];
+  if (table.as() == nullptr) table = stream_.upload<Rotation>(grid_rotations(dim, grid, theta));
+  return table.as<Rotation>();
+}
+
 Tensor Rotations::build(const Table& table, Rope rope, const Places& places) const {
   Tensor rows = allocate(stream_, places, rope.span, DType::f32);
   kernels::rotations(stream_.queue(), table.frequencies.as<float>(), rope.span / 2,

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ref_cpu/checkpoint/config.hpp"
+#include "ref_cpu/scalar/formulas.hpp"
 #include "ref_cuda/memory/tensor.hpp"
 
 namespace step5::cuda {
@@ -14,6 +15,8 @@ class Rotations {
 
   /// A row of Rotation for each place.
   Memory at(Rope rope, const Places& places);
+  /// The tower's whole table.
+  const Rotation* on_grid(Index dim, Index grid, float theta);
 
  private:
   struct Table {
@@ -25,6 +28,7 @@ class Rotations {
 
   const Stream& stream_;
   std::map<std::pair<Index, float>, Table> tables_;
+  std::map<std::tuple<Index, Index, float>, Memory> grids_;
 };
 
 }  // namespace step5::cuda

@@ -9,21 +9,31 @@
 namespace step5::bench {
 namespace {
 
-/// Only the peers' side of each line. Empty if `python` has no PyTorch that sees a GPU.
-std::map<std::string, Measurement> time_torch(const std::string& python) {
+/// Only the peers' side of each line. The entry "" is for the lines that the script did not give.
+std::map<std::string, Measurement> time_peers(const std::string& python,
+                                              const std::string& script) {
   constexpr int skipped = 77;
   const ScratchFolder scratch;
-  const Path results = scratch.path() / "torch.json";
-  const auto [exit, log] = certify::run_to_end(
-      {python, bundled_path("tools/peers/torch_kernels.py"), "--json", results});
-  if (exit.has_status(skipped) || exit.start_error != 0) return {};
-  if (!exit.is_clean()) throw EnvironmentError("timing PyTorch failed: {}", log);
+  const Path results = scratch.path() / "peers.json";
+  const auto [exit, log] =
+      certify::run_to_end({python, bundled_path("tools/peers/" + script), "--json", results});
+  const auto skip = [](const std::string& reason) {
+    return Measurement{.peer = "skipped: " + reason, .peers = NAN};
+  };
+  if (exit.start_error != 0) return {{"", skip("--python cannot be run")}};
+  if (!exit.is_clean()) {
+    const std::string_view text = std::string_view(log).substr(0, log.find_last_not_of('\n') + 1);
+    return {{"", skip((exit.has_status(skipped) ? "" : script + " failed: ") +
+                      printable(text.substr(text.rfind('\n') + 1)))}};
+  }
 
-  const Json file = parse_json_object(read_file(results), "torch.json");
-  std::map<std::string, Measurement> lines;
+  const Json file = parse_json_object(read_file(results), script);
+  std::map<std::string, Measurement> lines{{"", skip(script + " has no such line")}};
   for (const auto& [name, value] : file.items()) {
-    const JsonField line(value, "torch.json", name);
-    lines[name] = {.peer = line["peer"].string(), .peers = line["microseconds"].number()};
+    const JsonField line(value, script, name);
+    lines[name] = line.has("skipped") ? skip(printable(line["skipped"].string()))
+                                      : Measurement{.peer = line["peer"].string(),
+                                                    .peers = line["microseconds"].number()};
   }
   return lines;
 }
@@ -36,10 +46,12 @@ double floor_seconds(const cuda::Ceilings& ceilings, double bytes, double operat
 
 Gpu::Gpu(std::string python) : python_(std::move(python)), ceilings_(cuda::measure_ceilings()) {}
 
-void Gpu::add_torch_peer(Measurement& line, const std::string& name) {
-  if (!torch_) torch_ = time_torch(python_);
-  line.peer = torch_->empty() ? "skipped: --python has no PyTorch for CUDA" : torch_->at(name).peer;
-  line.peers = torch_->empty() ? NAN : torch_->at(name).peers;
+void Gpu::add_peer(Measurement& line, const std::string& name, const std::string& script) {
+  if (!peers_.contains(script)) peers_[script] = time_peers(python_, script);
+  const std::map<std::string, Measurement>& lines = peers_.at(script);
+  const Measurement& theirs = lines.at(lines.contains(name) ? name : "");
+  line.peer = theirs.peer;
+  line.peers = theirs.peers;
 }
 
 }  // namespace step5::bench

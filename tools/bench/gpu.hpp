@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 
 #include "ref_cuda/timings.hpp"
 #include "tools/bench/bench.hpp"
@@ -16,21 +15,22 @@ constexpr cuda::Ceilings h100{.bytes = 3.0e12, .operations = 801e12};
 /// count if their ceiling is unknown.
 double floor_seconds(const cuda::Ceilings& ceilings, double bytes, double operations);
 
-/// What the sections share: this card's ceilings, and the peers that PyTorch provides.
+/// What the sections share: this card's ceilings, and the peers that Python provides.
 class Gpu {
  public:
   explicit Gpu(std::string python);
 
   const cuda::Ceilings& ceilings() const { return ceilings_; }
 
-  /// Makes a line of tools/peers/torch_kernels.py the peer of one in microseconds. The first call
-  /// runs that script.
-  void add_torch_peer(Measurement& line, const std::string& name);
+  /// Makes a line of a script in tools/peers the peer of one in microseconds. The first call runs
+  /// that script, and a peer that fails is skipped.
+  void add_peer(Measurement& line, const std::string& name,
+                const std::string& script = "torch_kernels.py");
 
  private:
   std::string python_;
   cuda::Ceilings ceilings_;
-  std::optional<std::map<std::string, Measurement>> torch_;
+  std::map<std::string, std::map<std::string, Measurement>> peers_;  // by script
 };
 
 // kernels.cpp
@@ -41,5 +41,8 @@ std::vector<Measurement> indexer_kernels(Gpu& gpu);
 
 /// Prefill and decode of the `wide` fixture, at 4,096 and at 32,768 tokens.
 std::vector<Measurement> cuda_model(Gpu& gpu);
+
+/// One overview through the vision tower at the release's size.
+std::vector<Measurement> vision_tower(Gpu& gpu);
 
 }  // namespace step5::bench

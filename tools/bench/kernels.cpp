@@ -38,7 +38,7 @@ std::vector<Measurement> attention_kernels(Gpu& gpu) {
   for (const cuda::Timing& timing : cuda::time_attention()) {
     Measurement& line = lines.emplace_back(line_of(gpu, timing));
     if (line.work == cuda::causal_attention_work) {
-      gpu.add_torch_peer(line, "attention");
+      gpu.add_peer(line, "attention");
       line.least_speedup = 0.5;
     }
   }
@@ -54,10 +54,10 @@ std::vector<Measurement> indexer_kernels(Gpu& gpu) {
   for (const cuda::Timing& timing : cuda::time_indexer()) {
     Measurement& line = lines.emplace_back(line_of(gpu, timing));
     if (line.work == cuda::longest_query_work) {
-      gpu.add_torch_peer(line, "topk-4");
+      gpu.add_peer(line, "topk-4");
       line.most_time = 60 * h100.bytes / gpu.ceilings().bytes;
     } else if (line.work == cuda::selection_work) {
-      gpu.add_torch_peer(line, "topk-4096");
+      gpu.add_peer(line, "topk-4096");
       line.least_speedup = 2;
     }
   }

@@ -44,6 +44,7 @@ std::vector<BenchSection> bench_sections(const BenchArguments& arguments) {
       {.name = "attention", .on_gpu = bench::attention_kernels},
       {.name = "indexer", .on_gpu = bench::indexer_kernels},
       {.name = "model", .on_gpu = bench::cuda_model},
+      {.name = "tower", .on_gpu = bench::vision_tower},
       {.name = "streaming",
        .on_gpu = [](bench::Gpu& /*gpu*/) { return bench::expert_streaming(); }},
   };

@@ -6,6 +6,8 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
+#include "tools/cli/image_options.hpp"
 #include "tools/cli/port_options.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
@@ -26,6 +28,8 @@ struct BisectArguments {
   std::string schedule;
   std::string weights;
   std::string json;
+  ImageOptions image;
+  bool mtp = false;
   bool offline = false;
 };
 
@@ -52,6 +56,8 @@ Path checkpoint_of(const Model& model, const Path& parent, const StatusLine& sta
 }
 
 certify::Job schedule_of(const BisectArguments& arguments, const Model& model) {
+  if (arguments.mtp || !arguments.image.files.empty())
+    throw InputError("--schedule goes with neither --mtp nor --image-rows");
   if (!arguments.tokens.empty() || arguments.random_tokens || arguments.prefill)
     throw InputError(
         "--schedule has its own tokens, expected no --tokens, --random-tokens or --prefill");
@@ -83,6 +89,9 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
                             certify::BisectOptions options) {
   options.tokens = prompt_of(arguments, model);
   options.prefill = arguments.prefill;
+  options.image_rows = arguments.image.rows(arguments.tokens);
+  if (options.image_rows)
+    placed(*options.image_rows, model.config, options.tokens);  // refuses a wrong number
   if (arguments.prefill > std::ssize(options.tokens)) {
     throw InputError("--prefill is {}, expected at most the {} tokens", *arguments.prefill,
                      options.tokens.size());
@@ -110,6 +119,15 @@ certify::Bisection run_port(const BisectArguments& arguments, const Model& model
   return result;
 }
 
+Model model_to_bisect(const BisectArguments& arguments) {
+  const Model text = open_model(arguments.model);
+  const auto has_stages = [](const std::string& trace) { return TraceFiles(trace).has_stages(); };
+  return arguments.mtp ||
+                 (arguments.offline && std::ranges::any_of(arguments.port.words, has_stages))
+             ? with_stages(text)
+             : text;
+}
+
 ExitStatus run(const BisectArguments& arguments) {
   certify::BisectOptions options{.required = arguments.port.required(),
                                  .check = {.fail_fast = true, .coverage = false},
@@ -119,7 +137,7 @@ ExitStatus run(const BisectArguments& arguments) {
                                  {"--require", arguments.port.require});
   }
   if (!arguments.port.profile.empty()) options.check.profile = read_profile(arguments.port.profile);
-  const Model model = options.check.profile.cut(open_model(arguments.model));
+  const Model model = options.check.profile.cut(model_to_bisect(arguments));
   options.weights = arguments.weights;
   const Model own = options.weights.empty() ? model : with_overlay(model, options.weights);
   const std::vector<std::string>& words = arguments.port.words;
@@ -151,6 +169,8 @@ Action bisect(Command& command) {
               "Draw so many ids from the model's seed (default: 100)");
   command.add("--prefill", o->prefill, 0, INT64_MAX,
               "Tokens to prefill (default: all but a quarter, or the last 16)");
+  o->image.declare(command);
+  command.flag("--mtp", o->mtp, "Also ask for the stages of multi-token prediction");
   command.add("--schedule", o->schedule, "Shrink this job, of the kind schedule, while it fails")
       .value("JOB");
   command.add("--budget", o->budget, 1, INT32_MAX,

@@ -37,15 +37,23 @@ struct CheckArguments {
 };
 
 Model model_to_check(const CheckArguments& options) {
+  const auto part_of = [&](const Model& whole, const TraceFiles& files) {
+    const Model part = part_for(whole, files);
+    return options.weights.empty() ? part : with_overlay(part, options.weights);
+  };
   if (!is_bare_config(options.model)) {
-    const bool needs_every_layer = options.shard.empty() && options.layers.empty();
-    const Model model = needs_every_layer || !std::filesystem::is_directory(options.model)
-                            ? open_model(options.model)
-                            : open_partial_checkpoint(options.model);
-    return options.weights.empty() ? model : with_overlay(model, options.weights);
+    const bool is_folder = std::filesystem::is_directory(options.model);
+    const Model partial =
+        is_folder ? open_partial_checkpoint(options.model) : open_model(options.model);
+    const TraceFiles files(options.trace);
+    const bool needs_every_layer =
+        options.shard.empty() && options.layers.empty() && !files.has_tile();
+    return part_of(is_folder && needs_every_layer ? open_model(options.model) : partial, files);
   }
-  if (!options.weights.empty() || options.list_weights)
-    return overlay_on_config(options.model, options.weights);
+  if (!options.weights.empty() || options.list_weights) {
+    const Model bare = overlay_on_config(options.model, "");
+    return part_of(bare, TraceFiles(options.trace));
+  }
   if (std::filesystem::is_directory(options.model)) return open_model(options.model);
   throw InputError(
       "{}: is a file, expected a checkpoint folder, synth:FIXTURE[:SEED], or a config.json with "
@@ -120,7 +128,7 @@ void warn_of_long_gaps(const Trace& trace, const std::optional<Positions>& layer
     return trace.find(id) != nullptr ? std::ssize(trace.find(id)->positions()) : 0;
   };
   for (const auto& [id, tap] : trace.taps()) {
-    if (id.tap != Tap::k_rope || id.layer == 0) continue;
+    if (id.tap != Tap::k_rope || id.layer == 0 || id.mtp()) continue;
     if (layers && !std::ranges::binary_search(*layers, id.layer)) continue;
     const Index lacking = rows_of(id) - std::max({rows_of({id.layer, Tap::k_proj}),
                                                   rows_of({id.layer, Tap::attn_norm}),
@@ -183,7 +191,9 @@ ExitStatus run(CheckArguments options) {
   settings.drift = options.drift || (!options.report.html.empty() && !settings.shard &&
                                      !settings.sample && is_drift_cheap(model, trace));
   if (!options.layers.empty()) {
-    settings.layers = parse_list(options.layers, std::ssize(model.layers), "--layers");
+    const Positions all = layers_of(model.config);
+    settings.layers = parse_list(options.layers, std::ssize(all), "--layers");
+    for (Index& layer : *settings.layers) layer = all[layer];
   }
   if (options.list_weights) return list_weights(weights_needed(model, trace, settings));
 

@@ -89,7 +89,9 @@ Action check_text(Command& command) {
   const auto o = std::make_shared<CheckTextOptions>();
   command.describe("Judge a port's answers to a text suite",
                    "step5 check-text tokenize answers.jsonl --tokenizer tokenizer.json");
-  command.add("suite", o->suite, "tokenize, frame, parse or detokenize").value("SUITE").required();
+  command.add("suite", o->suite, "tokenize, frame, parse, detokenize or tile")
+      .value("SUITE")
+      .required();
   command.add("answers", o->answers, "A line for each case, in order (default: standard input)")
       .value("FILE");
   command.add("--tokenizer", o->tokenizer, "The tokenizer.json that the port ran with")

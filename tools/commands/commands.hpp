@@ -29,6 +29,7 @@ Action serve(Command& command);
 Action tokenize(Command& command);
 Action frame(Command& command);
 Action parse(Command& command);
+Action tile(Command& command);
 Action generate(Command& command);
 Action text_cases(Command& command);
 Action check_text(Command& command);

@@ -3,6 +3,7 @@
 #include "fixtures/text/bundled.hpp"
 #include "golden/hash.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 #include "ref_cpu/text/generation.hpp"
 #include "ref_cpu/text/reply_parser.hpp"
 #include "tools/cli/device_options.hpp"
@@ -26,6 +27,7 @@ struct GenerateOptions {
   std::string tools;
   std::string backend = "cpu";
   std::optional<Index> max_tokens;
+  std::optional<Index> drafts;
   std::string json;
   DeviceOptions device;
 };
@@ -72,11 +74,23 @@ Reply parse_output(const Request& request, std::string_view output) {
                      is_thinking ? ReplyParser::Start::reasoning : ReplyParser::Start::content);
 }
 
+Model with_first_stages(const Model& text, Index count) {
+  Config config = with_stages(text).config;
+  if (count > config.stages) {
+    throw InputError("--drafts is {}, expected at most {}: one for each prediction stage", count,
+                     config.stages);
+  }
+  config.stages = count;
+  return rebound(text, config);
+}
+
 ExitStatus run(const GenerateOptions& options) {
   const Backend backend = backend_named(options.backend);
   ResultFile json(options.json, {options.messages, options.raw, options.tools, options.tokenizer});
   const Request request = read_request(options);
-  const Model model = open_model(options.model);
+  const Index drafts = options.drafts.value_or(0);
+  const Model model =
+      drafts > 0 ? with_first_stages(open_model(options.model), drafts) : open_model(options.model);
   for (const std::string& warning : warnings_about(model.config)) warn(warning);
   const Tokenizer tokenizer = load_tokenizer(options);
   const std::vector<Token> prompt = tokenizer.encode(request.prompt);
@@ -92,10 +106,10 @@ ExitStatus run(const GenerateOptions& options) {
   };
   const auto engine = options.device.make_engine(backend, model);
   const Generation generation = text::generate(
-      *engine, tokenizer, prompt, options.max_tokens.value_or(default_max_tokens), show);
+      *engine, tokenizer, prompt, options.max_tokens.value_or(default_max_tokens), show, drafts);
   const Reply reply = parse_output(request, generation.text);
   const std::string hash = hash_of(generation.logits);
-  const std::string summary =
+  std::string summary =
       fmt::format("\n{}ids = {}\nend = {}\nlogits_hash = {}\n", describe_calls(reply),
                   to_json(to_value(generation.ids)), name_of(generation.end), hash);
   Value result = to_value(reply);
@@ -104,6 +118,11 @@ ExitStatus run(const GenerateOptions& options) {
       .add("ids", to_value(generation.ids))
       .add("end", Value::string(name_of(generation.end)))
       .add("logits_hash", Value::string(hash));
+  if (drafts > 0) {
+    summary += fmt::format("drafts = {} accepted of {}\n", generation.accepted, generation.drafted);
+    result.add("drafted", Value::integer(generation.drafted))
+        .add("accepted", Value::integer(generation.accepted));
+  }
   json.write(to_json(result) + "\n", summary);
   options.device.report(*engine);
   return exit_passed;
@@ -123,6 +142,8 @@ Action generate(Command& command) {
   command.add("--tools", o->tools, "JSON: the tools, in place of the request's").value("FILE");
   command.add("--tokenizer", o->tokenizer, "A tokenizer.json (default: the model's)").value("FILE");
   command.add("--max-tokens", o->max_tokens, 1, INT64_MAX, "Stop after this many (default: 64)");
+  command.add("--drafts", o->drafts, 0, INT32_MAX,
+              "Decode speculatively, with so many drafts in each pass");
   command.add("--backend", o->backend, "scalar, cpu (default) or cuda").value("NAME");
   command.add("--json", o->json, "Write the result as JSON; - is standard output").value("FILE");
   o->device.declare(command);

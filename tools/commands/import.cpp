@@ -55,8 +55,10 @@ Action import_dump(Command& command) {
 
   return [o] {
     const StatusLine status;
-    const Imported imported = import_trace(
-        open_config(o->model), {o->dump, map_file(o->map), o->out, o->tokens, std::cref(status)});
+    const Config config = open_config(o->model);
+    const Imported imported =
+        import_trace(config.parts.stages.empty() ? config : with_stages(config),
+                     {o->dump, map_file(o->map), o->out, o->tokens, std::cref(status)});
     for (const std::string& warning : imported.warnings) warn(warning);
     print_out("wrote {} taps over {} tokens to {}\n", imported.taps.size(), imported.tokens,
               o->out);

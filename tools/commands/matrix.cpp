@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include "fixtures/fixtures.hpp"
+#include "ref_cpu/base/error.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 #include "tools/cli/status_line.hpp"
 #include "tools/commands/commands.hpp"
 
@@ -16,10 +18,22 @@ struct MatrixArguments {
   std::optional<Index> seed;
   std::optional<Index> correct_runs;
   std::vector<std::string> faults;
+  bool mtp = false;
+  std::optional<Index> tile;
 };
 
 Model model_for(const MatrixArguments& options, Seed seed) {
-  return options.model.empty() ? fixture_model(options.fixture, seed) : open_model(options.model);
+  if (options.mtp && options.tile) throw InputError("expected at most one of --mtp and --tile");
+  const Model text =
+      options.model.empty() ? fixture_model(options.fixture, seed) : open_model(options.model);
+  return options.tile  ? tower_of(text, *options.tile, "--tile")
+         : options.mtp ? with_stages(text)
+                       : text;
+}
+
+bool is_of_part(const Fault& fault, const MatrixArguments& options) {
+  return fault.id.starts_with("mtp-") == options.mtp &&
+         fault.id.starts_with("vision-") == options.tile.has_value();
 }
 
 std::string cell(const Sighting& sighting, bool is_right) {
@@ -40,10 +54,10 @@ ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) 
   std::vector<const Fault*> faults;
   for (const std::string& id : options.faults) faults.push_back(&fault_named(id));
   for (const Fault& fault : catalogue()) {
-    if (options.faults.empty()) faults.push_back(&fault);
+    if (options.faults.empty() && is_of_part(fault, options)) faults.push_back(&fault);
   }
 
-  print_out("{}, {} tokens; {}\n\n", model.name, tokens, style.describe());
+  print_out("{}, {} tokens; {}\n\n", model.name, trial.graph().tokens(), style.describe());
   print_out("| Fault | With all taps | With layer outputs only |\n|---|---|---|\n");
   Index seeded = 0;
   Index pinpointed = 0;
@@ -65,8 +79,9 @@ ExitStatus seed_faults(const MatrixArguments& options, Seed seed, Index tokens) 
     status(std::string(faults[i]->id), i, std::ssize(faults));
     show(matrix.seed(*faults[i]));
   }
-  for (const port::LocalFault& fault : port::local_faults(trial.graph())) {
-    if (options.faults.empty()) show(matrix.seed(fault));
+  if (options.faults.empty() && !options.mtp && !options.tile) {
+    for (const port::LocalFault& fault : port::local_faults(trial.graph()))
+      show(matrix.seed(fault));
   }
   print_out(
       "\nWith all taps, {} of {} faults were pinpointed. With layer outputs only, {} of {} `wrong` "
@@ -107,6 +122,9 @@ Action matrix(Command& command) {
       .value("MODEL");
   command.add("--tokens", o->tokens, 16, 1 << 20, "The sequence's length (default: 100)");
   command.add("--seed", o->seed, 0, INT64_MAX, "Draws the weights, tokens and port (default: 1)");
+  command.flag("--mtp", o->mtp, "Measure the prediction stages, as of --fixture mini-mtp");
+  command.add("--tile", o->tile, 1, INT32_MAX,
+              "Measure the tower, on a tile with a side of so many pixels");
   command.add("--fault", o->faults, "Seed only these faults").value("ID");
   command.add("--correct-runs", o->correct_runs, 1, INT32_MAX,
               "Seed no fault: count false alarms over this many seeds");

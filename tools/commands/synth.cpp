@@ -36,7 +36,8 @@ Action synth(Command& command) {
                    "step5 synth mini --seed 1 --set head_dim=128 --out mini");
   command
       .add("fixture", options->fixture,
-           "mini, mini-bf16, mini-256, long, wide, lean, full, or a config's .json file")
+           "mini, mini-bf16, mini-256, mini-mtp, mini-vision, long, wide, lean, lean-vision, full, "
+           "or a config's .json file")
       .value("FIXTURE")
       .required();
   command.add("--out", options->out, "The folder to write").value("DIR").required();

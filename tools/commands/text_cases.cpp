@@ -11,7 +11,9 @@ Action text_cases(Command& command) {
   const auto tokenizer = std::make_shared<std::string>();
   command.describe("Print the cases of a text suite, for a port to answer",
                    "step5 text-cases parse | my-port | step5 check-text parse");
-  command.add("suite", *suite, "tokenize, frame, parse or detokenize").value("SUITE").required();
+  command.add("suite", *suite, "tokenize, frame, parse, detokenize or tile")
+      .value("SUITE")
+      .required();
   command.add("--tokenizer", *tokenizer, "Makes the ids of detokenize (default: the synthetic one)")
       .value("FILE");
   return [suite, tokenizer] {

@@ -206,3 +206,54 @@ def nvfp4_expert_linear(x, ids, weight, weight_scale, weight_scale_2):
 
 def routed_sum(outputs, weights):
     return bf((outputs * weights[..., None]).sum(1))
+
+
+def mtp_norm_concat(embeds, hidden, embed_weight, hidden_weight, eps):
+    return np.hstack([rms_norm(embeds, embed_weight, eps), final_norm(hidden, hidden_weight, eps)])
+
+
+def vision_positions(x, positions, table, grid, table_grid):
+    grid, side = int(grid), int(table_grid)
+    at = np.maximum((np.arange(grid) + 0.5) * side / grid - 0.5, 0)
+    blend = np.array([np.interp(at, np.arange(side), unit) for unit in np.eye(side)], F32).T
+    lines = np.tensordot(blend[positions // grid], table.reshape(side, side, -1), 1)
+    return bf(x + bf((blend[positions % grid, :, None] * lines).sum(1)))
+
+
+def vision_layer_norm(x, weight, bias, eps):
+    centred = x - x.mean(-1, keepdims=True)
+    return bf(centred / np.sqrt(x.var(-1, keepdims=True) + F32(eps)) * weight + bias)
+
+
+def vision_linear(x, weight, bias):
+    return bf(linear(x, weight) + bias)
+
+
+def vision_rope(x, positions, grid, rope_theta):
+    quarter = x.shape[-1] // 4
+    frequencies = F32(rope_theta) ** -(np.arange(quarter, dtype=F32) / F32(quarter))
+    axes = np.stack(np.divmod(positions, grid)[::-1], 1).astype(F32)
+    angles = (axes[..., None] * frequencies).reshape(len(x), 1, -1)
+    c, s, a, b = bf(np.cos(angles)), bf(np.sin(angles)), x[..., ::2], x[..., 1::2]
+    return bf(np.stack([bf(a * c) - bf(b * s), bf(b * c) + bf(a * s)], -1)).reshape(x.shape)
+
+
+def vision_attention(q, keys, values, **_):
+    scores = q.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * F32(q.shape[-1] ** -0.5)
+    e = np.exp(scores - scores.max(-1, keepdims=True))
+    return bf(bf(e) @ values.swapaxes(0, 1) / e.sum(-1, keepdims=True)).swapaxes(0, 1)
+
+
+def vision_scale(x, gamma):
+    return bf(x * gamma)
+
+
+def vision_gelu(x):
+    with np.errstate(over="ignore"):
+        return bf(x * bf(1 / (1 + np.exp(-bf(F32(1.702) * x)))))
+
+
+def vision_downsample(x, weight, bias, grid):
+    padded = np.pad(x.reshape(int(grid), int(grid), -1), ((1, 1), (1, 1), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1))[::2, ::2]
+    return bf(windows.reshape(len(x) // 4, -1) @ weight.T + bias)

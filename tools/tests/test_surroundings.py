@@ -43,6 +43,7 @@ QUICK = {
     "frame": "../messages.json",
     "parse": "../text",
     "text-cases": "frame",
+    "tile": "640x480",
 }
 WRITERS = [name for name, words in QUICK.items() if " out" in words]
 # These stop at their first line, or are stopped.

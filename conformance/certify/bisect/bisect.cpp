@@ -43,20 +43,23 @@ class Bisector {
     const TapId id = failing.finding->id;
     const Index row = fewest_failing_rows(failing, options_.required, options_.check).back();
     const Index tokens_per_row = id.tap == Tap::summaries ? model_.config.indexer.region : 1;
-    const Index foreseen = id.tap == Tap::logits ? 1 : (row + 1) * tokens_per_row;
+    const Index lag = id.mtp().value_or(-1) + 1;
+    const Index foreseen = lag + (id.tap == Tap::logits ? 1 : (row + 1) * tokens_per_row);
     Sequence sequence = failing.asked;
     if (id.layer + 1 < std::ssize(model_.layers))
       sequence.last_layer = std::max<Index>(id.layer, 0);
     std::erase_if(sequence.taps,
                   [&](TapId tap) { return tap.layer > sequence.last_layer.value_or(tap.layer); });
 
-    Index passing = tokens_per_row - 1;
+    Index passing = lag + tokens_per_row - 1;
     while (failing.length() - passing > 1) {
       Index length = (passing + failing.length()) / 2;
       if (foreseen == failing.length()) length = foreseen - 1;
       if (foreseen > passing && foreseen < failing.length()) length = foreseen;
       sequence.tokens = {options_.tokens.begin(), options_.tokens.begin() + length};
       sequence.prefill = std::min(failing.asked.prefill, length);
+      if (options_.image_rows)
+        sequence.image = rows_for(*options_.image_rows, model_.config, sequence.tokens);
       std::optional<Observation> seen =
           prober_.observe("shrink", "a shorter prompt", sequence, Positions{id.layer});
       if (!seen) break;
@@ -75,6 +78,7 @@ class Bisector {
     const Index length = std::ssize(options_.tokens);
     Sequence sequence{options_.tokens,
                       options_.prefill.value_or(length - std::min(most_decoded, length / 4))};
+    sequence.image = options_.image_rows;
     want_layers(sequence, model_.config, {});
     std::optional<Observation> seen =
         prober_.observe("coarse", "layer outputs", sequence, std::nullopt);
@@ -93,9 +97,9 @@ class Bisector {
           layers_that_fit(layers, model_.config, prober_.rows_for(coarse.asked), coarse.length());
       Sequence sequence = coarse.asked;
       want_layers(sequence, model_.config, layers);
-      const std::optional<Observation> fine =
-          prober_.observe("fine", "every tap of layer " + ranges_text(layers), sequence,
-                          united(layers, {-1, std::ssize(model_.layers)}));
+      const std::optional<Observation> fine = prober_.observe(
+          "fine", "every tap of layer " + ranges_text(depths_of(model_.config, layers)), sequence,
+          united(layers, {-1, std::ssize(model_.layers)}));
       if (!fine) break;
       note_tapped(*fine, layers);
 
@@ -114,8 +118,7 @@ class Bisector {
             fmt::format("Op by op, the finding at {} did not stand.", failing->finding->tap));
         failing.reset();
       }
-      layers = failing ? layers_left(*failing)
-                       : without(position_range(0, std::ssize(model_.layers)), asked_layers_);
+      layers = failing ? layers_left(*failing) : without(layers_of(model_.config), asked_layers_);
     }
     return failing;
   }
@@ -143,7 +146,7 @@ class Bisector {
         return tap.id.layer == layer && tap.across_gap && !fine.asked.whole.contains(tap.id);
       });
       if (!has_gap && fine.given.contains({layer, Tap::out})) {
-        result_.tapped_layers = united(result_.tapped_layers, {layer});
+        result_.tapped_layers = united(result_.tapped_layers, {depth_of(model_.config, layer)});
       }
     }
   }
@@ -182,6 +185,7 @@ class Bisector {
 }  // namespace
 
 Bisection::Bypass bypass_at(TapId change, const Config& config) {
+  if (change.mtp() > 0) return {{TapId{change.layer - 1, Tap::out}.name()}, change.name()};
   const Index layer = std::min(change.layer, std::ssize(config.layers));
   return {{TapId{layer - 1, layer > 0 ? Tap::out : Tap::embed}.name()}, change.name()};
 }

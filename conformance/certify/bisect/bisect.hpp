@@ -20,6 +20,7 @@ struct BisectOptions {
   /// The command that judges a trace of this model, but for the weights and the trace.
   CommandLine check_command;
   std::function<void(std::string_view)> on_job = [](std::string_view /*id*/) {};
+  std::optional<ImageInput> image_rows;  ///< for the placeholders among `tokens`
 };
 
 struct Bisection {
@@ -44,7 +45,7 @@ struct Bisection {
   std::optional<Finding> finding;
   std::set<TapId> unseen;  ///< the taps inside a span
   std::optional<Bypass> bypass;
-  Positions tapped_layers;  ///< those that were seen op by op
+  Positions tapped_layers;  ///< those that were seen op by op, by depth_of()
   std::vector<Run> runs;
   Index runs_to_locate = 0;
   std::optional<Answer> port_failure;

@@ -26,8 +26,10 @@ std::string runs_text(const std::vector<Bisection::Run>& runs) {
 std::string next_text(const Sequence& next) {
   std::vector<std::string> patterns{"layers.*.out"};
   for (const TapId id : next.taps) {
-    if (id.tap == Tap::attn_norm) patterns.push_back(fmt::format("layers.{}.*", id.layer));
-    if (stage_of(id.tap) != Stage::layers) patterns.push_back(id.name());
+    const std::string name = id.name();
+    if (id.tap == Tap::attn_norm) patterns.push_back(name.substr(0, name.rfind('.')) + ".*");
+    if (id.mtp() ? is_layer_output(id.tap) : stage_of(id.tap) != Stage::layers)
+      patterns.push_back(name);
   }
   std::string text = fmt::format("\nDump next: {}\n", fmt::join(patterns, ","));
   if (next.last_layer) text += fmt::format("The run may stop after layer {}.\n", *next.last_layer);

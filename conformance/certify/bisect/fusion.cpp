@@ -45,6 +45,13 @@ class Sieve {
     return false;
   }
 
+  Positions layers_from(Index first) const {
+    Positions layers = united(layers_of(coarse_.model.config), {std::ssize(coarse_.model.layers)});
+    std::erase_if(layers,
+                  [&](Index layer) { return layer < first || layer > coarse_.finding->id.layer; });
+    return layers;
+  }
+
   bool is_harmless(const std::vector<TapId>& group) {
     Sequence sequence = best_.asked;
     want_taps(sequence, {group.begin(), group.end()});
@@ -52,8 +59,7 @@ class Sieve {
         group.front().name() +
         (group.size() > 1 ? fmt::format(" to {}", name_of(group.back().tap)) : "");
     const std::optional<Observation> seen =
-        prober_.observe("fused", "also " + asked, sequence,
-                        position_range(group.front().layer, coarse_.finding->id.layer + 1));
+        prober_.observe("fused", "also " + asked, sequence, layers_from(group.front().layer));
     if (!seen) return false;
     if (first_change(*coarse_.trace, *seen->trace, results_among(sequence.taps))) {
       prober_.remark("; the layer outputs changed");

@@ -52,7 +52,8 @@ std::set<TapId> Observation::gap_before(const Finding& failure) const {
   std::set<TapId> gap;
   for (const auto& [node, rows] :
        graph.gaps_before({{graph.find(failure.id), {failure.positions.front()}}}, known)) {
-    if (graph[node].id.tap != Tap::embed) gap.insert(graph[node].id);
+    if (graph[node].id.tap != Tap::embed && !is_move(graph[node].id.tap))
+      gap.insert(graph[node].id);
   }
   return gap;
 }

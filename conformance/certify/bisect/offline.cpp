@@ -44,7 +44,8 @@ Bisection bisect_offline(const Model& model, const std::vector<Path>& traces,
       throw InputError("{}: its tokens differ from those of {}, expected runs of one prompt",
                        path.string(), traces.front().string());
     }
-    result.tapped_layers = united(result.tapped_layers, layers_seen_whole(latest.report));
+    result.tapped_layers =
+        united(result.tapped_layers, depths_of(model.config, layers_seen_whole(latest.report)));
     result.notes.insert(result.notes.end(), latest.report.warnings.begin(),
                         latest.report.warnings.end());
   }
@@ -59,7 +60,8 @@ Bisection bisect_offline(const Model& model, const std::vector<Path>& traces,
     if (judged->finding || !earlier.finding) continue;
     const bool is_cleared =
         !result.bypass && !earlier.gap_before(*earlier.finding).empty() &&
-        std::ranges::binary_search(result.tapped_layers, earlier.finding->id.layer);
+        std::ranges::binary_search(result.tapped_layers,
+                                   depth_of(model.config, earlier.finding->id.layer));
     if (!is_cleared) judged = &earlier;
   }
 
@@ -74,7 +76,10 @@ Bisection bisect_offline(const Model& model, const std::vector<Path>& traces,
     return result;
   } else {
     if (coarse.report.verdict != Verdict::exact) {
-      layers = without(layers_of_each_kind(model), result.tapped_layers);
+      layers = layers_of_each_kind(model);
+      std::erase_if(layers, [&](Index layer) {
+        return std::ranges::binary_search(result.tapped_layers, depth_of(model.config, layer));
+      });
     }
     if (layers.empty()) result.outcome = Bisection::Outcome::passed;
   }

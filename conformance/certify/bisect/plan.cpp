@@ -8,7 +8,7 @@ constexpr Index most_trace_bytes = Index{1} << 30;
 /// The first layer that the fault touches; none if it is outside the layers.
 Positions first_layer_with(const Fault& fault, const Graph& graph) {
   for (NodeId node = 0; node < graph.size(); ++node) {
-    if (graph[node].stage != Stage::layers) continue;
+    if (graph[node].stage != Stage::layers && graph[node].stage != Stage::prediction) continue;
     if (fault.variants.front().recipe_for(graph, node)) return {graph[node].id.layer};
   }
   return {};
@@ -69,6 +69,8 @@ Positions layers_of_each_kind(const Model& model) {
                                      : "bf16");
     if (seen.size() > before) layers.push_back(layer);
   }
+  for (Index stage = 0; stage < model.config.stages; ++stage)
+    layers.push_back(first_stage_layer + stage);
   return layers;
 }
 

@@ -15,7 +15,8 @@ void want_taps(Sequence& sequence, const std::set<TapId>& taps);
 /// Where finer taps could lead to the observation's finding, or to an earlier sign of it.
 Positions suspect_layers(const Observation& seen, Verdict required);
 
-/// The fewest first layers that have each kind of attention, feed-forward and format of experts.
+/// The fewest first layers that have each kind of attention, feed-forward and format of experts,
+/// and the prediction stages.
 /// Faint faults do not show in a layer's output, but they are in every layer of their kind.
 Positions layers_of_each_kind(const Model& model);
 

@@ -66,10 +66,10 @@ void write_expected(const Trace& trace, const Config& config, TapId id, const Ro
       id.tap == Tap::regions ? fmt::format("layers.{}.region_ids", id.layer) : id.name();
   Shape shape = row_shape(config, id.tap, tokens);
   shape.insert(shape.begin(), expected.size());
-  SafetensorsWriter file(path, {{"tokens", DType::i32, {tokens}},
-                                {name, is_float(type_of(id.tap)) ? DType::f32 : DType::i32, shape},
-                                {name + ".positions", DType::i64, {expected.size()}}});
-  file.append("tokens", std::as_bytes(std::span(trace.tokens())));
+  TraceWriter file(path,
+                   {{name, is_float(type_of(id.tap)) ? DType::f32 : DType::i32, shape},
+                    {name + ".positions", DType::i64, {expected.size()}}},
+                   config, trace.tokens(), trace.image());
   file.append(name, expected.values());
   file.append(name + ".positions", std::as_bytes(std::span(expected.positions())));
   file.commit();
@@ -115,8 +115,8 @@ std::vector<std::string> write_reproducer(const Observation& seen, const Positio
     write_expected(trace, config, id, *expected, folder / "expected.safetensors");
   }
   if (seen.gap_before(*seen.finding).empty()) return {"--no-gaps"};
-  if (stage_of(id.tap) == Stage::output) return {};
-  return {"--layers", std::to_string(id.layer)};
+  if (stage_of(id) == Stage::output) return {};
+  return {"--layers", std::to_string(depth_of(config, id.layer))};
 }
 
 }  // namespace step5::certify

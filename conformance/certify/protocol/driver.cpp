@@ -125,13 +125,23 @@ Job Driver::new_job(std::string kind, std::string_view name) {
 Job Driver::new_job(std::string_view name, const Path& model, std::string_view experts,
                     std::vector<Sequence> sequences, std::vector<Step> steps) {
   const bool is_batch = sequences.size() > 1;
-  Job job = new_job(!steps.empty() ? "schedule" : is_batch ? "batch" : "model", name);
+  const Sequence& first = sequences.at(0);
+  Job job = new_job(!steps.empty()       ? "schedule"
+                    : is_batch           ? "batch"
+                    : first.has_tile()   ? "vision"
+                    : first.has_stages() ? "mtp"
+                    : first.image        ? "images"
+                                         : "model",
+                    name);
   job.steps = std::move(steps);
   job.model = fs::absolute(model);
   job.experts = experts;
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     sequences[i].out =
         job.folder() / (is_batch ? fmt::format("trace-{}.safetensors", i) : "trace.safetensors");
+    if (sequences[i].image)
+      write_image(*sequences[i].image,
+                  sequences[i].image_file = job.folder() / "image.safetensors");
   }
   job.sequences = std::move(sequences);
   return job;

@@ -52,7 +52,8 @@ class Driver {
 
   /// A job with its id and a new folder. `name` must be fit for a file.
   Job new_job(std::string kind, std::string_view name);
-  /// A job of the kind `model`; for several sequences `batch`; and with steps `schedule`.
+  /// A job of the kind `model`, or of the one for its part of the model; for several sequences
+  /// `batch`; and with steps `schedule`.
   Job new_job(std::string_view name, const Path& model, std::string_view experts,
               std::vector<Sequence> sequences, std::vector<Step> steps = {});
 

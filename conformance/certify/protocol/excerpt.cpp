@@ -38,13 +38,12 @@ Shape shape_of(const Piece& piece, const Config& config) {
 }
 
 void write_sheet(const Sheet& sheet, const Trace& trace, const Config& config, const Path& path) {
-  std::vector<TensorSpec> specs{{"tokens", DType::i32, {std::ssize(trace.tokens())}}};
+  std::vector<TensorSpec> specs;
   for (const auto& [name, piece] : sheet) {
     specs.push_back({name, piece.type, shape_of(piece, config)});
     specs.push_back({name + ".positions", DType::i64, {std::ssize(piece.rows)}});
   }
-  SafetensorsWriter file(path, specs);
-  file.append("tokens", std::as_bytes(std::span(trace.tokens())));
+  TraceWriter file(path, specs, config, trace.tokens(), trace.image());
   for (const auto& [name, piece] : sheet) {
     Positions positions;
     for (const auto& [position, data] : piece.rows) {
@@ -58,7 +57,7 @@ void write_sheet(const Sheet& sheet, const Trace& trace, const Config& config, c
 
 void add_rows(std::vector<Sheet>& sheets, const TraceFiles& files, const Config& config,
               const RowsByTap& rows) {
-  const Index tokens = std::ssize(files.tokens());
+  const Index tokens = config.is_tower() ? config.max_positions : std::ssize(files.tokens());
   for (const TraceTensor& stored : files.tensors()) {
     const auto wanted = stored.id ? rows.find(*stored.id) : rows.end();
     if (wanted == rows.end() || stored.tensor->spec.elements() == 0) continue;

@@ -12,6 +12,11 @@ namespace {
 
 constexpr std::array<std::string_view, 3> reply_statuses{"done", "unsupported", "failed"};
 
+/// The kinds of job whose one sequence is written at the top level.
+bool is_one_run(std::string_view kind) {
+  return kind == "model" || kind == "mtp" || kind == "images" || kind == "vision";
+}
+
 OrderedJson sequence_json(const Sequence& sequence) {
   OrderedJson json{
       {"out", sequence.out},
@@ -21,6 +26,11 @@ OrderedJson sequence_json(const Sequence& sequence) {
       {"taps", tap_names(sequence.taps)},
       {"whole", tap_names(sequence.whole)},
       {"tokens", sequence.tokens}};
+  if (sequence.image) json["image"] = sequence.image_file;
+  if (sequence.has_tile()) {
+    json.erase("tokens");
+    json.erase("prefill");
+  }
   if (sequence.prefix)
     json["prefix"] = {{"of", sequence.prefix->of}, {"tokens", sequence.cached()}};
   return json;
@@ -53,13 +63,20 @@ std::set<TapId> read_taps(const JsonField& list) {
   return taps;
 }
 
-Sequence read_sequence(const JsonField& field, bool is_scheduled) {
+Sequence read_sequence(const JsonField& field, std::string_view kind) {
+  const bool is_scheduled = kind == "schedule";
   Sequence sequence{.taps = read_taps(field["taps"]), .out = field["out"].string()};
   if (sequence.taps.empty()) field["taps"].fail("at least one tap");
   if (field.has("whole")) sequence.whole = read_taps(field["whole"]);
-  sequence.tokens = read_ids(field["tokens"]);
-  if (sequence.tokens.empty()) field["tokens"].fail("at least one token");
-  if (!is_scheduled) sequence.prefill = field["prefill"].integer(0, sequence.length());
+  if (kind == "vision") {
+    sequence.image = read_tile(sequence.image_file = field["image"].string());
+  } else {
+    if (is_one_run(kind) && field.has("image"))
+      sequence.image = read_image_rows({sequence.image_file = field["image"].string()});
+    sequence.tokens = read_ids(field["tokens"]);
+    if (sequence.tokens.empty()) field["tokens"].fail("at least one token");
+    if (!is_scheduled) sequence.prefill = field["prefill"].integer(0, sequence.length());
+  }
   if (is_scheduled && field.has("prefix")) {
     sequence.prefix = {field["prefix"]["of"].integer(0, INT32_MAX),
                        field["prefix"]["tokens"].integer(0, sequence.length() - 1)};
@@ -68,7 +85,8 @@ Sequence read_sequence(const JsonField& field, bool is_scheduled) {
   if (!field.has("rows")) return sequence;
   Positions& rows = sequence.rows.emplace();
   for (Index i = 0; i < field["rows"].list_size(); ++i) {
-    rows.push_back(field["rows"][i].integer(i > 0 ? rows.back() + 1 : 0, sequence.length() - 1));
+    rows.push_back(field["rows"][i].integer(
+        i > 0 ? rows.back() + 1 : 0, sequence.has_tile() ? INT32_MAX : sequence.length() - 1));
   }
   return sequence;
 }
@@ -90,9 +108,10 @@ std::string optional_text(const JsonField& object, const std::string& key) {
 }  // namespace
 
 Positions Sequence::rows_of(const Config& config, TapId id) const {
-  if (id.tap == Tap::logits) return {length() - 1};
-  if (rows && id.tap != Tap::summaries && !whole.contains(id)) return *rows;
-  return position_range(0, row_count(config, id.tap, length()));
+  const Index count = row_count(config, id, length());
+  if (id.tap == Tap::logits) return position_range(std::max<Index>(count - 1, 0), count);
+  if (!rows || id.tap == Tap::summaries || whole.contains(id)) return position_range(0, count);
+  return {rows->begin(), std::ranges::lower_bound(*rows, count)};
 }
 
 Index Job::tokens() const {
@@ -118,7 +137,7 @@ std::string job_text(const Job& job) {
     if (!text.empty()) json[key] = text;
   }
   for (const Sequence& sequence : job.sequences) {
-    if (job.kind != "model") {
+    if (!is_one_run(job.kind)) {
       json["sequences"].push_back(sequence_json(sequence));
     } else {
       json.update(sequence_json(sequence));
@@ -135,12 +154,12 @@ Job read_job(const Path& path) {
 
   Job job{.id = top["id"].string(), .kind = top["kind"].string(), .reply = top["reply"].string()};
   const bool is_scheduled = job.kind == "schedule";
-  if (job.kind == "model" || job.kind == "batch" || is_scheduled) {
+  if (is_one_run(job.kind) || job.kind == "batch" || is_scheduled) {
     job.model = top["model"].string();
     job.experts = optional_text(top, "experts");
-    if (job.kind == "model") job.sequences.push_back(read_sequence(top, false));
-    for (Index i = 0; job.kind != "model" && i < top["sequences"].list_size(); ++i) {
-      job.sequences.push_back(read_sequence(top["sequences"][i], is_scheduled));
+    if (is_one_run(job.kind)) job.sequences.push_back(read_sequence(top, job.kind));
+    for (Index i = 0; !is_one_run(job.kind) && i < top["sequences"].list_size(); ++i) {
+      job.sequences.push_back(read_sequence(top["sequences"][i], job.kind));
     }
     if (!is_scheduled) return job;
     for (Index i = 0; i < top["steps"].list_size(); ++i)
@@ -152,7 +171,8 @@ Job read_job(const Path& path) {
     job.op = top["op"].string();
     job.vectors = top["vectors"].string();
     job.out = top["out"].string();
-  } else if (job.kind.ends_with("tokenize") || job.kind == "frame" || job.kind == "parse") {
+  } else if (job.kind.ends_with("tokenize") || job.kind == "frame" || job.kind == "parse" ||
+             job.kind == "tile") {
     job.cases = top["cases"].string();
     job.out = top["out"].string();
     if (job.kind.ends_with("tokenize")) job.tokenizer = top["tokenizer"].string();

@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "ref_cpu/model/engine.hpp"
+#include "golden/images.hpp"
 
 namespace step5::certify {
 
@@ -37,6 +37,13 @@ struct Sequence {
   std::optional<Index> last_layer;
   Path out;
   std::optional<Prefix> prefix;  ///< in a schedule
+  /// Rows for the placeholders, or a tile. A tile's `tokens` are patch_numbers(), and not in the
+  /// file.
+  std::optional<ImageInput> image;
+  Path image_file;
+
+  bool has_tile() const { return image && image->is_tile(); }
+  bool has_stages() const { return !taps.empty() && taps.rbegin()->mtp(); }
 
   Index length() const { return std::ssize(tokens); }
   Index cached() const { return prefix ? prefix->tokens : 0; }
@@ -51,7 +58,7 @@ struct Job {
 
   Path model;
   std::string experts;
-  std::vector<Sequence> sequences;  ///< one for `model`, several for `batch` and `schedule`
+  std::vector<Sequence> sequences;  ///< several only for `batch` and `schedule`
   std::vector<Step> steps;          ///< for `schedule`
 
   std::string op;

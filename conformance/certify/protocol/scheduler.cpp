@@ -15,7 +15,7 @@ class AcceptedRows : public TapSink {
       : recorder_(recorder), config_(config), end_(end) {}
 
   bool wants(TapId tap, Index position) const override {
-    return position < row_count(config_, tap.tap, end_) && recorder_.wants(tap, position);
+    return position < row_count(config_, tap, end_) && recorder_.wants(tap, position);
   }
   bool may_want(TapId tap) const override { return recorder_.may_want(tap); }
   void take(TapId tap, const Rows& rows) override { recorder_.take(tap, rows); }
@@ -37,7 +37,7 @@ class Scheduler {
                                         .whole = sequence.whole,
                                         .last_logits_only = true,
                                         .first_position = sequence.cached()},
-                              sequence.out);
+                              sequence.out, Path(), sequence.image);
       if (sequence.cached() == 0) continue;
       const auto [of, tokens] = origin_of(sequences, *sequence.prefix);
       hit_at_[of][tokens];
@@ -77,7 +77,10 @@ class Scheduler {
       const auto [of, tokens] = origin_of(sequences_, *sequences_[index].prefix);
       engine_.restore(hit_at_[of].at(tokens));
     } else {
-      engine_.reset();
+      const Sequence& sequence = sequences_[index];
+      engine_.reset(sequence.image
+                        ? placed(*sequence.image, engine_.model().config, sequence.tokens)
+                        : Rows());
     }
   }
 

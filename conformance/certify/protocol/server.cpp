@@ -5,7 +5,9 @@
 #include "conformance/text/answers.hpp"
 #include "conformance/text/judge.hpp"
 #include "conformance/vectors/vectors.hpp"
+#include "golden/recorder.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 
 namespace step5::certify {
@@ -14,6 +16,8 @@ namespace {
 /// The job's checkpoint, without the layers that no sequence needs.
 Model model_for(const Job& job) {
   const Model whole = open_checkpoint(job.model);
+  if (job.sequences[0].has_tile()) return tower_of(whole, job.sequences[0].image->side());
+  if (job.sequences[0].has_stages()) return with_stages(whole);
   Config config = whole.config;
   Index layers = 1;
   for (const Sequence& sequence : job.sequences) {
@@ -25,14 +29,26 @@ Model model_for(const Job& job) {
 
 void run_simulated(const Model& model, const Sequence& sequence, const Fault* fault) {
   const Graph graph(model, sequence.length());
-  const port::Run values = port::run(graph, sequence.tokens, port::random_style(default_seed),
-                                     {fault != nullptr ? &fault->variants.front() : nullptr});
+  const port::Run values =
+      port::run(graph, sequence.tokens, port::random_style(default_seed),
+                {fault != nullptr ? &fault->variants.front() : nullptr}, sequence.image);
   const auto is_wanted = [&](TapId id) { return sequence.taps.contains(*parse_tap(id.name())); };
-  port::write_trace(graph, sequence.tokens, values, is_wanted, sequence.out);
+  port::write_trace(graph, sequence.tokens, values, is_wanted, sequence.out, sequence.image);
+}
+
+void run_tower(const Model& model, Sequence sequence, const ServerOptions& options) {
+  sequence.tokens = patch_numbers(model.config);
+  if (options.simulates) return run_simulated(model, sequence, options.fault);
+  Recorder recorder(
+      model.config, sequence.tokens,
+      {.globs = tap_names(sequence.taps), .rows = sequence.rows, .whole = sequence.whole},
+      sequence.out, {}, sequence.image);
+  record_tile(*make_engine(options.backend, model), *sequence.image, recorder);
 }
 
 void run_sequences(const Job& job, const ServerOptions& options) {
   const Model model = model_for(job);
+  if (model.config.is_tower()) return run_tower(model, job.sequences[0], options);
   for (const Sequence& sequence : job.sequences) {
     checked_tokens(model.config, std::vector<Index>(sequence.tokens.begin(), sequence.tokens.end()),
                    job.id);
@@ -55,6 +71,7 @@ void answer_text(const Job& job) {
         to_json(suite == text::Suite::tokenize     ? text::answer_tokenize(*tokenizer, item)
                 : suite == text::Suite::detokenize ? text::answer_detokenize(*tokenizer, item)
                 : suite == text::Suite::frame      ? text::answer_frame(item)
+                : suite == text::Suite::tile       ? text::answer_tile(item)
                                                    : text::answer_parse(item)) +
         "\n";
   }

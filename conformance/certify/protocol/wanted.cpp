@@ -14,7 +14,7 @@ constexpr Index last_rows = 4;
 /// Of the wanted rows, those without which an answer is partial. An engine may take the final norm
 /// of the last row alone, and skip the selection while every region is kept.
 Positions required_rows(const Config& config, const Sequence& sequence, TapId id) {
-  if (id.tap == Tap::final_norm) return {sequence.length() - 1};
+  if (id.tap == Tap::final_norm) return sequence.rows_of(config, {id.layer, Tap::logits});
   Positions rows = sequence.rows_of(config, id);
   std::erase_if(rows,
                 [&](Index row) { return row < row_count(config, id.tap, sequence.cached()); });
@@ -53,7 +53,7 @@ Report check_wanted(const Model& model, const Trace& trace, const Sequence& sequ
   RowsByTap part;
   Positions layers;
   for (const auto& [id, rows] : given) {
-    const bool is_cut = id.tap == Tap::out && sequence.whole.contains(id);
+    const bool is_cut = id.tap == Tap::out && !id.mtp() && sequence.whole.contains(id);
     part[id] = is_cut ? shared(rows, *sequence.rows) : rows;
     layers = united(layers, {id.layer});
     if (!is_cut && id != given.rbegin()->first) continue;
@@ -104,7 +104,7 @@ void sample_rows(Sequence& sequence, const Config& config, const Positions& also
   std::erase_if(rows, [&](Index row) { return row < sequence.cached() || row >= length; });
   sequence.rows = rows;
 
-  const Index last_layer = sequence.last_layer.value_or(std::ssize(config.layers) - 1);
+  const Index last_layer = sequence.last_layer.value_or(layers_of(config).back());
   sequence.whole.clear();
   for (const TapId id : sequence.taps) {
     if (is_history(id.tap) || (id.tap == Tap::out && id.layer < last_layer)) {
@@ -116,9 +116,19 @@ void sample_rows(Sequence& sequence, const Config& config, const Positions& also
 std::unique_ptr<Trace> accept_trace(Driver& driver, Answer& answer, const Config& config,
                                     const Sequence& sequence) {
   try {
-    const std::vector<Index> tokens = TraceFiles(sequence.out).tokens();
+    const TraceFiles files(sequence.out);
+    if (sequence.image && !(files.image() && files.image()->agrees_with(*sequence.image))) {
+      driver.reject(
+          answer, Failure::stale,
+          fmt::format("{}: tensor {} is missing or differs, expected that of the job's image",
+                      sequence.out.string(), sequence.image->name));
+      return nullptr;
+    }
+    if (!sequence.image && files.image())
+      throw InputError("{} is there, expected no image in this job", files.image()->origin);
+    const std::vector<Index>& tokens = files.tokens();
     const Index same = std::ranges::mismatch(tokens, sequence.tokens).in1 - tokens.begin();
-    if (same < std::max(std::ssize(tokens), sequence.length())) {
+    if (!sequence.has_tile() && same < std::max(std::ssize(tokens), sequence.length())) {
       driver.reject(answer, Failure::stale,
                     fmt::format("{}: its {} tokens differ from the job's {}, from position {}",
                                 sequence.out.string(), tokens.size(), sequence.length(), same));
@@ -212,12 +222,14 @@ std::set<TapId> results_among(std::set<TapId> taps) {
 
 std::optional<TapId> indispensable_gap(const Trace& trace, const Sequence& sequence,
                                        Verdict verdict) {
-  if (verdict == Verdict::exact && trace.find(*sequence.taps.rbegin()) != nullptr) {
-    return std::nullopt;
-  }
+  const bool ends_exact =
+      verdict == Verdict::exact && trace.find(*sequence.taps.rbegin()) != nullptr;
   for (const TapId id : results_among(sequence.taps)) {
-    const bool has_stand_in = id.tap == Tap::final_norm ||
-                              (id.tap == Tap::out && trace.find({id.layer + 1, Tap::final_norm}));
+    if (id.mtp() && *id.mtp() + 1 >= std::ssize(trace.tokens())) continue;  // it has no rows
+    const bool has_stand_in =
+        (ends_exact && id.tap != Tap::logits) || id.tap == Tap::final_norm ||
+        id.tap == Tap::vision_pre_norm ||
+        (id.tap == Tap::out && !id.mtp() && trace.find({id.layer + 1, Tap::final_norm}));
     if (trace.find(id) == nullptr && !has_stand_in) return id;
   }
   return std::nullopt;

@@ -35,6 +35,10 @@ constexpr Area port_areas[] = {
     {"crowd",         Kind::serving, Tier::none,  false, "Staggered requests that share passes"},
     {"harsh",         Kind::serving, Tier::none,  false, "Weights with the traits of trained ones"},
     {"very-long",     Kind::serving, Tier::none,  false, "Past 131,072 tokens"},
+    {"mtp",           Kind::part,   Tier::none,   false, "The stages of multi-token prediction"},
+    {"images",        Kind::part,   Tier::none,   false, "The text model on a prompt with image rows"},
+    {"vision",        Kind::part,   Tier::none,   false, "The vision tower, on an overview and a crop"},
+    {"tile",          Kind::text,   Tier::none,   false, "Tiling images, and their placeholders"},
     {"ops",           Kind::ops,    Tier::none,   false, "Single kernels, on the op vectors"},
     {"detokenize",    Kind::text,   Tier::none,   false, "Decoding token by token"},
     {"tokenize",      Kind::text,   Tier::none,   false, "The tokenizer"},
@@ -67,6 +71,18 @@ std::vector<ModelCase> boundary_cases(const Geometry& small, const Geometry& lar
   if (small.name != large.name) around(small, small.window);
   around(large, large.window);
   return cases;
+}
+
+std::vector<ModelCase> part_cases(std::string_view area, const std::string& fixture) {
+  using enum ModelCase::Part;
+  if (area == "vision") {
+    return {{.fixture = fixture + "-vision", .title = "overview", .part = overview},
+            {.fixture = fixture + "-vision", .title = "crop", .part = crop}};
+  }
+  const ModelCase::Part part = area == "mtp" ? stages : image_rows;
+  const std::string name = fixture + (part == stages ? "-mtp" : "-vision");
+  return {{.fixture = name, .lengths = {{brief_length}}, .part = part},
+          {.fixture = name, .lengths = {{brief_length - 1, 6}}, .part = part}};
 }
 
 }  // namespace
@@ -110,6 +126,7 @@ const Area& area_named(std::string_view name, Subject subject) {
 
 bool must_rule_out(const Area& area, const Fault& fault) {
   if (fault.verdict != Verdict::wrong || area.kind == Kind::probe) return false;
+  if (area.kind == Kind::part) return fault.id.starts_with(std::string(area.name) + "-");
   const bool ignores_selection = fault.id == "dense-past-topk";
   const bool needs_selection =
       ignores_selection || is_in_indexer(fault.variants.front().taps.front());
@@ -141,6 +158,7 @@ std::vector<ModelCase> cases_of(const Area& area, bool real_widths) {
   };
 
   if (area.kind == Kind::format) return {{small.name, {{brief_length}}}};
+  if (area.kind == Kind::part) return part_cases(area.name, small.name);
   if (area.name == "boundaries") return boundary_cases(small, large);
   if (area.name == "decode") {
     return {{small.name, {{10, 9}}, prefilled},

@@ -20,7 +20,7 @@ std::string_view reach_of(Tier tier);
 Tier tier_named(std::string_view name);
 
 struct Area {
-  enum class Kind { format, model, ops, text, serving, probe };
+  enum class Kind { format, model, ops, text, serving, probe, part };
 
   std::string_view name;
   Kind kind;
@@ -69,6 +69,12 @@ struct ModelCase {
   /// If the port refuses it, the area is judged without it, and the certificate says so.
   bool is_optional = false;
   std::string experts;  ///< empty for the format in which the port did best
+
+  /// What is run beside the text model, or in its place.
+  enum class Part { none, stages, image_rows, overview, crop };
+  Part part = Part::none;
+
+  bool is_tile() const { return part == Part::overview || part == Part::crop; }
 
   /// Such as "mini-20+20".
   std::string name() const;

@@ -142,11 +142,12 @@ std::vector<Omission> Certificate::not_exercised() const {
     }
   }
   if (subject == Subject::server) {
-    for (const char* what : {"nvfp4", "drafts", "harsh", "more than two layers", "text"})
+    for (const char* what : {"nvfp4", "drafts", "harsh", "more than two layers", "text",
+                             "multi-token prediction", "the vision tower"})
       all.push_back({what, "needs the port protocol"});
   }
   if (!real_widths) all.push_back({"the release's widths", "needs --widths real"});
-  for (const char* what : {"the real weights", "multi-token prediction", "the vision tower"})
+  for (const char* what : {"the real weights", "decoding and resampling images"})
     all.push_back({what, "no area has it"});
   return all;
 }

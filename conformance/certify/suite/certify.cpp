@@ -62,8 +62,10 @@ class Session {
   std::string obstacle_to(const Area& area) const {
     std::string reason = reason_to_leave_out(area, options_);
     if (!reason.empty()) return reason;
-    if ((area.kind == Area::Kind::model || area.kind == Area::Kind::serving) && formats_.empty())
-      return "no format of experts is supported";
+    const bool runs_text_model = area.kind == Area::Kind::model ||
+                                 area.kind == Area::Kind::serving ||
+                                 (area.kind == Area::Kind::part && area.name != "vision");
+    if (runs_text_model && formats_.empty()) return "no format of experts is supported";
     // On the release such a port never selects, so the small topk of `mini` must not fail it.
     const bool is_excused = area.tier == Tier::sparse &&
                             !options_.areas.contains(std::string(area.name)) &&
@@ -121,6 +123,9 @@ class Session {
       return result;
     }
     if (!plan.experts.empty()) return examiner_.run_model(area, plan, plan.experts);
+    // The tower has no experts, but a port may load the whole checkpoint.
+    if (plan.is_tile())
+      return examiner_.run_model(area, plan, formats_.empty() ? "bf16" : formats_.front());
     CaseResult result;
     for (const std::string& experts : std::vector(formats_)) {
       result = examiner_.run_model(area, plan, experts);

@@ -24,6 +24,9 @@ std::string config_of(const std::string& fixture, bool is_bf16) {
                             fixture)
         .text;
   }
+  if (fixture == "lean-mtp")
+    return customize_config(config_of("lean", is_bf16), {"num_nextn_predict_layers=3"}, fixture)
+        .text;
   if (fixture == "mini" || fixture == "harsh")
     return std::string(fixture_config(is_bf16 ? "mini-bf16" : "mini"));
   if (!is_bf16) return std::string(fixture_config(fixture));

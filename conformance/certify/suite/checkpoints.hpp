@@ -28,8 +28,8 @@ class Checkpoints {
   /// With an empty `folder` they are temporary.
   Checkpoints(const Path& folder, Seed seed);
 
-  /// `fixture` is one with FP8 experts, `harsh` or `ragged`; and `experts` the format that they are
-  /// to have.
+  /// `fixture` is one with FP8 experts, `harsh`, `ragged` or `lean-mtp`; and `experts` the format
+  /// that they are to have.
   const Checkpoint& get(const std::string& fixture, const std::string& experts);
   const Checkpoint& probe(const std::string& part, bool real_widths);
   std::vector<FixtureRecord> records() const;

@@ -14,7 +14,8 @@ std::string questions_of(text::Suite suite, const std::vector<text::JsonLine>& c
   std::string lines;
   for (const text::JsonLine& line : cases) {
     text::Value question = text::Value::object();
-    for (const char* key : {"id", "text", "messages", "tools", "kwargs", "output", "deltas"}) {
+    for (const char* key :
+         {"id", "text", "messages", "tools", "kwargs", "output", "deltas", "width", "height"}) {
       if (const text::Value* value = line.value.find(key)) question.add(key, *value);
     }
     if (suite == text::Suite::detokenize) question.add("ids", line.field()["ids"].value());

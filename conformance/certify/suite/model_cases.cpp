@@ -5,6 +5,7 @@
 #include "conformance/certify/protocol/wanted.hpp"
 #include "conformance/certify/suite/examiner.hpp"
 #include "fixtures/harsh.hpp"
+#include "ref_cpu/checkpoint/parts.hpp"
 
 namespace step5::certify {
 namespace {
@@ -12,8 +13,32 @@ namespace {
 /// Of longer sequences only a sample of rows is judged.
 constexpr Index most_whole_rows = 128;
 
+Model part_of(const Model& model, ModelCase::Part part) {
+  using enum ModelCase::Part;
+  const TowerConfig& tower = model.config.parts.tower;
+  if (part == overview || part == crop)
+    return tower_of(model, tower.patch * (part == crop ? tower.crop_grid : tower.overview_grid));
+  return part == stages ? with_stages(model) : model;
+}
+
+Sequence tile_sequence(const Config& config, Seed seed) {
+  const std::vector<TapId> taps = taps_of(config);
+  return {.tokens = patch_numbers(config),
+          .taps = {taps.begin(), taps.end()},
+          .image = random_tile(seed, config.grid * config.parts.tower.patch)};
+}
+
+/// Two runs of placeholders, as of a crop and an overview, with other tokens around them.
+void add_image_rows(Sequence& sequence, const Config& config, Seed seed) {
+  const Index eighth = sequence.length() / 8;
+  std::fill_n(&sequence.tokens[eighth], eighth, config.parts.image_token);
+  std::fill_n(&sequence.tokens[3 * eighth], 2 * eighth, config.parts.image_token);
+  sequence.image = random_image_rows(seed + Seed(sequence.length()), config, sequence.tokens);
+}
+
 /// Each has its own tokens, so that a cache left over from another job or request shows.
 std::vector<Sequence> sequences_for(const ModelCase& plan, const Config& config, Seed seed) {
+  if (plan.is_tile()) return {tile_sequence(config, seed)};
   std::vector<Sequence> sequences;
   for (const auto& [length, decoded, prefix] : plan.lengths) {
     const Seed own = plan.steps.empty() ? 0 : Seed(sequences.size() + 1) << 56;
@@ -21,6 +46,7 @@ std::vector<Sequence> sequences_for(const ModelCase& plan, const Config& config,
                       .prefill = length - decoded,
                       .last_layer = plan.last_layer,
                       .prefix = prefix};
+    if (plan.part == ModelCase::Part::image_rows) add_image_rows(sequence, config, seed);
     if (is_harsh(plan.fixture)) sequence.tokens.front() = harsh_first_token;
     if (prefix)
       std::copy_n(sequences[prefix->of].tokens.begin(), prefix->tokens, sequence.tokens.begin());
@@ -118,6 +144,8 @@ void Examiner::require_coverage(AreaResult& result) {
 
 void Examiner::add_remarks(const Report& report, const std::string& fixture) {
   const std::string origin = report.trace + ": ";  // without it, each job's warnings are the same
+  for (const std::string& freedom : report.freedoms)
+    warnings_.insert("conformant either way: " + freedom);
   for (const std::string& warning : report.warnings) {
     warnings_.insert(warning.starts_with(origin) ? warning.substr(origin.size()) : warning);
   }
@@ -166,7 +194,7 @@ void Examiner::judge(CaseResult& result, Attempt& attempt) {
     taps += std::ssize(report.taps);
     wanted += std::ssize(sequence.taps);
     for (const TapId id : sequence.taps) {
-      const bool has_rows = row_count(*attempt.config, id.tap, sequence.length()) > 0;
+      const bool has_rows = row_count(*attempt.config, id, sequence.length()) > 0;
       if (trace.find(id) == nullptr && has_rows) result.missing_taps.insert(id.tap);
     }
     if (!weigh(result, report, attempt.job, attempt.answer)) {
@@ -245,12 +273,14 @@ void Examiner::compare_with_repeats(CaseResult& result, const Attempt& main,
 
 CaseResult Examiner::run_model(const Area& area, const ModelCase& plan,
                                const std::string& experts) {
-  const Checkpoint& checkpoint = checkpoints_.get(plan.fixture, experts);
+  Checkpoint checkpoint = checkpoints_.get(plan.fixture, experts);
+  checkpoint.model = part_of(checkpoint.model, plan.part);
   const Config& config = checkpoint.model.config;
   const std::vector<Sequence> sequences = sequences_for(plan, config, options_.seed);
   check_.coverage = area.kind == Area::Kind::serving
                         ? plan.experts == "nvfp4"
                         : plan.taps_indexer || area.kind == Area::Kind::format ||
+                              (area.kind == Area::Kind::part && area.name != "images") ||
                               (area.name == "boundaries" && plan.lengths[0].tokens > config.window);
 
   CaseResult result{.name = plan.name(), .fixture = checkpoint.record.name};

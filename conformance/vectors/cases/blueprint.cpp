@@ -14,7 +14,7 @@ const Blueprints& all_blueprints() {
     Blueprints list;
     for (const auto some :
          {norm_blueprints, elementwise_blueprints, product_blueprints, routing_blueprints,
-          indexer_blueprints, selector_blueprints, attention_blueprints}) {
+          indexer_blueprints, selector_blueprints, attention_blueprints, part_blueprints}) {
       std::ranges::move(some(), std::back_inserter(list));
     }
     return list;
@@ -28,10 +28,16 @@ std::string id_of(const Blueprint& blueprint, std::string_view size) {
 
 Config config_of(std::string_view size, const Selection& selection) {
   if (size == "custom") return open_config(selection.model);
-  return parse_config(fixture_config(size == "small" ? "mini" : "full"), "a fixture");
+  const auto parsed = [](std::string_view name) {
+    return parse_config(fixture_config(name), "a fixture");
+  };
+  Config config = parsed(size == "small" ? "mini" : "full");
+  config.parts.tower = parsed(size == "small" ? "mini-vision" : "lean-vision").parts.tower;
+  return config;
 }
 
 bool model_has(const Config& config, const std::string& op) {
+  if (op.starts_with("vision-")) return config.parts.tower.blocks > 0;
   const std::set<std::string> of_indexer{"scaled-linear",   "layer-norm-rope", "summarize",
                                          "region-scores",   "select-regions",  "score-and-select",
                                          "sparse-attention"};

@@ -30,6 +30,7 @@ Blueprints routing_blueprints();
 Blueprints indexer_blueprints();
 Blueprints selector_blueprints();
 Blueprints attention_blueprints();
+Blueprints part_blueprints();
 
 /// The ids that some pattern names, or all if there is no pattern. A pattern is an op, the start
 /// of an id up to a slash, or a glob. One that names nothing in `where` is an InputError.

@@ -9,7 +9,7 @@ namespace {
 
 using oracle::Estimates;
 
-const std::vector<std::string> every_op{"all", "rope-table", "nvfp4-*"};
+const std::vector<std::string> every_op{"all", "rope-table", "nvfp4-*", "mtp-*", "vision-*"};
 
 Rows centres_of(const Estimates& estimates) {
   Rows rows(estimates.positions(), estimates.width());
@@ -33,30 +33,32 @@ Tensor chosen_ids(const Task& task, const oracle::Recipe& recipe, const Rows& sc
 /// Long sums in the style's FP32, and everything else in FP64.
 Tensor simulated(const Case& problem, const port::Style& style, const Variant* fault = nullptr) {
   const Task task = task_of(problem);
-  const std::vector<Estimates> estimates = oracle_inputs(task);
-  std::vector<Rows> rows;
-  rows.reserve(estimates.size());
-  oracle::Operands operands;
-  Inputs inputs;
-  for (const Estimates& each : estimates) {
-    operands.push_back(&each);
-    inputs.push_back(&rows.emplace_back(centres_of(each)));
-  }
+  std::vector<Rows> given;
+  for (const Estimates& each : oracle_inputs(task)) given.push_back(centres_of(each));
+  std::deque<Rows> results;
   for (const Step& step : task.steps) {
     const oracle::Recipe recipe = faulty_recipe(task, step, fault)
                                       .value_or(oracle::recipe_of(step.op, step.tap, task.tokens));
-    if (recipe.is_choice()) return chosen_ids(task, recipe, rows.front());
+    const Inputs inputs = task.operands_of(step, given, results);
+    if (recipe.is_choice()) return chosen_ids(task, recipe, *inputs.front());
     const auto compute = [&]<class Known>(const Known& op) {
       if constexpr (std::is_invocable_v<port::Kernels, Known, Inputs>) {
         return port::Kernels{style, recipe}.with_edits(op, inputs);
       } else {
+        std::deque<Estimates> estimates;
+        oracle::Operands operands;
+        for (const Rows* rows : inputs) {
+          operands.push_back(&estimates.emplace_back(rows->positions(), rows->width()));
+          std::ranges::copy(rows->values(), estimates.back().values().begin());
+        }
         return centres_of(oracle::evaluate({recipe}, operands));
       }
     };
-    rows.front() = std::visit(compute, recipe.op);
-    for (float& x : rows.front().values()) x = static_cast<float>(recipe.actual_output().round(x));
+    results.push_back(std::visit(compute, recipe.op));
+    for (float& x : results.back().values())
+      x = static_cast<float>(recipe.actual_output().round(x));
   }
-  return Tensor::of(DType::f32, task.output_shape(), rows.front().values());
+  return Tensor::of(DType::f32, task.output_shape(), results.back().values());
 }
 
 void check_correct_kernels(Selection selection, Seed seeds) {
@@ -102,8 +104,11 @@ TEST_CASE("the small cases name each catalogued fault that one kernel can have")
     cases.push_back(make_case(id));
   // These lie in how weights are loaded, or in how ops are wired together.
   const std::set<std::string_view> beyond_one_kernel{
-      "index-weights-fp32",   "attn-scale-ssmax",        "shared-scaled",  "shared-add-bf16",
-      "attn-scale-ssmax-log", "nvfp4-gate-scale-for-up", "shared-per-rank"};
+      "index-weights-fp32", "attn-scale-ssmax",     "shared-scaled",
+      "shared-add-bf16",    "attn-scale-ssmax-log", "nvfp4-gate-scale-for-up",
+      "shared-per-rank",    "mtp-token-shift",      "mtp-first-row-zeroed",
+      "mtp-hidden-normed",  "mtp-state-normed",     "mtp-state-from-main",
+      "mtp-lm-head",        "vision-patch-order",   "vision-residual-fp32"};
   for (const Fault& fault : catalogue()) {
     INFO(fault.id);
     CHECK(is_named(fault, cases) != beyond_one_kernel.contains(fault.id));

@@ -25,6 +25,9 @@ struct Attention {
 
 void attend(const Queue& queue, const Attention& attention, Bf16* y);
 
+/// Every query sees all `key_count` keys, and each head has keys of its own.
+void attend_to_tile(const Queue& queue, const Attention& attention, Bf16* y);
+
 /// The most scratch space that it cannot do without, for `rows` queries that each see at most
 /// `keys_seen` keys.
 Index attention_scratch_bytes(const Heads& heads, Index rows, Index keys_seen);

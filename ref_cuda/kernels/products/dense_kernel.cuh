@@ -15,6 +15,7 @@ struct DenseTarget {
   CUtensorMap weights;
   void* y;
   const float* g;  ///< NVFP4 only
+  const float* bias;
   int outputs;
   int box_bytes;     ///< of x and weights together: a box is no taller than its matrix
   int first_column;  ///< the columns of tiles are numbered through all targets
@@ -155,8 +156,20 @@ class DenseBlock {
     }
   }
 
+  /// To one box's width of sums.
+  __device__ static void add_bias(WarpSums& sums, int first, Place place) {
+#pragma unroll
+    for (int b = first; b < first + box_inputs / b_rows; ++b) {
+      const int output =
+          least(place.output + b * b_rows + Sums::b_row(0), place.target.outputs - 2);
+      const float2 bias = *reinterpret_cast<const float2*>(place.target.bias + output);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[b].values[i] += i % 2 == 0 ? bias.x : bias.y;
+    }
+  }
+
   /// A warp's 16 rows. The copy engine could store them, but initcheck would not see it.
-  __device__ void store(const WarpSums& sums, Place place, int rows) {
+  __device__ void store(WarpSums& sums, Place place, int rows) {
     const DenseTarget& target = place.target;
     const int row = place.row + warp_id() * a_rows;
     if constexpr (!Shape::is_router) {
@@ -164,6 +177,7 @@ class DenseBlock {
 #pragma unroll
       for (int i = 0; i < Shape::outputs / box_inputs; ++i) {
         auto& box = results_[warp_id()][i % 2];
+        if (target.bias != nullptr) add_bias(sums, i * box_inputs / b_rows, place);
 #pragma unroll
         for (int j = 0; j < box_inputs / b_rows; j += 2) {
           const Sums* pair = &sums[i * box_inputs / b_rows + j];

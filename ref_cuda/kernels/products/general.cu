@@ -107,6 +107,8 @@ __global__ void __launch_bounds__(Shape::threads)
 #pragma unroll 4
   for (int token = threadIdx.x / row_threads; token < work.tokens;
        token += Shape::threads / row_threads) {
+    for (int i = 0; weights.bias != nullptr && i < least(work.outputs - output, 4); ++i)
+      shared.sums[token][output + i] += weights.bias[first_output + output + i];
     store_four(&shared.sums[token][output], g, work.outputs - output, product.outputs % 4 == 0,
                y + use_of(token) * product.outputs + first_output + output);
   }

@@ -58,6 +58,7 @@ void multiply(const Queue& queue, const ProductInput& input, std::span<const Til
     work.targets[work.target_count++] = {box_map(matrix.values, matrix.outputs, box_outputs),
                                          y,
                                          matrix.scales,
+                                         matrix.bias,
                                          static_cast<int>(matrix.outputs),
                                          (box_tokens + box_outputs) * box_row_bytes,
                                          work.columns};

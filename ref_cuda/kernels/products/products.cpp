@@ -9,7 +9,8 @@ namespace step5::cuda::kernels {
 
 void linear(const Queue& queue, const ProductInput& input,
             std::span<const Projection> projections) {
-  if (try_few_row_linear(queue, input, projections)) return;
+  const bool has_bias = projections.front().weights.bias != nullptr;
+  if (!has_bias && try_few_row_linear(queue, input, projections)) return;
   if (try_many_row_linear(queue, input, projections)) return;
   for (const Projection& projection : projections) general_linear(queue, input, projection);
 }

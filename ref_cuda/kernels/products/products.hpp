@@ -23,6 +23,7 @@ struct Matrices {
   /// Which matrix holds each expert; null if that is its number. The uses of an expert whose slot
   /// is −1 are skipped, and their rows of the result are left as they are.
   const int* slots = nullptr;
+  const float* bias = nullptr;  ///< added before the rounding; for one BF16 matrix only
 };
 
 struct Projection {
@@ -40,7 +41,7 @@ struct ProductInput {
 /// As many as share one input in a layer.
 constexpr int most_projections = 8;
 
-/// Projections of one input, all BF16 or all NVFP4.
+/// Projections of one input, all BF16 or all NVFP4. One with a bias comes alone.
 void linear(const Queue& queue, const ProductInput& input, std::span<const Projection> projections);
 
 void router_logits(const Queue& queue, const ProductInput& input, const Matrices& router, float* y);

@@ -171,6 +171,11 @@ def head_gate(case: Case) -> torch.Tensor:
     return gate(case["heads"].flatten(1), case["gates"]).view_as(case["heads"])
 
 
+def norm_concat(case: Case) -> torch.Tensor:
+    inputs = (case[name] for name in ("embeds", "hidden", "embed_weight", "hidden_weight"))
+    return ops("mtp_norm", "nvidia").norm_concat(*inputs, case.settings["eps"], True, True)
+
+
 def main() -> None:
     model = "vllm.models.step5"
     enter_packages("vllm", "vllm.models", model, f"{model}.common", f"{model}.nvidia")
@@ -196,6 +201,7 @@ def main() -> None:
             "sparse-attention": sparse_attention,
             "sliding-attention": sliding_attention,
             "head-gate": head_gate,
+            "mtp-norm-concat": norm_concat,
         }
     )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .values import Values
 
@@ -53,3 +54,12 @@ def save_tensors(path: PathLike, tensors: Mapping[str, Values]) -> None:
         for _, values in ordered:
             little_endian = values.array.dtype.newbyteorder("<")
             file.write(np.ascontiguousarray(values.array, little_endian).reshape(-1).data)
+
+
+def load_image(path: PathLike) -> tuple[str, NDArray[np.float32]]:
+    """The name and values of the one F32 tensor in a job's `image`."""
+    data = Path(path).read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    (name,) = header.keys() - {"__metadata__"}
+    return name, np.frombuffer(data, "<f4", offset=start).reshape(header[name]["shape"]).copy()

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .files import PathLike, whole_file
-from .trace import Positions, Trace
+from .files import PathLike, load_image, whole_file
+from .trace import Positions, Trace, stage_lag
 
 
 class Unsupported(Exception):
@@ -40,7 +40,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence of a `model`, `batch` or `schedule` job."""
+    """One sequence of a job that runs the model, or the tile of a `vision` job."""
 
     tokens: list[int]
     prefill: int
@@ -51,6 +51,13 @@ class Request:
     out: Path
     prefix: Prefix | None = None
     region: int = 8
+    image_file: Path | None = None
+
+    def image(self) -> NDArray[np.float32]:
+        """The tile's pixels, or the rows that replace the placeholders among `tokens`."""
+        if self.image_file is None:
+            raise ValueError("the job has no image, expected one of the kind images or vision")
+        return load_image(self.image_file)[1]
 
     def steps(self, chunk: int | None = None) -> Iterator[list[int]]:
         """The ids of each forward pass: the prefill, in chunks if asked, then one at a time."""
@@ -60,18 +67,20 @@ class Request:
             yield self.tokens[start:end]
 
     def trace(self) -> Trace:
-        """A trace that keeps only what was asked for. It is empty but for a prefix's ids."""
+        """A trace that keeps only what was asked for. It holds any prefix or image already."""
         trace = Trace(wanted=self.wanted, region=self.region)
         if self.prefix:
             trace.skip(self.tokens[: self.prefix.tokens])
+        if self.image_file:
+            trace.add(*load_image(self.image_file))
         return trace
 
     def wanted(self, tap: str, positions: Positions) -> NDArray[np.bool_]:
         tap = tap.replace("region_ids", "regions")
         if tap not in self.taps:
             return np.zeros(len(positions), bool)
-        if tap == "logits":
-            return np.isin(positions, len(self.tokens) - 1)
+        if tap.split(".")[-1] == "logits":
+            return np.isin(positions, len(self.tokens) - 1 - stage_lag(tap))
         if self.rows is None or tap in self.whole or tap.endswith("summaries"):
             return np.ones(len(positions), bool)
         return np.isin(positions, self.rows)
@@ -94,7 +103,7 @@ class Job:
 
     @property
     def requests(self) -> list[Request]:
-        """One for a `model` job, and several for a `batch` or a `schedule`."""
+        """Several for a `batch` or a `schedule`, and otherwise one."""
         region = Request.region
         if "steps" in self.fields:
             config = json.loads((self.model / "config.json").read_bytes())
@@ -102,8 +111,8 @@ class Job:
             region = sparse.get("region_block_size", region)
         return [
             Request(
-                tokens=each["tokens"],
-                prefill=each.get("prefill", len(each["tokens"])),
+                tokens=each.get("tokens", []),
+                prefill=each.get("prefill", len(each.get("tokens", []))),
                 taps=frozenset(each["taps"]),
                 rows=each.get("rows"),
                 whole=frozenset(each.get("whole") or ()),
@@ -111,6 +120,7 @@ class Job:
                 out=Path(each["out"]),
                 prefix=Prefix(hit["of"], hit["tokens"]) if (hit := each.get("prefix")) else None,
                 region=region,
+                image_file=Path(each["image"]) if "image" in each else None,
             )
             for each in self.fields.get("sequences", [self.fields])
         ]

@@ -16,6 +16,13 @@ Positions = NDArray[np.int64]
 _LISTS = ("region_scores", "region_ids")
 # Engines often compute these for the last positions of a step only.
 _TRAILING = ("final_norm", "logits")
+# What a run reads of an image: a tile for the tower, or the rows that replace placeholders.
+_IMAGES = ("pixels", "image_rows")
+
+
+def stage_lag(tap: str) -> int:
+    """How many rows fewer than tokens the tap has: K + 1 in prediction stage K."""
+    return int(tap.split(".")[1]) + 1 if tap.startswith("mtp.") else 0
 
 
 class Trace:
@@ -36,6 +43,7 @@ class Trace:
         self._region = region
         self._cached = 0
         self._tokens: list[int] = []
+        self._image: dict[str, Values] = {}
         self._regions: dict[str, int] = {}
         self._pieces: dict[str, list[tuple[Positions, Values]]] = {}
         self.feed(tokens)
@@ -61,11 +69,16 @@ class Trace:
         """Copies a NumPy array or a PyTorch tensor, in its own type. Rows come first.
 
         Without `positions` the rows are those of the last `feed`; for `logits` and `final_norm` its
-        last ones, and for `summaries` the next regions.
+        last ones, and for `summaries` the next regions. A prediction stage has the rows that those
+        tokens complete, and a tap of the tower all of its rows. `pixels` and `image_rows` are
+        inputs, and are kept whole.
         """
         if tap == "tokens":
             return self.feed(values)
         source = values_of(tap, values)
+        if tap in _IMAGES:
+            self._image = {tap: Values(source.type, source.array.copy())}
+            return None
         if positions is None:
             at = self._implied_positions(tap, source.array.shape)
         else:
@@ -76,11 +89,14 @@ class Trace:
             keep = keep & (at < self._rows_so_far(tap))
         if keep.any():
             self._pieces.setdefault(tap, []).append((at[keep], Values(source.type, rows[keep])))
+        return None
 
     def save(self, path: PathLike) -> None:
-        if not self._tokens:
+        tensors = dict(self._image)
+        if self._tokens:
+            tensors["tokens"] = Values("I64", np.array(self._tokens, np.int64))
+        elif "pixels" not in tensors:
             raise ValueError(f"{path}: the trace has no tokens, expected a call of feed()")
-        tensors = {"tokens": Values("I64", np.array(self._tokens, np.int64))}
         for tap, pieces in self._pieces.items():
             positions = np.concatenate([at for at, _ in pieces])
             distinct, counts = np.unique(positions, return_counts=True)
@@ -91,19 +107,23 @@ class Trace:
         save_tensors(path, tensors)
 
     def _rows_so_far(self, tap: str) -> int:
-        return len(self._tokens) // (self._region if tap.endswith("summaries") else 1)
+        region = self._region if tap.endswith("summaries") else 1
+        return len(self._tokens) // region - stage_lag(tap)
 
     def _implied_positions(self, tap: str, shape: tuple[int, ...]) -> Positions:
         rows = math.prod(shape[:-1])
+        if tap.startswith("vision."):
+            return np.arange(shape[1] if len(shape) > 2 and shape[0] == 1 else shape[0])
         if tap.endswith("summaries"):
             first = self._regions.get(tap, self._cached // self._region)
             self._regions[tap] = self._rows_so_far(tap) if self._has_drafts else first + rows
             return np.arange(first, first + rows, dtype=np.int64)
         if len(self._step) == 0:
             raise ValueError(f"{tap} has no positions, expected a call of feed() before it")
-        if tap in _TRAILING and len(shape) > 0 and 0 < rows < len(self._step):
-            return self._step[-rows:]
-        return self._step
+        step = self._step[self._step >= stage_lag(tap)] - stage_lag(tap)
+        if tap.split(".")[-1] in _TRAILING and len(shape) > 0 and 0 < rows < len(step):
+            return step[-rows:]
+        return step
 
 
 class PaddedBatch:
