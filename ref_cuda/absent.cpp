@@ -23,6 +23,8 @@ std::unique_ptr<Engine> make_engine(const Model& /*model*/, Dot16 /*mode*/,
   refuse();
 }
 
+Index misses_on_host(const Engine& /*engine*/) { return 0; }
+
 std::optional<MemoryUse> memory_use(const Engine& /*engine*/) { return std::nullopt; }
 
 Evaluator evaluator(Dot16 /*mode*/) { refuse(); }

@@ -71,6 +71,9 @@ std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode, const Memory
 /// Since the engine was made. Nothing for an engine of another back end.
 std::optional<MemoryUse> memory_use(const Engine& engine);
 
+/// How many of its ExpertTraffic::misses the host multiplied itself, in place of a copy.
+Index misses_on_host(const Engine& engine);
+
 /// Runs single ops on the device, from and to rows in host memory.
 Evaluator evaluator(Dot16 mode = Dot16::probed);
 

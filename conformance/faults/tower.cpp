@@ -6,6 +6,19 @@ namespace {
 
 using namespace fault_edits;
 
+/// The fault outweighs the angles' rounding, which is then not told apart before it is found.
+std::vector<Variant> rotations_in_fp32() {
+  const Taps ropes{vision_q_rope, vision_k_rope};
+  const Edit products = set(&ops::GridRope::products, f32);
+  const Edit whole = both(set(&ops::GridRope::table, f32), products);
+  std::vector<Variant> variants{{ropes, whole}, {ropes, products}};
+  for (const Edit& edit : {whole, products}) {
+    for (const oracle::Format& angles : {f32, bf16})
+      variants.push_back({ropes, both(edit, set(&ops::GridRope::angles, angles))});
+  }
+  return variants;
+}
+
 /// A wrong rotation hides how the angles and the products were rounded, so each way is a form of
 /// it.
 std::vector<Variant> in_any_precision(const Edit& edit) {
@@ -106,8 +119,7 @@ std::vector<Fault> tower_faults() {
      "A crop's rows and columns count 0, 1, 2 and so on.", in_any_precision(stretch_coordinates)},
     {"vision-rope-fp32", approximate, "rotated in FP32 in the tower",
      "Round the cosine, the sine and each product to BF16, or accept `approximate`.",
-     {{ropes, both(set(&ops::GridRope::table, f32), set(&ops::GridRope::products, f32))},
-      {ropes, set(&ops::GridRope::products, f32)}}},
+     rotations_in_fp32()},
     {"vision-causal", wrong, "masked later patches",
      "Every patch attends to its whole tile.", {{{vision_attn_heads}, set(&ops::Attention::patches, 0)}}},
     {"vision-scale-missing", wrong, "left out the layer scales",

@@ -40,7 +40,8 @@ TEST_CASE("the graph and the tap tables foretell what the engine computes") {
 TEST_CASE("the graph says which taps are looked back on, and which follow the slots") {
   const auto taps_that = [](bool (*test)(Tap)) {
     std::vector<Tap> taps = every_tap();
-    std::erase_if(taps, std::not_fn(test));
+    std::erase_if(taps,
+                  [&](Tap tap) { return !test(tap) || tap > Tap::logits; });  // the text model
     return taps;
   };
   using enum Tap;

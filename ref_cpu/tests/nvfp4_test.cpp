@@ -114,6 +114,60 @@ TEST_CASE("an NVFP4 model has the same bits on every kernel and split", "[nvfp4]
   }
 }
 
+TEST_CASE("one row times packed NVFP4 has the scalar bits, for any codes, scales and inputs",
+          "[nvfp4]") {
+  constexpr Index outputs = 83;
+  constexpr Index inputs = 1024;
+  const auto stored = std::make_shared<testing::QuantizedWeights>(nullptr);
+  const Linear op{{.source = stored.get(),
+                   .spec = {"w.weight", DType::bf16, {outputs, inputs}},
+                   .nvfp4 = true}};
+  const Nvfp4Tensors names = nvfp4_tensors(op.weight.spec);
+  stored->put(names.global_scales.name, std::as_bytes(std::span<const float>(std::array{0.37F})));
+
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    const auto between = [&](int least, int most) {
+      return std::uniform_int_distribution(least, most)(random);
+    };
+    // Narrow ranges give cancellation and full sums; wide ones, terms that are cut away.
+    const auto range_in = [&](int least, int most) {
+      const int first = between(least, most);
+      return std::pair(
+          first,
+          std::min(most, first + (between(0, 1) == 0 ? between(0, 3) : between(0, most - least))));
+    };
+    const int zeros = std::array{0, 0, 50, 97}.at(seed % 4);  // in a hundred
+    const auto draw_bytes = [&](const TensorSpec& spec, std::pair<int, int> range) {
+      std::vector<std::byte> bytes(spec.bytes());
+      for (std::byte& byte : bytes)
+        byte = std::byte(between(0, 99) < zeros ? 0 : between(range.first, range.second));
+      stored->put(spec.name, bytes);
+    };
+    const bool is_fullest = seed % 10 == 0;  // 1.5 · 1.25 · 1.99 in every term
+    draw_bytes(names.codes, is_fullest ? std::pair(0x77, 0x77) : std::pair(0, 255));
+    draw_bytes(names.block_scales, is_fullest       ? std::pair(0x3A, 0x3A)
+                                   : seed % 25 == 1 ? std::pair(0x70, 0x7E)
+                                                    : range_in(0, 0x7E));
+    if (seed % 25 == 1) stored->tensors[names.block_scales.name][seed] |= std::byte{0x80};
+
+    const auto [least, most] = seed % 7 == 0 ? range_in(-133, 100) : range_in(-60, 40);
+    Rows x({0}, inputs);
+    for (float& value : x.values()) {
+      const int digits = is_fullest ? 255 : between(128, 255) * (2 * between(0, 1) - 1);
+      value = between(0, 99) < zeros
+                  ? 0
+                  : bf(std::ldexp(static_cast<float>(digits), between(least, most) - 7));
+    }
+    const Rows expected = scalar::evaluate(op, {&x});
+    for (const cpu::PanelKernel* kernel : cpu::available_kernels()) {
+      INFO(kernel->name << ", seed " << seed);
+      REQUIRE(std::ranges::equal(cpu::evaluator(*kernel)(op, {&x}).values(), expected.values(), {},
+                                 bits_of, bits_of));
+    }
+  }
+}
+
 TEST_CASE("dequantised experts are near the weights that they were made from", "[nvfp4]") {
   const Model plain = testing::blockable_model(2);
   const Model model = testing::in_nvfp4(plain);

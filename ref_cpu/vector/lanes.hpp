@@ -94,5 +94,19 @@ inline Words load_rows(const void* rows, int stride, int index) {
 #endif
 }
 
+/// Word w of each lane's row goes to that lane of words[w].
+[[gnu::always_inline]] inline void load_transposed(const void* rows, int stride,
+                                                   Words (&words)[8]) {
+  for (int i = 0; i < 8; ++i) words[i] = load_rows(rows, stride, i);
+  for (int round = 0; round < 3; ++round) {
+    Words next[8];
+    for (int i = 0; i < 4; ++i) {
+      next[i] = alternate<0>(words[2 * i], words[2 * i + 1]);
+      next[i + 4] = alternate<1>(words[2 * i], words[2 * i + 1]);
+    }
+    for (int i = 0; i < 8; ++i) words[i] = next[i];
+  }
+}
+
 }  // namespace
 }  // namespace step5::cpu

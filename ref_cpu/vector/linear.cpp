@@ -3,6 +3,7 @@
 #include "ref_cpu/model/dispatch.hpp"
 #include "ref_cpu/scalar/products.hpp"
 #include "ref_cpu/vector/cpu.hpp"
+#include "ref_cpu/vector/nvfp4_product.hpp"
 
 namespace step5::cpu {
 namespace {
@@ -18,6 +19,11 @@ void append(std::vector<float>& to, std::span<const float> values) {
 }  // namespace
 
 Rows VectorOps::operator()(const Linear& op, const Rows& x) const {
+  if (op.weight.nvfp4 && x.size() == 1) {
+    Rows y(x.positions(), op.weight.spec.rows());
+    compute_all(std::array{Nvfp4Product(kernel, op.weight, 0, x[0], y[0])});
+    return y;
+  }
   const Matrix w = dot16_operand(op.weight.read());
   Rows y(x.positions(), w.rows);
   round_into(multiply(kernel, PackedRows(x.values(), x.width()), w), op.weight.global_scale(),
@@ -55,8 +61,19 @@ Rows VectorOps::operator()(const RouterLogits& op, const Rows& x) const {
 
 Rows VectorOps::operator()(const ExpertLinear& op, const Rows& x, const Rows& ids) const {
   const ExpertStack& stack = op.stack;
-  const std::vector<ExpertBatch> batches = batches_by_expert(ids);
   Rows y(x.positions(), ids.width() * stack.outputs());
+  if (stack.is_nvfp4() && x.size() == 1) {
+    std::vector<Nvfp4Product> products;
+    products.reserve(ids.width());
+    for (Index slot = 0; slot < ids.width(); ++slot) {
+      products.emplace_back(kernel, stack.values, static_cast<Index>(ids[0][slot]),
+                            input_of(x, {0, slot}, stack.inputs()),
+                            part(y[0], slot, stack.outputs()));
+    }
+    compute_all(products);
+    return y;
+  }
+  const std::vector<ExpertBatch> batches = batches_by_expert(ids);
   parallel_for(std::ssize(batches), [&](Index task) {
     const auto& [expert, uses] = batches[task];
     std::vector<float> inputs;

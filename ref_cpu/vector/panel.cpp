@@ -2,6 +2,7 @@
 #include "ref_cpu/vector/panel.hpp"
 
 #include "ref_cpu/vector/lane_dot16.hpp"
+#include "ref_cpu/vector/lane_nvfp4.hpp"
 
 namespace step5::cpu {
 namespace {
@@ -96,17 +97,7 @@ struct Extremes {
 [[gnu::always_inline]] inline StepWeights load_step(const WeightBlock& block, int step,
                                                     Extremes& extremes) {
   Words pairs[8];
-  for (int i = 0; i < 8; ++i) {
-    pairs[i] = load_rows(&block.codes[0][16 * step], sizeof block.codes[0], i);
-  }
-  for (int round = 0; round < 3; ++round) {  // transposes [lane, pair] to [pair, lane]
-    Words next[8];
-    for (int i = 0; i < 4; ++i) {
-      next[i] = alternate<0>(pairs[2 * i], pairs[2 * i + 1]);
-      next[i + 4] = alternate<1>(pairs[2 * i], pairs[2 * i + 1]);
-    }
-    for (int i = 0; i < 8; ++i) pairs[i] = next[i];
-  }
+  load_transposed(&block.codes[0][16 * step], sizeof block.codes[0], pairs);
   StepWeights w;
   for (int pair = 0; pair < 8; ++pair) {
     w.values[2 * pair] = as<Floats>(pairs[pair] << 16);
@@ -178,6 +169,6 @@ void multiply(const Panel& panel) {
 
 }  // namespace
 
-const PanelKernel STEP5_KERNEL{instruction_set, lanes, multiply};
+const PanelKernel STEP5_KERNEL{instruction_set, lanes, multiply, multiply_nvfp4};
 
 }  // namespace step5::cpu

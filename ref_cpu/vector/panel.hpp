@@ -46,10 +46,15 @@ struct Panel {
   Index result_stride;
 };
 
+struct Nvfp4Panel;
+
 struct PanelKernel {
   const char* name;
   Index lanes;
   void (*multiply)(const Panel& panel);
+
+  /// False if it cannot, which leaves the work to multiply().
+  bool (*multiply_nvfp4)(const Nvfp4Panel& panel);
 };
 
 extern const PanelKernel portable_kernel;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ref_cpu/model/ops.hpp"
+#include "ref_cuda/engine/host_share.hpp"
 #include "ref_cuda/engine/score_watch.hpp"
 #include "ref_cuda/kernels/attention/attention.hpp"
 #include "ref_cuda/kernels/indexer/indexer.hpp"
@@ -24,6 +25,8 @@ class DeviceOps {
   ResidentWeights& weights() { return weights_; }
   ScoreWatch& watch() { return watch_; }
   const ExpertTraffic& traffic() const { return traffic_; }
+
+  Index misses_on_host() const { return host_share_.multiplied(); }
 
   /// From now on the experts of these stacks come through a cache, and no others may be used.
   void stream_experts(std::span<const ExpertStack> stacks, CacheLimits limits, Transfer transfer);
@@ -148,6 +151,8 @@ class DeviceOps {
   ExpertTraffic traffic_;
   StagingRing staging_{stream_};  // before the cache, whose copies read it
   std::optional<ExpertCache> expert_cache_;
+
+  HostShare host_share_{stream_};
   Memory known_ids_;  // the last that the host has read
   std::vector<int> known_experts_;
   Memory ids_on_host_;

@@ -82,6 +82,8 @@ class DeviceEngine : public Engine {
     return {plan_.weights, stream().pool().peak_bytes(), caches_.peak_host_bytes(), ops_.traffic()};
   }
 
+  Index misses_on_host() const { return ops_.misses_on_host(); }
+
  private:
   struct Saved {
     Caches::Histories histories;
@@ -311,6 +313,11 @@ std::unique_ptr<Engine> make_engine(const Model& model, Dot16 mode, const Memory
 std::optional<MemoryUse> memory_use(const Engine& engine) {
   const auto* device = dynamic_cast<const DeviceEngine*>(&engine);
   return device != nullptr ? std::optional(device->memory_use()) : std::nullopt;
+}
+
+Index misses_on_host(const Engine& engine) {
+  const auto* device = dynamic_cast<const DeviceEngine*>(&engine);
+  return device != nullptr ? device->misses_on_host() : 0;
 }
 
 }  // namespace step5::cuda

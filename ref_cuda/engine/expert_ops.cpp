@@ -89,10 +89,18 @@ Tensor DeviceOps::operator()(const ExpertLinear& op, const Tensor& x, const Tens
     return y;
   }
   const float* scales = weights_.scales(op.stack);
-  expert_cache_->for_each_wave(op.stack, experts_among(ids), [&](kernels::Matrices wave) {
+  const auto multiply_wave = [&](kernels::Matrices wave) {
     wave.scales = scales;
     multiply(wave);
-  });
+  };
+  const std::vector<int>& experts = experts_among(ids);
+  if (op.stack.is_nvfp4() && ids.rows() == 1 && std::ssize(experts) == ids.width) {
+    host_share_.multiply_row(*expert_cache_, op.stack, x, {ids_on_host_.as<int>(), experts.size()},
+                             y, multiply_wave);
+  } else {
+    SideWork none;
+    expert_cache_->for_each_wave(op.stack, experts, multiply_wave, none);
+  }
   return y;
 }
 

@@ -29,6 +29,11 @@ struct Axis {
   int box;
 };
 
+CUtensorMapSwizzle swizzle_for(cuuint32_t row_bytes) {
+  if (row_bytes == box_row_bytes) return CU_TENSOR_MAP_SWIZZLE_128B;
+  return row_bytes == box_row_bytes / 2 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE;
+}
+
 CUtensorMap encode_map(const std::byte* data, CUtensorMapL2promotion promotion,
                        std::initializer_list<Axis> axes) {
   constexpr int most_axes = 4;
@@ -43,11 +48,10 @@ CUtensorMap encode_map(const std::byte* data, CUtensorMapL2promotion promotion,
     box[rank++] = axis.box;
   }
   CUtensorMap map;
-  const CUresult status = map_encoder()(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<std::byte*>(data), sizes, strides + 1,
-      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      2 * box[0] == box_row_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-      promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<std::byte*>(data), sizes,
+                    strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(2 * box[0]),
+                    promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
   return map;
 }

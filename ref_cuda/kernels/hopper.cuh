@@ -17,7 +17,7 @@ constexpr int box_row_bytes = 128;
 /// Describes `count` matrices of `rows` rows, `stride` bytes apart, to the copy engine. Elements
 /// are two bytes. A box is `box_rows` rows of 128 bytes, and lands as a Tile<box_rows, 128> that is
 /// aligned to 1,024 bytes. What lies outside the matrix arrives as zeros.
-/// Narrower rows land unpermuted.
+/// In rows of 64 bytes the chunks are permuted by half the row's number, and in narrower ones not.
 CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count = 1, Index stride = 0,
                     int row_bytes = box_row_bytes);
 
@@ -25,7 +25,7 @@ CUtensorMap box_map(Operand first, Index rows, int box_rows, Index count = 1, In
 struct Slabs {
   int count;
   int rows;
-  int row_bytes = box_row_bytes;  ///< divides the pitch; narrower rows land unpermuted
+  int row_bytes = box_row_bytes;  ///< divides the pitch
 };
 
 /// Like box_map(), for copy_slabs_async().
@@ -92,6 +92,11 @@ __device__ inline void copy_box_async(void* to, const CUtensorMap& map, int colu
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
       "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(arrived.address())
       : "memory");
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, int column, int row, int matrix) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(matrix));
 }
 
 struct SlabPlace {

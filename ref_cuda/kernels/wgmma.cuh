@@ -47,9 +47,10 @@ __device__ void claim_registers() {
 template <bool Transposed>
 class Descriptor {
  public:
-  /// If `Transposed`, N is at most 64, so the distance to a next tile is never used.
-  __device__ explicit Descriptor(const void* first_row)
-      : low_((shared_address(first_row) & 0x3FFFF) / chunk_bytes | 1U << 16) {}
+  /// If `Transposed`, an N past 64 goes on in further tiles, `tile_bytes` apart.
+  __device__ explicit Descriptor(const void* first_row, unsigned tile_bytes = chunk_bytes)
+      : low_((shared_address(first_row) & 0x3FFFF) / chunk_bytes | tile_bytes / chunk_bytes << 16) {
+  }
 
   /// The operand of a later step along k, within the tile.
   __device__ Descriptor step(int index) const {

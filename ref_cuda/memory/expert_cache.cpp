@@ -53,8 +53,15 @@ void ExpertCache::resize(CacheLimits limits) {
   stream_.wait();  // the copier's stream does not know when the memory's last owner is done
 }
 
+bool ExpertCache::would_evict(const ExpertStack& stack, int expert) const {
+  const Index index = stack_named_.at(stack.values.spec.name);
+  const LruSlots& slots = shelves_.at(layouts_[index].format).slots;
+  return slots.is_full() && !slots.holds(index * layouts_[index].count + expert);
+}
+
 void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> experts,
-                                const std::function<void(const kernels::Matrices&)>& multiply) {
+                                const std::function<void(const kernels::Matrices&)>& multiply,
+                                SideWork& meanwhile) {
   const Index index = stack_named_.at(stack.values.spec.name);
   const MatrixLayout& layout = layouts_[index];
   LruSlots& slots = shelves_.at(layout.format).slots;
@@ -67,7 +74,7 @@ void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> e
   try {
     for (Index done = 0; done < std::ssize(order); done += wave) {
       run_wave(index, std::span(order).subspan(done, std::min(wave, std::ssize(order) - done)),
-               multiply);
+               multiply, meanwhile);
     }
   } catch (...) {
     slots.forget_all();  // some may have been promised and never filled
@@ -76,7 +83,8 @@ void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> e
 }
 
 void ExpertCache::run_wave(Index stack, std::span<const int> experts,
-                           const std::function<void(const kernels::Matrices&)>& multiply) {
+                           const std::function<void(const kernels::Matrices&)>& multiply,
+                           SideWork& meanwhile) {
   const MatrixLayout& layout = layouts_[stack];
   Shelf& shelf = shelves_.at(layout.format);
   const Index wave = ++waves_;
@@ -106,7 +114,7 @@ void ExpertCache::run_wave(Index stack, std::span<const int> experts,
     if (last_reader > std::max<Index>(wave - std::ssize(wave_ends_), 0)) {
       copier_.wait_for(end_of(last_reader));
     }
-    copier_.deliver(layout, missing);
+    copier_.deliver(layout, missing, meanwhile);
     traffic_.bytes += std::ssize(missing) * copied_bytes(layout);
   }
   kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);

@@ -27,8 +27,16 @@ class ExpertCache {
 
   /// Has `multiply` queue its work for all of the distinct `experts`, a wave of them at a time:
   /// first those that are present, then the others as they arrive. Matrices::scales is left null.
+  /// `meanwhile` is done only if some are staged.
   void for_each_wave(const ExpertStack& stack, std::span<const int> experts,
-                     const std::function<void(const kernels::Matrices&)>& multiply);
+                     const std::function<void(const kernels::Matrices&)>& multiply,
+                     SideWork& meanwhile);
+
+  /// Whether the expert is absent, and no slot is free for it.
+  bool would_evict(const ExpertStack& stack, int expert) const;
+  bool is_link_idle() const { return copier_.is_idle(); }
+  /// For those that were never asked of it.
+  void count_misses(Index misses) { traffic_.misses += misses; }
 
  private:
   /// The slots of one format.
@@ -42,7 +50,7 @@ class ExpertCache {
   /// Waves are numbered from 1. Each takes over the event of one that has ended.
   const Event& end_of(Index wave) const { return wave_ends_.at(wave % wave_ends_.size()); }
   void run_wave(Index stack, std::span<const int> experts,
-                const std::function<void(const kernels::Matrices&)>& multiply);
+                const std::function<void(const kernels::Matrices&)>& multiply, SideWork& meanwhile);
 
   const Stream& stream_;
   ExpertTraffic& traffic_;

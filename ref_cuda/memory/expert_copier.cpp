@@ -111,11 +111,12 @@ std::string ExpertCopier::pin(std::span<const MatrixLayout> layouts, Index most_
 
 void ExpertCopier::wait_for(const Event& event) { event.hold_back(copies_.get()); }
 
-void ExpertCopier::deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries) {
+void ExpertCopier::deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries,
+                           SideWork& meanwhile) {
   if (is_pinned() || is_drawn(layout)) {
     deliver_directly(layout, deliveries);
   } else {
-    ring_.send(layout, deliveries, copies_.get());
+    ring_.send(layout, deliveries, copies_.get(), meanwhile);
   }
   delivered_.record(copies_.get());
   delivered_.hold_back(stream_.queue().stream);

@@ -16,7 +16,9 @@ class ExpertCopier {
   /// Later deliveries wait for the event.
   void wait_for(const Event& event);
   /// Starts to fill the places, and makes the stream's later work wait for them.
-  void deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries);
+  void deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries,
+               SideWork& meanwhile);
+  bool is_idle() const { return delivered_.has_passed(); }
 
   bool is_pinned() const { return !pinned_.empty(); }
 

@@ -18,6 +18,8 @@ class LruSlots {
   Index size() const { return std::ssize(by_age_); }
   bool holds(Index key) const { return entries_.contains(key); }
 
+  bool is_full() const { return entries_.size() == by_age_.size(); }
+
   /// The key's slot, which becomes the most recent. A key that has none gets the oldest.
   Index use(Index key) {
     const auto found = entries_.find(key);

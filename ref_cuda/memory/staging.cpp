@@ -1,16 +1,16 @@
 #include "ref_cuda/memory/staging.hpp"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cstring>
-
-#include "ref_cpu/base/parallel.hpp"
 
 namespace step5::cuda {
 namespace {
 
 /// The threads fill a few stages at once while the copy engine empties the others.
-constexpr Index stages_at_once = 4;
-constexpr std::size_t ring_stages = 6 * stages_at_once;
+constexpr Index stages_at_once = 8;
+constexpr std::size_t ring_stages = 3 * stages_at_once;
 constexpr Index staging_tasks_per_stage = 16;
 
 void stage_rows(const Plane& plane, const Matrix& rows, Index first, Index end, std::byte* to) {
@@ -33,10 +33,10 @@ void StagingRing::widen_to(Index bytes) {
 }
 
 void StagingRing::send(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                       cudaStream_t copies) {
+                       cudaStream_t copies, SideWork& meanwhile) {
   for (Index done = 0; done < std::ssize(deliveries); done += stages_at_once) {
     const Index count = std::min(stages_at_once, std::ssize(deliveries) - done);
-    send_at_once(layout, deliveries.subspan(done, count), copies);
+    send_at_once(layout, deliveries.subspan(done, count), copies, meanwhile);
   }
 }
 
@@ -50,7 +50,7 @@ void StagingRing::claim_stage() {
 }
 
 void StagingRing::send_at_once(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                               cudaStream_t copies) {
+                               cudaStream_t copies, SideWork& meanwhile) {
   std::vector<Matrix> sources;  // each delivery's planes
   for (const Delivery& delivery : deliveries) {
     for (const Plane& plane : layout.planes) {
@@ -61,24 +61,25 @@ void StagingRing::send_at_once(const MatrixLayout& layout, std::span<const Deliv
 
   const auto stages = stages_.end() - std::ssize(deliveries);
   const Index planes = std::ssize(layout.planes);
-  parallel_for(std::ssize(deliveries) * staging_tasks_per_stage, [&](Index task) {
-    const Index stage = task / staging_tasks_per_stage;
-    const Index part = task % staging_tasks_per_stage;
-    if (part == 0) require_sound_scales(layout, deliveries[stage].matrix);
+  constexpr Index parts = staging_tasks_per_stage;
+  std::array<std::atomic<Index>, stages_at_once> parts_done{};
+  // The thread that completes a stage sends it, so the link starts after the first. One more task
+  // for each stage checks its scales.
+  meanwhile.do_among(std::ssize(deliveries) * (parts + 1), parts, [&](Index task) {
+    const Index stage = task / (parts + 1);
+    const Index part = task % (parts + 1);
+    if (part == parts) return require_sound_scales(layout, deliveries[stage].matrix);
+    std::byte* buffer = stages[stage].buffer.as();
     for (Index i = 0; i < planes; ++i) {
-      stage_rows(layout.planes[i], sources[stage * planes + i],
-                 layout.outputs * part / staging_tasks_per_stage,
-                 layout.outputs * (part + 1) / staging_tasks_per_stage,
-                 stages[stage].buffer.as() + layout.planes[i].offset);
+      stage_rows(layout.planes[i], sources[stage * planes + i], layout.outputs * part / parts,
+                 layout.outputs * (part + 1) / parts, buffer + layout.planes[i].offset);
     }
+    if (++parts_done.at(stage) < parts) return;
+    check(
+        cudaMemcpyAsync(deliveries[stage].to, buffer, layout.bytes, cudaMemcpyHostToDevice, copies),
+        "copying an expert to the device");
+    stages[stage].emptied.record(copies);
   });
-
-  for (Index i = 0; i < std::ssize(deliveries); ++i) {
-    check(cudaMemcpyAsync(deliveries[i].to, stages[i].buffer.as(), layout.bytes,
-                          cudaMemcpyHostToDevice, copies),
-          "copying an expert to the device");
-    stages[i].emptied.record(copies);
-  }
 }
 
 }  // namespace step5::cuda

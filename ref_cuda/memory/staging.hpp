@@ -5,6 +5,7 @@
 
 #include "ref_cuda/memory/event.hpp"
 #include "ref_cuda/memory/layout.hpp"
+#include "ref_cuda/memory/side_work.hpp"
 #include "ref_cuda/memory/stream.hpp"
 
 namespace step5::cuda {
@@ -22,7 +23,8 @@ class StagingRing {
   /// Makes room for matrices of this size. No copy may be under way.
   void widen_to(Index bytes);
   /// Queues the copies on `copies`, which must have ended before the ring goes.
-  void send(const MatrixLayout& layout, std::span<const Delivery> deliveries, cudaStream_t copies);
+  void send(const MatrixLayout& layout, std::span<const Delivery> deliveries, cudaStream_t copies,
+            SideWork& meanwhile);
 
  private:
   struct Stage {
@@ -33,7 +35,7 @@ class StagingRing {
   /// Puts a stage that is free at the ring's end.
   void claim_stage();
   void send_at_once(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                    cudaStream_t copies);
+                    cudaStream_t copies, SideWork& meanwhile);
 
   const Stream& stream_;
   Index stage_bytes_ = 0;

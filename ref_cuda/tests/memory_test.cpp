@@ -93,6 +93,16 @@ TEST_CASE("experts are streamed from shards, pinned or staged, or generated", "[
   CHECK(check_placement(fixture_model("mini"), {.expert_slots = 9}).experts.bytes == 0);
 }
 
+TEST_CASE("in decode steps the host multiplies some of the missed NVFP4 experts") {
+  const Model model = in_nvfp4(blockable_model(3));
+  const auto host = make_host_engine(model, cpu::evaluator());
+  const auto device = cuda::make_engine(model, cuda::Dot16::probed, {.expert_slots = 2});
+  for (const Token token : tokens_for(model, {3}))
+    CHECK(same_logits(device->feed({&token, 1}), host->feed({&token, 1})));
+  CHECK(cuda::misses_on_host(*device) > 0);
+  CHECK(cuda::misses_on_host(*device) < cuda::memory_use(*device).value().experts.misses);
+}
+
 TEST_CASE("keys and values on the host change no bit") {
   const Model model = GENERATE(synthetic_model("odd", ragged_config, 3), blockable_model(3));
   CHECK(check_placement(model, {.host_cache = true}, {1, 60, 1, 1, 30, 1}).peak_host_cache_bytes >

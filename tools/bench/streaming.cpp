@@ -4,6 +4,7 @@
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
+#include "ref_cpu/formats/nvfp4.hpp"
 #include "ref_cpu/vector/cpu.hpp"
 #include "ref_cuda/cuda.hpp"
 #include "ref_cuda/timings.hpp"
@@ -16,15 +17,20 @@ constexpr Index streaming_vram = Index{23} << 30;
 /// The driver loads each kernel's code when it is first used.
 constexpr Index kernel_code_bytes = Index{128} << 20;
 constexpr Index steps_checked_on_cpu = 2;
-constexpr Index warming_steps = 4;
+constexpr Index prompt_tokens = 16;
+constexpr Index generated_tokens = 256;
+/// Pinning the whole store is not what most users can do, so it gets a shorter run.
+constexpr Index tokens_when_pinned = 32;
 
 /// Gives each layer of a deep model the tensors of a shallow one's layer of the same kind. They
-/// keep their own names, so an engine cannot tell that they are the same.
+/// keep their own names, so an engine cannot tell that they are the same. Routers are the deep
+/// model's own, or all layers would choose the same few experts and find them in the host's caches.
 class RepeatedLayers : public WeightSource {
  public:
-  RepeatedLayers(const Model& shallow, const Config& deep) : source_(shallow.source) {
+  RepeatedLayers(const Model& shallow, const Model& deep)
+      : source_(shallow.source), routers_(deep.source) {
     const std::vector<LayerConfig>& kinds = shallow.config.layers;
-    for (const LayerConfig& layer : deep.layers) {
+    for (const LayerConfig& layer : deep.config.layers) {
       const auto alike = std::ranges::find_if(kinds, [&](const LayerConfig& kind) {
         return kind.moe == layer.moe && kind.full_attention == layer.full_attention;
       });
@@ -35,6 +41,8 @@ class RepeatedLayers : public WeightSource {
   bool contains(const std::string& name) const override { return source_->contains(stored(name)); }
   void require(const TensorSpec& spec) const override { source_->require(stored(spec)); }
   Matrix read(const TensorSpec& spec, Index first_row, Index rows) const override {
+    if (spec.name.ends_with(".moe.gate.weight") || spec.name.ends_with(".moe.router_bias"))
+      return routers_->read(spec, first_row, rows);
     return source_->read(stored(spec), first_row, rows);
   }
 
@@ -51,73 +59,96 @@ class RepeatedLayers : public WeightSource {
   }
 
   std::shared_ptr<const WeightSource> source_;
+  std::shared_ptr<const WeightSource> routers_;
   std::vector<Index> stand_ins_;
 };
 
-using StepLogits = std::vector<std::vector<float>>;
+/// Runs whose every step must give the logits that the first one to take it got.
+class Generation {
+ public:
+  explicit Generation(const Model& model)
+      : model_(model),
+        tokens_(random_tokens(model.config, default_seed, prompt_tokens + generated_tokens)) {
+    const auto host = make_host_engine(model, cpu::evaluator());
+    while (host->position() < steps_checked_on_cpu) feed(*host, 1);
+  }
 
-/// Each step's logits must be those in `known`, which grows by the steps that it lacks.
-void measure_streaming(const Model& model, const std::string& name, cuda::MemoryOptions options,
-                       StepLogits& known, std::vector<Measurement>& results) {
-  const double link = cuda::pinned_bytes_per_second();
-  options.device_bytes = streaming_vram - cuda::device_bytes_in_use() - kernel_code_bytes;
-  const auto engine = cuda::make_engine(model, cuda::Dot16::probed, options);
-  const std::vector<Token> tokens =
-      random_tokens(model.config, default_seed, warming_steps + repeats);
-  const auto step = [&] {
-    const Index position = engine->position();
-    const std::vector<float> logits = engine->feed(std::span(tokens).subspan(position, 1));
-    if (position == std::ssize(known)) known.push_back(logits);
-    if (logits != known[position]) throw EnvironmentError("{}: the bits differ", name);
-  };
+  std::vector<Measurement> measure(const std::string& name, cuda::Transfer transfer, Index steps,
+                                   double least_speedup) {
+    const double link = cuda::pinned_bytes_per_second();
+    const auto engine = cuda::make_engine(
+        model_, cuda::Dot16::probed,
+        {.device_bytes = streaming_vram - cuda::device_bytes_in_use() - kernel_code_bytes,
+         .transfer = transfer});
+    const double loading = median_seconds(1, [&] { feed(*engine, 1); });
+    while (engine->position() < steps_checked_on_cpu) feed(*engine, 1);
+    engine->reset();
+    const double prompt = median_seconds(1, [&] { feed(*engine, prompt_tokens); });
 
-  while (engine->position() < warming_steps) step();
-  const cuda::ExpertTraffic before = cuda::memory_use(*engine).value().experts;
-  const double seconds = median_seconds(1, [&] {
-    while (engine->position() < std::ssize(tokens)) step();
-  });
-  const cuda::ExpertTraffic after = cuda::memory_use(*engine).value().experts;
+    const cuda::ExpertTraffic before = cuda::memory_use(*engine).value().experts;
+    const Index on_host_before = cuda::misses_on_host(*engine);
+    const double seconds = median_seconds(1, [&] {
+      while (engine->position() < prompt_tokens + steps) feed(*engine, 1);
+    });
+    const cuda::ExpertTraffic after = cuda::memory_use(*engine).value().experts;
 
-  const auto moved = static_cast<double>(after.bytes - before.bytes);
-  const auto hits = static_cast<double>(after.hits - before.hits);
-  const double hit_rate = hits / (hits + static_cast<double>(after.misses - before.misses));
-  const std::string peer = "one pinned copy";
-  results.push_back(
-      {.work = fmt::format("full, {}: {:.0f}% hits in {:.1f} GiB", name, 100 * hit_rate,
-                           static_cast<double>(cuda::device_bytes_in_use()) / 0x1p30),
-       .unit = "GB/s",
-       .ours = moved / seconds / 1e9,
-       .peer = peer,
-       .peers = link / 1e9,
-       .least_speedup = options.transfer == cuda::Transfer::pinned ? 0.8 : NAN});
-  results.push_back({fmt::format("full, {}: decode", name), "tokens/s", repeats / seconds, peer,
-                     repeats * link / moved});
-}
+    const auto hits = static_cast<double>(after.hits - before.hits);
+    const auto misses = static_cast<double>(after.misses - before.misses);
+    const auto on_host = static_cast<double>(cuda::misses_on_host(*engine) - on_host_before);
+    const Index matrix_values = model_.config.hidden * model_.config.expert_width;
+    const Index matrix_bytes = matrix_values / 2 + matrix_values / nvfp4_block;
+    const auto work = [&](const std::string& what) {
+      return fmt::format("full, {}: {}", name, what);
+    };
+    return {
+        {.work =
+             work(fmt::format("{} tokens, {:.0f}% hits, {:.0f}% of misses on the host, {:.1f} GiB",
+                              steps, 100 * hits / (hits + misses), 100 * on_host / misses,
+                              static_cast<double>(cuda::device_bytes_in_use()) / 0x1p30)),
+         .unit = "tokens/s",
+         .ours = static_cast<double>(steps) / seconds,
+         .peer = "the link, for every miss",
+         .peers = static_cast<double>(steps) * link / (misses * static_cast<double>(matrix_bytes)),
+         .least_speedup = least_speedup},
+        {.work = work(fmt::format("first token after {}", prompt_tokens)),
+         .unit = "s",
+         .ours = prompt,
+         .peers = NAN},
+        {.work = work("loading and one step"), .unit = "s", .ours = loading, .peers = NAN}};
+  }
+
+ private:
+  void feed(Engine& engine, Index count) {
+    const std::vector<float> logits =
+        engine.feed(std::span(tokens_).subspan(engine.position(), count));
+    if (known_.try_emplace(engine.position(), logits).first->second != logits)
+      throw EnvironmentError("streaming: the bits differ at position {}", engine.position() - 1);
+  }
+
+  const Model& model_;
+  std::vector<Token> tokens_;
+  std::map<Index, std::vector<float>> known_;  // logits, by the sequence's length
+};
 
 }  // namespace
 
 std::vector<Measurement> expert_streaming() {
   const ScratchFolder folder;
   converter::convert("synth:wide", folder.path() / "wide", {converter::Recipe::all});
-  Config config = open_config("synth:full");
+  const Model full = open_model("synth:full");
+  Config config = full.config;
   config.has_nvfp4 = true;
   const Model model(
       "full in NVFP4", config,
-      std::make_shared<RepeatedLayers>(open_checkpoint(folder.path() / "wide"), config));
+      std::make_shared<RepeatedLayers>(open_checkpoint(folder.path() / "wide"), full));
 
-  StepLogits known;
-  const auto host = make_host_engine(model, cpu::evaluator());
-  for (const Token token : random_tokens(config, default_seed, steps_checked_on_cpu)) {
-    known.push_back(host->feed({&token, 1}));
-  }
-
-  std::vector<Measurement> results;
-  measure_streaming(model, "pinned", {.transfer = cuda::Transfer::pinned}, known, results);
-  measure_streaming(model, "pinned, few slots",
-                    {.expert_slots = 6 * config.slots, .transfer = cuda::Transfer::pinned}, known,
-                    results);
-  measure_streaming(model, "staged", {.transfer = cuda::Transfer::staged}, known, results);
-  return results;
+  Generation generation(model);
+  const char* dev = std::getenv("DEV_TOKENS");
+  std::vector<Measurement> lines =
+      generation.measure("staged", cuda::Transfer::staged, dev ? atoi(dev) : generated_tokens, 1);
+  std::ranges::copy(generation.measure("pinned", cuda::Transfer::pinned, tokens_when_pinned, 1),
+                    std::back_inserter(lines));
+  return lines;
 }
 
 }  // namespace step5::bench

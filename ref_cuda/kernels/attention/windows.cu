@@ -24,18 +24,28 @@ struct WindowLaunch {
   float scale;
 };
 
-constexpr int stages = 11;
-
+/// The values come in two parts, so that one's sums are merged while the other's are made. There is
+/// no room for a second stage of the last part.
 struct Layout {
   Tile<block_queries * a_rows, box_row_bytes> queries[head_tiles];
-  SlotTile tiles[stages];  // for each segment the keys' tiles, then the values'
+  SlotTile keys[2][head_tiles];
+  SlotTile first_values[2][head_tiles - 1];
+  SlotTile last_values[1][1];
   RingBarriers<1> query_turns;
-  RingBarriers<stages> tile_turns;
+  RingBarriers<2> key_turns;  // a turn is a segment
+  RingBarriers<2> first_turns;
+  RingBarriers<1> last_turns;
 };
 
 #ifdef STEP5_HOPPER
 
-__device__ SlotTile& tile_at(Layout& shared, unsigned turn) { return shared.tiles[turn % stages]; }
+constexpr int tile_sums = tile_dims / b_rows;
+
+/// A warp's Σ bf(e)·v, in the values' two parts.
+struct HeadSums {
+  Sums first[(head_tiles - 1) * tile_sums];
+  Sums last[tile_sums];
+};
 
 /// Eight queries of one group. The longest jobs come first, and are dealt out back and forth.
 struct Job {
@@ -61,95 +71,152 @@ struct Job {
   int first_row;
 };
 
-__device__ void fetch(const Attention& a, const WindowLaunch& plan, const Maps& maps,
-                      Layout& shared) {
-  unsigned turn = 0;
+__device__ void fetch_queries(const Attention& a, const WindowLaunch& plan, const CUtensorMap& map,
+                              Layout& shared) {
   for (int round = 0; Job::number(round) < plan.jobs; ++round) {
     const Job job(a, plan, round);
     Barrier& arrived = shared.query_turns.claim(round, sizeof shared.queries);
 #pragma unroll 1
     for (int query = 0; query < block_queries; ++query) {
       for (int tile = 0; tile < head_tiles; ++tile) {
-        copy_box_async(shared.queries[tile].chunk(query * a_rows, 0), maps.queries,
-                       tile * tile_dims, job.group * plan.group_heads, job.first_row + query,
-                       arrived);
-      }
-    }
-    const SlotRange slots = job.seen_by_any(a);
-    for (int segment = slots.first_segment(); segment < slots.end_segment(); ++segment) {
-#pragma unroll 1
-      for (int tile = 0; tile < 2 * head_tiles; ++tile, ++turn) {
-        copy_box_async(&tile_at(shared, turn), tile < head_tiles ? maps.keys : maps.values,
-                       job.group * release_head_dim + tile % head_tiles * tile_dims,
-                       segment * segment_size - static_cast<int>(a.first_key), 0,
-                       shared.tile_turns.claim(turn, sizeof(SlotTile)));
+        copy_box_async(shared.queries[tile].chunk(query * a_rows, 0), map, tile * tile_dims,
+                       job.group * plan.group_heads, job.first_row + query, arrived);
       }
     }
   }
 }
 
-__device__ void multiply_keys(Layout& shared, unsigned turn, int warpgroup, SlotSums& dots) {
-#pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) shared.tile_turns.await(turn + tile);
-  begin_products(dots);
-#pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) {
-    const SharedRows queries(shared.queries[tile].chunk(warpgroup * warpgroup_rows, 0));
-    const SharedRows keys(&tile_at(shared, turn + tile));
-#pragma unroll
-    for (int step = 0; step < box_steps; ++step) {
-      wgmma(dots, queries.step(step), keys.step(step), tile + step > 0);
+/// Keeps a ring filled with each segment's tiles from `first_tile` on.
+template <int Stages, int Tiles>
+__device__ void fetch_history(const Attention& a, const WindowLaunch& plan, const CUtensorMap& map,
+                              int first_tile, SlotTile (&ring)[Stages][Tiles],
+                              RingBarriers<Stages>& turns) {
+  unsigned turn = 0;
+  for (int round = 0; Job::number(round) < plan.jobs; ++round) {
+    const Job job(a, plan, round);
+    const SlotRange slots = job.seen_by_any(a);
+#pragma unroll 1
+    for (int segment = slots.first_segment(); segment < slots.end_segment(); ++segment, ++turn) {
+      Barrier& arrived = turns.claim(turn, sizeof ring[0]);
+      for (int tile = 0; tile < Tiles; ++tile) {
+        copy_box_async(&ring[turns.stage(turn)][tile], map,
+                       job.group * release_head_dim + (first_tile + tile) * tile_dims,
+                       segment * segment_size - static_cast<int>(a.first_key), 0, arrived);
+      }
     }
+  }
+}
+
+/// A warp for each ring, so that none waits behind another.
+__device__ void fetch(const Attention& a, const WindowLaunch& plan, const Maps& maps,
+                      Layout& shared) {
+  switch (warp_id() % warpgroup_warps) {
+    case 0:
+      return fetch_queries(a, plan, maps.queries, shared);
+    case 1:
+      return fetch_history(a, plan, maps.keys, 0, shared.keys, shared.key_turns);
+    case 2:
+      return fetch_history(a, plan, maps.values, 0, shared.first_values, shared.first_turns);
+    default:
+      return fetch_history(a, plan, maps.values, head_tiles - 1, shared.last_values,
+                           shared.last_turns);
+  }
+}
+
+__device__ void start_keys(Layout& shared, unsigned turn, int warpgroup, SlotSums& dots) {
+  const SharedRows queries(shared.queries[0].chunk(warpgroup * warpgroup_rows, 0));
+  const SharedRows keys(shared.keys[shared.key_turns.stage(turn)]);
+  begin_products();
+#pragma unroll
+  for (int n = 0; n < head_tiles * box_steps; ++n) {
+    const int tile = n / box_steps;
+    wgmma(dots, queries.after(tile * sizeof shared.queries[0]).step(n % box_steps),
+          keys.after(tile * sizeof(SlotTile)).step(n % box_steps), n > 0);
   }
   commit_products();
-  await_products<0>(dots);
-#pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) shared.tile_turns.release(turn + tile);
 }
 
-/// For a segment of which the warpgroup's queries all see everything. One tile's sums are merged
-/// while the tensor cores are at the next.
-__device__ void add_all_values(Layout& shared, unsigned turn, SegmentSoftmax& softmax,
-                               const Factors& factors, DimSums (&weighted)[head_tiles]) {
-  DimSums sums[2];
-  const auto start = [&](int tile) {
-    const SharedColumns values(&tile_at(shared, turn + tile));
-    begin_products(sums[tile % 2]);
+template <int Count>
+__device__ void start_values(const SlotTile* tiles, const SegmentSoftmax& softmax,
+                             Sums (&sums)[Count]) {
+  const SharedColumns values(tiles, sizeof(SlotTile));
+  begin_products();
 #pragma unroll
-    for (int step = 0; step < segment_steps; ++step) {
-      wgmma(sums[tile % 2], softmax.weights[step], values.step(step), step > 0);
-    }
-    commit_products();
-  };
+  for (int step = 0; step < segment_steps; ++step) {
+    wgmma(sums, softmax.weights[step], values.step(step), step > 0);
+  }
+  commit_products();
+}
+
+/// Starts both parts, and finds the factors meanwhile.
+__device__ Factors start_values(Layout& shared, unsigned turn, SegmentSoftmax& softmax,
+                                RunningTotals& running, HeadSums& sums) {
+  shared.first_turns.await(turn);
+  start_values(shared.first_values[shared.first_turns.stage(turn)], softmax, sums.first);
+  shared.last_turns.await(turn);
+  start_values(shared.last_values[0], softmax, sums.last);
+  return running.add(softmax);
+}
+
+/// For a segment of which the warpgroup's queries all see everything, and that is not their last.
+/// It makes the next one's `dots` too. The tensor cores are at work during every merge.
+__device__ void add_all_values(Layout& shared, unsigned turn, int warpgroup,
+                               SegmentSoftmax& softmax, RunningTotals& running, HeadSums& weighted,
+                               SlotSums& dots) {
+  HeadSums sums;
+  const Factors factors = start_values(shared, turn, softmax, running, sums);
+  shared.key_turns.await(turn + 1);
+  await_products<1>(sums.first);
+  factors.merge(weighted.first, sums.first);
+  pin(weighted.first);
+  SlotSums next;
+  start_keys(shared, turn + 1, warpgroup, next);
+  await_products<1>(sums.last, softmax.weights);
+  shared.last_turns.release(turn);
+  shared.first_turns.release(turn);
+  factors.merge(weighted.last, sums.last);
+  pin(weighted.last);
+  await_products<0>(next);
+  memcpy(dots, next, sizeof dots);
+}
+
+/// A value that a query does not see has a weight of zero, and changes its sums only if it is not
+/// finite. Then the warp repeats the tiles alone, with such values cleared.
+template <int Count>
+__device__ void repeat_if_nan(const SlotTile* tiles, const SegmentSoftmax& softmax,
+                              SlotRange visible, Sums (&sums)[Count]) {
+  float top = 0.0F;
 #pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) shared.tile_turns.await(turn + tile);
-  start(0);
+  for (int n = 0; n < 4 * Count; ++n) top = higher(top, sums[n / 4].values[n % 4]);
+  if (!__any_sync(all_lanes, top != top)) [[likely]]
+    return;
 #pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) {
-    if (tile + 1 < head_tiles) {
-      start(tile + 1);
-      await_products<1>(sums[tile % 2]);
-    } else {
-      await_products<0>(sums[tile % 2], softmax.weights);
-    }
-    shared.tile_turns.release(turn + tile);
-    factors.merge(weighted[tile], sums[tile % 2]);
-    pin(weighted[tile]);
+  for (int tile = 0; tile < Count / tile_sums; ++tile) {
+    DimSums again = {};
+    softmax.weigh<TensorCores, true>(tiles[tile], visible, again);
+    memcpy(&sums[tile * tile_sums], again, sizeof again);
   }
 }
 
-/// Otherwise each warp works alone, since it must clear the values that its query does not see.
-__device__ void add_visible_values(Layout& shared, unsigned turn, const SegmentSoftmax& softmax,
-                                   const Factors& factors, SlotRange visible,
-                                   DimSums (&weighted)[head_tiles]) {
-#pragma unroll
-  for (int tile = 0; tile < head_tiles; ++tile) {
-    shared.tile_turns.await(turn + tile);
-    DimSums sums = {};
-    softmax.weigh<TensorCores, true>(tile_at(shared, turn + tile), visible, sums);
-    shared.tile_turns.release(turn + tile);
-    factors.merge(weighted[tile], sums);
-  }
+__device__ void add_visible_values(Layout& shared, unsigned turn, SegmentSoftmax& softmax,
+                                   RunningTotals& running, SlotRange visible, HeadSums& weighted) {
+  Sums first[(head_tiles - 1) * tile_sums];
+  const SlotTile* tiles = shared.first_values[shared.first_turns.stage(turn)];
+  shared.first_turns.await(turn);
+  start_values(tiles, softmax, first);
+  const Factors factors = visible.none() ? Factors{} : running.add(softmax);
+  await_products<0>(first);
+  repeat_if_nan(tiles, softmax, visible, first);
+  shared.first_turns.release(turn);
+  if (!visible.none()) factors.merge(weighted.first, first);
+
+  DimSums last;
+  shared.last_turns.await(turn);
+  start_values(shared.last_values[0], softmax, last);
+  await_products<0>(last, softmax.weights);
+  repeat_if_nan(shared.last_values[0], softmax, visible, last);
+  shared.last_turns.release(turn);
+  if (!visible.none()) factors.merge(weighted.last, last);
 }
 
 /// Only the warpgroup that holds this takes exps. Left to themselves, both would want the tensor
@@ -183,37 +250,42 @@ __device__ void compute(const Attention& a, const WindowLaunch& plan, Layout& sh
     const Index first_head = first_head_of(a, row, job.group, plan.group_heads);
     const HeadWriter writer(a.gates, first_head, plan.group_heads, y);
     RunningTotals running;
-    DimSums weighted[head_tiles] = {};
+    HeadSums weighted = {};
+    const auto multiply_keys = [&](unsigned key_turn, SlotSums& dots) {
+      shared.key_turns.await(key_turn);
+      start_keys(shared, key_turn, warpgroup, dots);
+      await_products<0>(dots);
+    };
+    SlotSums dots;
     shared.query_turns.await(round);
-    for (int segment = slots.first_segment(); segment < slots.end_segment();
-         ++segment, turn += 2 * head_tiles) {
-      SlotSums dots;
-      multiply_keys(shared, turn, warpgroup, dots);
-      if (segment + 1 == slots.end_segment()) shared.query_turns.release(round);
+    multiply_keys(turn, dots);
+    for (int segment = slots.first_segment();; ++segment) {
+      const bool is_last = segment + 1 == slots.end_segment();
+      shared.key_turns.release(turn);
+      if (is_last) shared.query_turns.release(round);
       const SlotRange visible = own.within(segment);
       softmax_lock.take();
       pin(dots);
       SegmentSoftmax softmax(dots, visible, plan.scale);
       pin(softmax.weights);
       softmax_lock.hand_over();
-      if (visible.none()) {
-        for (int tile = head_tiles; tile < 2 * head_tiles; ++tile) {
-          shared.tile_turns.await(turn + tile);
-          shared.tile_turns.release(turn + tile);
-        }
+      if (!is_last && common.within(segment).all()) {
+        add_all_values(shared, turn++, warpgroup, softmax, running, weighted, dots);
         continue;
       }
-      const Factors factors = running.add(softmax);
-      if (common.within(segment).all()) {
-        add_all_values(shared, turn + head_tiles, softmax, factors, weighted);
-      } else {
-        add_visible_values(shared, turn + head_tiles, softmax, factors, visible, weighted);
-      }
+      add_visible_values(shared, turn++, softmax, running, visible, weighted);
+      if (is_last) break;
+      SlotSums next;
+      multiply_keys(turn, next);
+      memcpy(dots, next, sizeof dots);
     }
     if (job.first_row + query >= a.rows.count) continue;
-    constexpr int per_tile = tile_dims / b_rows;
-    writer.write<head_tiles * per_tile>([&](int b) { return weighted[b / per_tile][b % per_tile]; },
-                                        running.total, 0);
+    constexpr int in_first = (head_tiles - 1) * tile_sums;
+    writer.write<head_tiles * tile_sums>(
+        [&](int b) {
+          return b < in_first ? weighted.first[b % in_first] : weighted.last[b % tile_sums];
+        },
+        running.total, 0);
   }
   if (warpgroup == 0) softmax_lock.take();
 }
@@ -227,13 +299,15 @@ __global__ void __launch_bounds__(threads, 1)
   Layout& shared = shared_memory<Layout>();
   if (threadIdx.x == 0) {
     shared.query_turns.init(block_queries);
-    shared.tile_turns.init(block_queries);
+    shared.key_turns.init(block_queries);
+    shared.first_turns.init(block_queries);
+    shared.last_turns.init(block_queries);
   }
   __syncthreads();
   begin_kernel();
   if (warpgroup_id() == warpgroups) {
     release_registers<24>();
-    if (threadIdx.x % warpgroup_threads == 0) fetch(a, plan, maps, shared);
+    if (lane_id() == 0) fetch(a, plan, maps, shared);
   } else {
     claim_registers<240>();
     compute(a, plan, shared, y);

@@ -19,8 +19,10 @@ using TokenBox = Tile<most_tokens, box_row_bytes>;
 
 // A stage for each format. Its multiply() takes the warpgroup's chains through the stage's inputs.
 // Batches are rounded up to a multiple of its `granule`: each size costs a copy of the code.
+// Results leave `result_tokens` at a time, through the shared memory that the stages leave over.
 
 struct alignas(1024) Bf16Stage {
+  static constexpr int result_tokens = 48;
   static constexpr int granule = 32;
   static constexpr int weight_bytes = box_row_bytes;
 
@@ -29,6 +31,7 @@ struct alignas(1024) Bf16Stage {
 };
 
 struct alignas(1024) Fp8Stage {
+  static constexpr int result_tokens = 48;
   static constexpr int granule = batch_granule;
   static constexpr int weight_bytes = box_row_bytes;
 
@@ -44,12 +47,17 @@ struct alignas(1024) Fp8Stage {
 };
 
 struct alignas(1024) Nvfp4Stage {
-  static constexpr int granule = 32;
+  static constexpr int result_tokens = 32;
+  static constexpr int granule = batch_granule;
   static constexpr int weight_bytes = box_row_bytes / 2;
+
+  /// Where the copy engine has put it.
+  __device__ uint4 chunk(int row, int column) const { return weights[row][column ^ (row / 2 & 3)]; }
 
   uint4 weights[tile_outputs][weight_bytes / chunk_bytes];
   TokenBox x[2];
-  uint2 block_scales[tile_outputs][2];  // a box is at least a chunk wide: two stages' worth
+  std::uint16_t scale_pairs[tile_outputs][2]
+                           [4];  // a box is at least a chunk wide: two stages' worth
 };
 
 #ifdef STEP5_HOPPER
@@ -120,36 +128,39 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Fp8Stage& stage, i
   }
 }
 
+/// Widens the weights of two steps while the tensor cores have those of the two before.
 template <int Count>
 __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage, int group,
                          int done) {
+  constexpr int rows = 2 * group_halves;  // of this lane
+  const auto row = [&](int i) { return first_warp_output(group, i / 2) + Sums::a_row(i % 2 * 2); };
+  // Each of a row's four lanes widens the scales of one chunk, and they pass them round.
+  std::uint32_t scales[rows];
 #pragma unroll
-  for (int half = 0; half < group_halves; ++half) {
-    Fragment weights[block_steps];
+  for (int i = 0; i < rows; ++i)
+    scales[i] = widen_scales(stage.scale_pairs[row(i)][done % 2][lane_id() % 4], 0);
+
+  Fragment weights[2][group_halves][2];
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const int row = first_warp_output(group, half) + Sums::a_row(2 * lower);
-      const uint2 scales = stage.block_scales[row][done % 2];
+  for (int column = 0; column < block_steps / 2; ++column) {
+    auto& as = weights[column % 2];
+    if (column >= 2) await_products<1>(as);
 #pragma unroll
-      for (int column = 0; column < block_steps / 2; ++column) {
-        const uint4 chunk = stage.weights[row][column];
-        const std::uint32_t codes[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int step = 2 * column + i / 2;
-          weights[step].words[i % 2 * 2 + lower] = widen_byte(
-              codes[i], lane_id() % 4, widen_scale(step < 4 ? scales.x : scales.y, step % 4));
-        }
-      }
+    for (int i = 0; i < rows; ++i) {
+      const uint4 codes = stage.chunk(row(i), column);
+      const std::uint32_t two = __shfl_sync(all_lanes, scales[i], column, 4);
+      widen_codes({codes.x, codes.y}, block_scale(two, 0), as[i / 2][0], i % 2);
+      widen_codes({codes.z, codes.w}, block_scale(two, 1), as[i / 2][1], i % 2);
     }
-    begin_products(weights);
+    begin_products(as);
 #pragma unroll
-    for (int i = 0; i < block_steps; ++i) {
-      wgmma(totals[half], weights[i], tokens_at(stage.x, i), done + i > 0);
+    for (int i = 0; i < 2 * group_halves; ++i) {
+      const int step = 2 * column + i / 2;
+      wgmma(totals[i % 2], as[i % 2][i / 2], tokens_at(stage.x, step), done + step > 0);
     }
     commit_products();
-    await_products<0>();
   }
+  await_products<0>(weights);
 }
 
 #endif

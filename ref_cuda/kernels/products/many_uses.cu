@@ -38,6 +38,7 @@ struct Work {
   int stack_columns;  ///< tiles across one stack's outputs
   int columns;
   int stages;  ///< in each tile
+  int dev;
 };
 
 #ifdef STEP5_HOPPER
@@ -53,12 +54,10 @@ struct Job {
   int uses[most_tokens];
 };
 
-constexpr int result_tokens = 48;
-using Results = Tile<result_tokens, group_outputs * sizeof(Bf16)>;
-
 template <class Stage>
 struct Shared {
-  static constexpr int stage_count = (200 << 10) / sizeof(Stage);
+  using Results = Tile<Stage::result_tokens, group_outputs * sizeof(Bf16)>;
+  static constexpr int stage_count = ((224 << 10) - tile_groups * sizeof(Results)) / sizeof(Stage);
 
   Stage stages[stage_count];
   Results results[tile_groups];
@@ -162,7 +161,12 @@ __device__ void fetch(const Work& work, Shared<Stage>& shared) {
         copy_box_async(&stage.weights, stack.values, done * Stage::weight_bytes / 2,
                        job.first_output, job.slot, filled);
         if constexpr (is_nvfp4) {
-          copy_box_async(stage.block_scales, stack.block_scales, done / 2 * chunk_bytes / 2,
+          // A narrow box brings the next stages' codes into L2, but the first of them would wait.
+          constexpr int ahead = 256 / Stage::weight_bytes;
+          if (work.dev && done % ahead == 0 && done + ahead < work.stages)
+            prefetch_box(stack.values, (done + ahead) * Stage::weight_bytes / 2, job.first_output,
+                         job.slot);
+          copy_box_async(stage.scale_pairs, stack.block_scales, done / 2 * chunk_bytes / 2,
                          job.first_output, job.slot, filled);
         }
 #pragma unroll
@@ -180,9 +184,11 @@ __device__ void fetch(const Work& work, Shared<Stage>& shared) {
 }
 
 /// Turns the sums over in shared memory, and writes each token's row where its use belongs.
-template <int Count>
+template <int Count, class Results>
 __device__ void store(const Sums (&totals)[group_halves][Count], const Work& work, const Job& job,
                       int group, Results& results) {
+  constexpr int result_tokens = Results::rows;
+
   const int column = threadIdx.x % Results::row_chunks;
   const int output = job.first_output + group * group_outputs + column * b_rows;
   Bf16* y = work.stacks[job.stack].y + output;
@@ -281,6 +287,7 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
             .outputs = static_cast<int>(outputs),
             .stack_columns = static_cast<int>(ceil_div(outputs, tile_outputs)),
             .stages = static_cast<int>(ceil_div(input.width, stage_boxes<Stage> * box_inputs))};
+  work.dev = getenv("DEV_PF") != nullptr;
   for (int i = 0; i < most_tokens / Stage::granule; ++i) {
     work.x[i] = box_map(gathered.x, places, (i + 1) * Stage::granule);
   }
