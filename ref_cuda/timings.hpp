@@ -42,9 +42,14 @@ std::vector<Timing> time_many_row_products();
 std::vector<Timing> time_attention();
 constexpr const char* causal_attention_work = "attention, 4096 tokens, causal";
 
+constexpr const char* sparse_prefill_work = "attention, 32768 tokens, 513 regions";
+constexpr const char* sparse_query_work = "attention, one query at 32768 tokens";
+
 /// Scores and selection, from one query to a long prefill; and selection alone.
 std::vector<Timing> time_indexer();
 constexpr const char* longest_query_work = "indexer, one query at 1M tokens";
+
+constexpr const char* indexer_prefill_work = "indexer, prefill of 32768 tokens";
 constexpr const char* selection_work = "selection, 4096 rows of 131072";
 
 }  // namespace step5::cuda

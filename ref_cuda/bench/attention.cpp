@@ -81,10 +81,10 @@ std::vector<Timing> time_attention() {
   };
   return {trial(causal_attention_work, 4096, 4096).over_window(4096),
           trial("attention, 4096 tokens, window of 512", 4096, 4096).over_window(512),
-          trial("attention, 32768 tokens, 513 regions", 32768, 32768).over_regions(),
+          trial(sparse_prefill_work, 32768, 32768).over_regions(),
           trial("attention, one query, window of 512", 1, 4097).over_window(512),
           trial("attention, one query at 4096 tokens", 1, 4097).over_regions(),
-          trial("attention, one query at 32768 tokens", 1, 32769).over_regions()};
+          trial(sparse_query_work, 1, 32769).over_regions()};
 }
 
 }  // namespace step5::cuda

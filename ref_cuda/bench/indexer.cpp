@@ -74,7 +74,7 @@ std::vector<Timing> time_indexer() {
   return {time_choice(ops, "indexer, one query at 4096 tokens", 1, 4096),
           time_choice(ops, "indexer, one query at 32768 tokens", 1, 32768),
           time_choice(ops, longest_query_work, 1, whole_context),
-          time_choice(ops, "indexer, prefill of 32768 tokens", 32768, 32768),
+          time_choice(ops, indexer_prefill_work, 32768, 32768),
           time_choice(ops, "indexer, the last 4096 of 1M tokens", 4096, whole_context),
           time_selection(ops)};
 }

@@ -94,11 +94,6 @@ __device__ inline void copy_box_async(void* to, const CUtensorMap& map, int colu
       : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, int column, int row, int matrix) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(column), "r"(row), "r"(matrix));
-}
-
 struct SlabPlace {
   int slab;
   int row;

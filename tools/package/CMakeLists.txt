@@ -2,7 +2,7 @@
 # and `development` the libraries, headers and CMake package.
 
 install(TARGETS step5 COMPONENT runtime)
-foreach(folder golden/vendor golden/digests golden/import/maps tools/peers)
+foreach(folder golden/vendor golden/digests golden/import/maps tools/peers tools/adapters/outside)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/
     DESTINATION ${CMAKE_INSTALL_DATADIR}/step5/${folder} COMPONENT runtime
     PATTERN __pycache__ EXCLUDE)

@@ -51,12 +51,11 @@ class Sweep {
 
   /// Starts to read a segment's part of the list. Places past the end repeat the last region.
   __device__ void look_up(int segment) {
-    next_ = list_[least(place(segment), (slots_ - 1) / release_region)];
+    listed_ = list_[least(place(segment), (slots_ - 1) / release_region)];
   }
 
   /// Marks the steps that are routine: they are whole, and in the same tiles as the step before.
   __device__ void begin(int segment) {
-    listed_ = next_;
     const unsigned tile = listed_ / AnyRing::tile_regions;
     const bool moved = tile != __shfl_up_sync(all_lanes, tile, 2);
     eventful_ = __ballot_sync(all_lanes, moved || place(segment) >= slots_ / release_region) | 3;
@@ -109,8 +108,6 @@ class Sweep {
   const int* list_;
   int slots_;
   unsigned listed_ = 0;
-
-  unsigned next_ = 0;
   unsigned eventful_ = 0;  ///< two bits for each step
   unsigned held_ = 0;      ///< the first turn not given up
   unsigned arrived_ = 0;   ///< the first not waited for

@@ -237,12 +237,12 @@ __global__ void __launch_bounds__(threads, 1)
         for (int segment = 0; segment < segments; ++segment) {
           Sums sums[half_chunks] = {};
           sweep.begin(segment);
-          sweep.look_up(segment + 1);
 #pragma unroll
           for (int step = 0; step < segment_steps; ++step) {
             weigh_values(sweep, history_of(task.group), notes.take<Fragment>(step), step,
                          sweep.slots() - segment * segment_size - step * dot16_width, sums);
           }
+          sweep.look_up(segment + 1);
           notes.take<Factors>(segment_steps).merge(weighted, sums);
         }
         const HeadWriter writer(a.gates, first_head_of(a, task.row, task.group, plan.group_heads),

@@ -128,29 +128,40 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Fp8Stage& stage, i
   }
 }
 
-/// Widens the weights of two steps while the tensor cores have those of the two before.
+/// The As of two steps.
+using WidenedSteps = Fragment[group_halves][2];
+
+/// Widens the weights of two steps while the tensor cores have those of the two before, and reads
+/// the codes of the next two. Leaves its last products running, on widened[1].
 template <int Count>
 __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage, int group,
-                         int done) {
+                         int done, WidenedSteps (&widened)[2]) {
   constexpr int rows = 2 * group_halves;  // of this lane
+  constexpr int columns = block_steps / 2;
   const auto row = [&](int i) { return first_warp_output(group, i / 2) + Sums::a_row(i % 2 * 2); };
   // Each of a row's four lanes widens the scales of one chunk, and they pass them round.
+  std::uint32_t own_scales[rows];
   std::uint32_t scales[rows];
+  uint4 codes[rows];
+  const auto read = [&](int i, int column) {
+    codes[i] = stage.chunk(row(i), column);
+    scales[i] = __shfl_sync(all_lanes, own_scales[i], column, 4);
+  };
 #pragma unroll
   for (int i = 0; i < rows; ++i)
-    scales[i] = widen_scales(stage.scale_pairs[row(i)][done % 2][lane_id() % 4], 0);
-
-  Fragment weights[2][group_halves][2];
+    own_scales[i] = widen_scales(stage.scale_pairs[row(i)][done % 2][lane_id() % 4], 0);
 #pragma unroll
-  for (int column = 0; column < block_steps / 2; ++column) {
-    auto& as = weights[column % 2];
-    if (column >= 2) await_products<1>(as);
+  for (int i = 0; i < rows; ++i) read(i, 0);
+
+#pragma unroll
+  for (int column = 0; column < columns; ++column) {
+    WidenedSteps& as = widened[column % 2];
+    if (column > 0) await_products<1>(as);
 #pragma unroll
     for (int i = 0; i < rows; ++i) {
-      const uint4 codes = stage.chunk(row(i), column);
-      const std::uint32_t two = __shfl_sync(all_lanes, scales[i], column, 4);
-      widen_codes({codes.x, codes.y}, block_scale(two, 0), as[i / 2][0], i % 2);
-      widen_codes({codes.z, codes.w}, block_scale(two, 1), as[i / 2][1], i % 2);
+      widen_codes({codes[i].x, codes[i].y}, block_scale(scales[i], 0), as[i / 2][0], i % 2);
+      widen_codes({codes[i].z, codes[i].w}, block_scale(scales[i], 1), as[i / 2][1], i % 2);
+      if (column + 1 < columns) read(i, column + 1);
     }
     begin_products(as);
 #pragma unroll
@@ -160,7 +171,6 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage,
     }
     commit_products();
   }
-  await_products<0>(weights);
 }
 
 #endif

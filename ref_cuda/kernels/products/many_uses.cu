@@ -38,7 +38,6 @@ struct Work {
   int stack_columns;  ///< tiles across one stack's outputs
   int columns;
   int stages;  ///< in each tile
-  int dev;
 };
 
 #ifdef STEP5_HOPPER
@@ -161,11 +160,6 @@ __device__ void fetch(const Work& work, Shared<Stage>& shared) {
         copy_box_async(&stage.weights, stack.values, done * Stage::weight_bytes / 2,
                        job.first_output, job.slot, filled);
         if constexpr (is_nvfp4) {
-          // A narrow box brings the next stages' codes into L2, but the first of them would wait.
-          constexpr int ahead = 256 / Stage::weight_bytes;
-          if (work.dev && done % ahead == 0 && done + ahead < work.stages)
-            prefetch_box(stack.values, (done + ahead) * Stage::weight_bytes / 2, job.first_output,
-                         job.slot);
           copy_box_async(stage.scale_pairs, stack.block_scales, done / 2 * chunk_bytes / 2,
                          job.first_output, job.slot, filled);
         }
@@ -226,17 +220,24 @@ __device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job
       return multiply_tile<Tokens + Stage::granule>(work, shared, job, tokens, group, turn);
     }
   }
-  constexpr bool runs_on = std::is_same_v<Stage, Bf16Stage>;
+  constexpr bool runs_on = !std::is_same_v<Stage, Fp8Stage>;
+  [[maybe_unused]] WidenedSteps widened[2] = {};
   Sums totals[group_halves][Tokens / b_rows] = {};
   pin(totals);
 #pragma unroll 1
   for (int done = 0; done < work.stages; ++done, ++turn) {
     shared.stage_turns.await(turn);
-    multiply(totals, shared.stages[shared.stage_turns.stage(turn)], group, done);
+    Stage& stage = shared.stages[shared.stage_turns.stage(turn)];
+    if constexpr (std::is_same_v<Stage, Nvfp4Stage>) {
+      multiply(totals, stage, group, done, widened);
+    } else {
+      multiply(totals, stage, group, done);
+    }
     if constexpr (runs_on) await_products<1>();
     if (!runs_on || done > 0) shared.stage_turns.release_lane(runs_on ? turn - 1 : turn);
   }
   await_products<0>(totals);
+  if constexpr (std::is_same_v<Stage, Nvfp4Stage>) pin(widened);
   if (runs_on) shared.stage_turns.release_lane(turn - 1);
   store(totals, work, job, group, shared.results[group]);
 }
@@ -287,7 +288,6 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
             .outputs = static_cast<int>(outputs),
             .stack_columns = static_cast<int>(ceil_div(outputs, tile_outputs)),
             .stages = static_cast<int>(ceil_div(input.width, stage_boxes<Stage> * box_inputs))};
-  work.dev = getenv("DEV_PF") != nullptr;
   for (int i = 0; i < most_tokens / Stage::granule; ++i) {
     work.x[i] = box_map(gathered.x, places, (i + 1) * Stage::granule);
   }

@@ -19,18 +19,12 @@ E4M3_LARGEST = 448
 class Case:
     """`case["q"]` is an input, on the GPU."""
 
-    def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
-        self.settings = entry["settings"]
-        self._inputs = entry["inputs"]
-        self._tensors = load_file(folder / entry["id"] / "inputs.safetensors", device="cuda")
+    def __init__(self, settings: dict[str, Any], inputs: dict[str, torch.Tensor]) -> None:
+        self.settings = settings
+        self._inputs = inputs
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        given = self._tensors[name]
-        if "extent" not in self._inputs[name]:
-            return given
-        whole = given.new_zeros((self._inputs[name]["extent"], *given.shape[1:]))
-        whole[self._tensors[f"{name}.rows"]] = given
-        return whole
+        return self._inputs[name]
 
     def count(self, name: str) -> int:
         return int(self.settings[name])
@@ -53,12 +47,25 @@ class Case:
         return self["q"].clamp(-E4M3_LARGEST, E4M3_LARGEST)
 
 
+def read_case(folder: Path, entry: dict[str, Any]) -> Case:
+    """An input with an extent comes as the rows that are not zero."""
+    tensors = load_file(folder / entry["id"] / "inputs.safetensors", device="cuda")
+    for name, described in entry["inputs"].items():
+        if "extent" in described:
+            given = tensors[name]
+            tensors[name] = given.new_zeros((described["extent"], *given.shape[1:]))
+            tensors[name][tensors[f"{name}.rows"]] = given
+    return Case(entry["settings"], tensors)
+
+
 def ints(*values: int) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device="cuda")
 
 
 def enter_packages(*names: str) -> None:
     """Makes the modules in these packages importable, without running the packages' own code."""
+    if names[0] in sys.modules:
+        return
     spec = importlib.util.find_spec(names[0])
     if spec is None or not spec.submodule_search_locations:
         sys.exit(f"{names[0]} is not found: install it, or unzip its wheel into PYTHONPATH")
@@ -87,7 +94,7 @@ def run_kernels(kernels: Mapping[str, Callable[[Case], torch.Tensor]]) -> None:
             print(f"{entry['id']}: the engine has no Step-5 kernel for it", file=sys.stderr)
             continue
         try:
-            output = kernels[entry["op"]](Case(arguments.vectors, entry))
+            output = kernels[entry["op"]](read_case(arguments.vectors, entry))
             target.parent.mkdir(parents=True, exist_ok=True)
             save_file({"output": output.cpu().contiguous()}, target)
         except Exception:

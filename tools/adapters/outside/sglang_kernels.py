@@ -142,10 +142,14 @@ def sparse_attention(case: Case) -> torch.Tensor:
     return result
 
 
-def main() -> None:
+def enter_engine() -> None:
     kernels = ("sglang.kernels", "sglang.kernels.ops", "sglang.kernels.ops.attention")
     enter_packages("sglang", *kernels)
     stand_in("sglang.srt.utils.device", is_cuda=torch.cuda.is_available)
+
+
+def main() -> None:
+    enter_engine()
     run_kernels(
         {
             "norm-rope": norm_rope,

@@ -176,7 +176,7 @@ def norm_concat(case: Case) -> torch.Tensor:
     return ops("mtp_norm", "nvidia").norm_concat(*inputs, case.settings["eps"], True, True)
 
 
-def main() -> None:
+def enter_engine() -> None:
     model = "vllm.models.step5"
     enter_packages("vllm", "vllm.models", model, f"{model}.common", f"{model}.nvidia")
     platform = SimpleNamespace(
@@ -190,6 +190,10 @@ def main() -> None:
         get_indexer_topk=lambda _backend: first_topk,
         is_deep_select_supported=None,
     )
+
+
+def main() -> None:
+    enter_engine()
     run_kernels(
         {
             "norm-rope": norm_rope,
