@@ -2,8 +2,8 @@
 """Times the Step-5 kernels of vLLM and SGLang, for the lines of `step5 bench` that show them.
 
 A time is the sum of the engine's own kernels on a cold cache, by PyTorch's profiler. It leaves out
-the gaps between them and all that PyTorch does, which includes the top-k that stands in for vLLM's
-compiled one. An engine that is missing or fails gives skipped lines.
+the gaps between them and all that PyTorch does. For the indexer it is that of the scores alone, since
+both engines' selectors must be compiled. An engine that is missing or fails gives skipped lines.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from torch_kernels import REPEATS, SKIPPED, torch
 sys.path.append(str(Path(__file__).parents[1] / "adapters" / "outside"))
 
 REGION, TOPK, PAGE, GROUPS, CHUNK = 8, 512, 64, 4, 8192
+SGLANG_SELECTOR = "sglang.kernels.ops.attention.deep_select"
 Work = Callable[[], object]
 
 
@@ -75,7 +76,7 @@ def indexer(engine: ModuleType, rows: int, tokens: int) -> Work:
             "positions": positions,
         }
         cases.append(engine.Case({"groups": GROUPS, "topk": TOPK}, inputs))
-    return lambda: [engine.select(case, engine.region_scores(case)) for case in cases]
+    return lambda: [engine.region_scores(case) for case in cases]
 
 
 # Each is made for the last so many rows of so many tokens.
@@ -92,10 +93,12 @@ def measure(name: str, work: str) -> dict[str, object]:
     try:
         engine = __import__(f"{name.lower()}_kernels")
         engine.enter_engine()
+        __import__("kernel_cases").stand_in(SGLANG_SELECTOR, topk=None)
         time = kernel_microseconds(make(engine, rows, tokens))
     except (Exception, SystemExit) as error:
         return {"skipped": f"{name}: {str(error).strip().partition(chr(10))[0] or repr(error)}"}
-    return {"microseconds": time, "peer": f"{name}, its own kernels alone"}
+    part = "scores, without selection" if make is indexer else "decode kernel"
+    return {"microseconds": time, "peer": f"{name}'s {part}"}
 
 
 def main() -> int:
