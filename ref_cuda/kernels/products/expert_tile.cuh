@@ -140,7 +140,7 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage,
   constexpr int columns = block_steps / 2;
   const auto row = [&](int i) { return first_warp_output(group, i / 2) + Sums::a_row(i % 2 * 2); };
   // Each of a row's four lanes widens the scales of one chunk, and they pass them round.
-  std::uint32_t own_scales[rows];
+  std::uint32_t own_scales[rows] = {};
   std::uint32_t scales[rows];
   uint4 codes[rows];
   const auto read = [&](int i, int column) {
