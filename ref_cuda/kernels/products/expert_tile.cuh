@@ -128,14 +128,11 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Fp8Stage& stage, i
   }
 }
 
-/// The As of two steps.
-using WidenedSteps = Fragment[group_halves][2];
-
 /// Widens the weights of two steps while the tensor cores have those of the two before, and reads
-/// the codes of the next two. Leaves its last products running, on widened[1].
+/// the codes of the next two.
 template <int Count>
 __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage, int group,
-                         int done, WidenedSteps (&widened)[2]) {
+                         int done) {
   constexpr int rows = 2 * group_halves;  // of this lane
   constexpr int columns = block_steps / 2;
   const auto row = [&](int i) { return first_warp_output(group, i / 2) + Sums::a_row(i % 2 * 2); };
@@ -153,10 +150,11 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage,
 #pragma unroll
   for (int i = 0; i < rows; ++i) read(i, 0);
 
+  Fragment widened[2][group_halves][2];
 #pragma unroll
   for (int column = 0; column < columns; ++column) {
-    WidenedSteps& as = widened[column % 2];
-    if (column > 0) await_products<1>(as);
+    auto& as = widened[column % 2];
+    if (column >= 2) await_products<1>(as);
 #pragma unroll
     for (int i = 0; i < rows; ++i) {
       widen_codes({codes[i].x, codes[i].y}, block_scale(scales[i], 0), as[i / 2][0], i % 2);
@@ -171,6 +169,7 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage,
     }
     commit_products();
   }
+  await_products<0>(widened);
 }
 
 #endif

@@ -220,24 +220,17 @@ __device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job
       return multiply_tile<Tokens + Stage::granule>(work, shared, job, tokens, group, turn);
     }
   }
-  constexpr bool runs_on = !std::is_same_v<Stage, Fp8Stage>;
-  [[maybe_unused]] WidenedSteps widened[2] = {};
+  constexpr bool runs_on = std::is_same_v<Stage, Bf16Stage>;
   Sums totals[group_halves][Tokens / b_rows] = {};
   pin(totals);
 #pragma unroll 1
   for (int done = 0; done < work.stages; ++done, ++turn) {
     shared.stage_turns.await(turn);
-    Stage& stage = shared.stages[shared.stage_turns.stage(turn)];
-    if constexpr (std::is_same_v<Stage, Nvfp4Stage>) {
-      multiply(totals, stage, group, done, widened);
-    } else {
-      multiply(totals, stage, group, done);
-    }
+    multiply(totals, shared.stages[shared.stage_turns.stage(turn)], group, done);
     if constexpr (runs_on) await_products<1>();
     if (!runs_on || done > 0) shared.stage_turns.release_lane(runs_on ? turn - 1 : turn);
   }
   await_products<0>(totals);
-  if constexpr (std::is_same_v<Stage, Nvfp4Stage>) pin(widened);
   if (runs_on) shared.stage_turns.release_lane(turn - 1);
   store(totals, work, job, group, shared.results[group]);
 }
