@@ -116,7 +116,7 @@ TEST_CASE("an NVFP4 model has the same bits on every kernel and split", "[nvfp4]
 
 TEST_CASE("one row times packed NVFP4 has the scalar bits, for any codes, scales and inputs",
           "[nvfp4]") {
-  constexpr Index outputs = 83;
+  constexpr Index outputs = 147;
   constexpr Index inputs = 1024;
   const auto stored = std::make_shared<testing::QuantizedWeights>(nullptr);
   const Linear op{{.source = stored.get(),

@@ -36,90 +36,154 @@ inline Bytes term_exponents(Words sizes, const std::int8_t* of_inputs) {
 
 inline Ints cut(Floats x) { return __builtin_convertvector(x, Ints); }
 
-/// Code number K of each lane's eight, times the input and the lane's factor, cut toward zero.
-template <int K>
-Ints term_units(Words codes, float input, Floats factor) {
+/// Several vectors of outputs go through their steps together. They share each input's multiples,
+/// and one's work fills the wait for another's accumulator.
+inline constexpr int nvfp4_vectors = lanes == 16 ? 4 : 2;
+
+/// The input times each code. Eight lanes hold only the positive ones.
+inline Floats multiples_of(float input) {
 #ifdef __AVX512BW__
-  const Floats values{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-  const __m512 code = _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(codes >> 4 * K), values);
-  return cut(as<Floats>(code) * input * factor);
+  return Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6} * input;
 #else
-  const Floats sizes{0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
-  const __m256 size = _mm256_permutevar8x32_ps(sizes, as<__m256i>(codes >> 4 * K));
-  return as<Ints>(_mm256_sign_epi32(as<__m256i>(cut(as<Floats>(size) * input * factor)),
-                                    as<__m256i>(codes << (28 - 4 * K))));
+  return Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6} * input;
 #endif
 }
 
-inline Ints word_units(Words codes, const float* x, Floats factor) {
-  return term_units<0>(codes, x[0], factor) + term_units<1>(codes, x[1], factor) +
-         term_units<2>(codes, x[2], factor) + term_units<3>(codes, x[3], factor) +
-         term_units<4>(codes, x[4], factor) + term_units<5>(codes, x[5], factor) +
-         term_units<6>(codes, x[6], factor) + term_units<7>(codes, x[7], factor);
+/// Code number k of each lane's eight, times the input and the lane's factor, cut toward zero.
+[[gnu::always_inline]] inline Ints term_units(Words codes, int k, Floats multiples, Floats factor) {
+#ifdef __AVX512BW__
+  const __m512 term = _mm512_maskz_permutexvar_ps(0xFFFF, as<__m512i>(codes >> 4 * k), multiples);
+  return cut(as<Floats>(term) * factor);
+#else
+  const __m256 size = _mm256_permutevar8x32_ps(multiples, as<__m256i>(codes >> 4 * k));
+  return as<Ints>(_mm256_sign_epi32(as<__m256i>(cut(as<Floats>(size) * factor)),
+                                    as<__m256i>(codes << (28 - 4 * k))));
+#endif
 }
 
 inline Floats toward_zero(Ints units) {
+#ifdef __AVX512BW__
+  return _mm512_maskz_cvt_roundepi32_ps(0xFFFF, as<__m512i>(units),
+                                        _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+#else
   const Floats nearest = __builtin_convertvector(units, Floats);
   const Ints went_up = as<Ints>(magnitude(as<Words>(cut(nearest)))) >
                        as<Ints>(magnitude(as<Words>(units)));  // −1 where it did
   return as<Floats>(as<Ints>(nearest) + went_up);
+#endif
 }
 
-/// `scale` is the E4M3 code of a finite s that is not negative.
-[[gnu::always_inline]] inline Floats nvfp4_step(Floats acc, Words low, Words high, Words scale,
-                                                const float* x, const std::int8_t* exponents) {
-  constexpr int bias = 127;
-  constexpr int least_top = bias - 80;  // under the last bit of any term, and safe to scale by
-  const Floats s = as<Floats>(scale << 20) * 0x1p120F;
+inline constexpr int exponent_bias = 127;
+
+/// 2^E as bits, for the step's 16 codes in two words.
+[[gnu::always_inline]] inline Ints top_of(Floats acc, const Words* codes, Floats s,
+                                          const std::int8_t* exponents) {
+  constexpr int least = exponent_bias - 80;  // under the last bit of any term, and safe to scale by
   const Words carries = as<Words>((as<Ints>(s) & 0x7FFFFF) > 0x200000) & 0x08080808;
-  const auto of = [&](Words codes, int first) {
-    return term_exponents((codes & 0x07070707) | carries, exponents + first);
+  const auto of = [&](Words some, int first) {
+    return term_exponents((some & 0x07070707) | carries, exponents + first);
   };
-  Bytes most = larger(larger(of(low, 0), of(low >> 4, 4)), larger(of(high, 8), of(high >> 4, 12)));
+  Bytes most = larger(larger(of(codes[0], 0), of(codes[0] >> 4, 4)),
+                      larger(of(codes[1], 8), of(codes[1] >> 4, 12)));
   most = larger(most, as<Bytes>(as<Words>(most) << 16));
   most = larger(most, as<Bytes>(as<Words>(most) << 8));
-  const Ints of_terms = larger((as<Ints>(most) >> 24) + (as<Ints>(s) >> 23), Ints{} + least_top);
-  const Ints top = larger(of_terms << 23, as<Ints>(acc) & 0x7F800000);
-
-  const auto to_units = as<Floats>(((2U * bias + 25) << 23) - as<Words>(top));
-  const Floats factor = s * to_units;
-  const Ints units =
-      cut(acc * to_units) + word_units(low, x, factor) + word_units(high, x + 8, factor);
-  return toward_zero(units) * as<Floats>(top - (25 << 23));
+  const Ints of_terms = larger((as<Ints>(most) >> 24) + (as<Ints>(s) >> 23), Ints{} + least);
+  return larger(of_terms << 23, as<Ints>(acc) & 0x7F800000);
 }
 
-/// False, with no result, if a scale is negative or NaN.
-inline bool multiply_nvfp4(const Nvfp4Panel& panel) {
-  constexpr int run_steps = nvfp4_run / 16;
-  constexpr int line_bytes = 64;
-  const int code_pitch = static_cast<int>(panel.columns / 2);
-  const int steps = static_cast<int>(panel.columns / 16);
-  Floats acc{};
-  Words unsound{};
-  for (int run = 0; run < steps; run += run_steps) {
-    Words scales[8];
-    load_transposed(panel.block_scales + run, steps, scales);
-    for (int step = run; const Words four : scales) {
-      if (panel.has_next) {
-        const Index ahead = Index{lanes} * (steps + step);
-        for (int byte = 0; byte < 32 * lanes; byte += line_bytes)
-          __builtin_prefetch(panel.codes + 8 * ahead + byte, 0, 2);
-        __builtin_prefetch(panel.block_scales + ahead, 0, 2);
+/// Some vectors of outputs, on their way along the row.
+class Nvfp4Chains {
+ public:
+  Nvfp4Chains(const Nvfp4Panel& panel, Index first_output)
+      : panel_(panel),
+        steps_(static_cast<int>(panel.columns / 16)),
+        codes_(panel.codes + first_output * steps_ * step_bytes),
+        scales_(panel.block_scales + first_output * steps_) {}
+
+  /// False, with no result, if a scale is negative or NaN.
+  bool run(float* result) {
+    for (int byte = 0; byte < rows * steps_; byte += line_bytes)
+      __builtin_prefetch(scales_ + byte, 0, 2);
+    for (int step = 0; step < steps_ahead; ++step) prefetch_codes(step);
+    Floats accs[nvfp4_vectors] = {};
+    Words unsound{};
+    Words scales[nvfp4_vectors][8];
+    Words codes[nvfp4_vectors][8];
+    for (int step = 0; step < steps_; ++step) {
+      for (Index v = 0; v < nvfp4_vectors && step % 4 == 0; ++v) {
+        if (step % 32 == 0) load_transposed(scales_ + v * lanes * steps_ + step, steps_, scales[v]);
+        load_transposed(codes_ + (v * lanes * steps_ + step) * step_bytes, steps_ * step_bytes,
+                        codes[v]);
+        const Words four = scales[v][step / 4 % 8];
+        unsound |= four | (four + 0x01010101);
       }
-      unsound |= four | (four + 0x01010101);
-      Words codes[8];
-      load_transposed(panel.codes + Index{8} * step, code_pitch, codes);
+      if (step + steps_ahead < steps_) prefetch_codes(step + steps_ahead);
+      take_step(step, scales, codes, accs);
+    }
+    for (int lane = 0; lane < lanes; ++lane) {
+      if ((unsound[lane] & 0x80808080) != 0) return false;
+    }
+    std::memcpy(result, accs, sizeof accs);
+    return true;
+  }
+
+  static constexpr int rows = nvfp4_vectors * lanes;
+
+ private:
+  static constexpr int step_bytes = 8;
+  static constexpr int line_bytes = 64;
+  static constexpr int line_steps = line_bytes / step_bytes;
+  static constexpr int steps_ahead = 2 * line_steps;
+
+  /// These are too many streams for the hardware to follow. Each step asks for some rows' lines.
+  void prefetch_codes(int step) const {
+    constexpr int share = rows / line_steps;
+    const Index first = Index{step % line_steps} * share;
+    for (Index row = first; row < first + share; ++row)
+      __builtin_prefetch(codes_ + (row * steps_ + step) * step_bytes, 0, 2);
+  }
+
+  [[gnu::always_inline]] void take_step(int step, const Words (&scales)[nvfp4_vectors][8],
+                                        const Words (&codes)[nvfp4_vectors][8],
+                                        Floats (&accs)[nvfp4_vectors]) const {
+    const int first_word = step % 4 * 2;
+    const Index first_input = Index{16} * step;
+    Ints tops[nvfp4_vectors];
+    Ints units[nvfp4_vectors];
+    Floats factors[nvfp4_vectors];
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i, ++step) {
-        acc = nvfp4_step(acc, codes[2 * i], codes[2 * i + 1], four >> 8 * i & 0x7F,
-                         panel.inputs + Index{16} * step, panel.exponents + Index{16} * step);
+    for (int v = 0; v < nvfp4_vectors; ++v) {
+      const Floats s =
+          as<Floats>((scales[v][step / 4 % 8] >> step % 4 * 8 & 0x7F) << 20) * 0x1p120F;
+      tops[v] = top_of(accs[v], &codes[v][first_word], s, panel_.exponents + first_input);
+      const auto to_units = as<Floats>(((2U * exponent_bias + 25) << 23) - as<Words>(tops[v]));
+      factors[v] = s * to_units;
+      units[v] = cut(accs[v] * to_units);
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k) {
+      const Floats multiples = multiples_of(panel_.inputs[first_input + k]);
+#pragma GCC unroll 4
+      for (int v = 0; v < nvfp4_vectors; ++v) {
+        units[v] += term_units(codes[v][first_word + k / 8], k % 8, multiples, factors[v]);
+        asm("" : "+v"(units[v]));  // or the compiler regroups the sums, and runs out of registers
       }
     }
+#pragma GCC unroll 4
+    for (int v = 0; v < nvfp4_vectors; ++v)
+      accs[v] = toward_zero(units[v]) * as<Floats>(tops[v] - (25 << 23));
   }
-  for (int lane = 0; lane < lanes; ++lane) {
-    if ((unsound[lane] & 0x80808080) != 0) return false;
+
+  const Nvfp4Panel& panel_;
+  int steps_;
+  const std::uint8_t* codes_;
+  const std::uint8_t* scales_;
+};
+
+inline bool multiply_nvfp4(const Nvfp4Panel& panel) {
+  for (Index first = 0; first < nvfp4_panel_outputs; first += Nvfp4Chains::rows) {
+    if (!Nvfp4Chains(panel, first).run(panel.result + first)) return false;
   }
-  std::memcpy(panel.result, &acc, sizeof acc);
   return true;
 }
 

@@ -1,6 +1,7 @@
 #include "ref_cpu/vector/nvfp4_product.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "ref_cpu/base/clones.hpp"
 #include "ref_cpu/base/parallel.hpp"
@@ -10,22 +11,24 @@
 namespace step5::cpu {
 namespace {
 
-constexpr Index part_outputs = 64;
-
 STEP5_CLONES std::vector<std::int8_t> byte_exponents(std::span<const float> x) {
   if (std::ssize(x) % nvfp4_run != 0) return {};
   std::vector<std::int8_t> exponents(x.size());
   std::int8_t* to = exponents.data();
   int outside = 0;
-  for (std::size_t first = 0; first < x.size(); first += 8) {
-    for (std::size_t k = 0; k < 8; ++k) {
-      const float value = x[first + k];
-      const int exponent = static_cast<int>(bits_of(value) >> 23 & 0xFF) - 127;
-      const int kept = value == 0 ? 0 : exponent;
-      outside |= static_cast<int>(kept != std::clamp(kept, least_nvfp4_input, most_nvfp4_input));
-      to[first + k % 2 * 4 + k / 2] =
-          value == 0 ? no_byte_exponent : static_cast<std::int8_t>(exponent);
-    }
+  for (std::size_t k = 0; k < x.size(); ++k) {
+    const auto size = static_cast<int>(bits_of(x[k]) & 0x7FFFFFFF);
+    const int exponent = (size >> 23) - 127;
+    const int kept = size == 0 ? 0 : exponent;
+    outside |= kept ^ std::min(std::max(kept, least_nvfp4_input), most_nvfp4_input);
+    to[k] = static_cast<std::int8_t>(size == 0 ? no_byte_exponent : exponent);
+  }
+  using Eight [[gnu::vector_size(8)]] = std::int8_t;
+  for (std::size_t first = 0; first < x.size(); first += sizeof(Eight)) {
+    Eight eight;
+    std::memcpy(&eight, to + first, sizeof eight);
+    eight = __builtin_shufflevector(eight, eight, 0, 2, 4, 6, 1, 3, 5, 7);
+    std::memcpy(to + first, &eight, sizeof eight);
   }
   if (outside != 0) exponents.clear();
   return exponents;
@@ -48,29 +51,25 @@ Nvfp4Product::Nvfp4Product(const PanelKernel& kernel, const Weight& weight, Inde
   block_scales_ = weight.source->read(stored.block_scales, first_row_, std::ssize(y));
 }
 
-Index Nvfp4Product::parts() const { return ceil_div(std::ssize(y_), part_outputs); }
+Index Nvfp4Product::parts() const { return ceil_div(std::ssize(y_), nvfp4_panel_outputs); }
 
 bool Nvfp4Product::multiply_packed(Index first, std::span<float> sums) const {
-  if (exponents_.empty() || std::ssize(sums) % kernel_.lanes != 0) return false;
-  for (Index done = 0; done < std::ssize(sums); done += kernel_.lanes) {
-    const auto row_of = [&](const Matrix& stored) {
-      return reinterpret_cast<const std::uint8_t*>(stored.row_bytes(first + done));
-    };
-    if (!kernel_.multiply_nvfp4({.inputs = x_.data(),
+  if (exponents_.empty() || std::ssize(sums) < nvfp4_panel_outputs) return false;
+  const auto row_of = [&](const Matrix& stored) {
+    return reinterpret_cast<const std::uint8_t*>(stored.row_bytes(first));
+  };
+  return kernel_.multiply_nvfp4({.inputs = x_.data(),
                                  .exponents = exponents_.data(),
                                  .columns = std::ssize(x_),
                                  .codes = row_of(codes_),
                                  .block_scales = row_of(block_scales_),
-                                 .has_next = done + kernel_.lanes < std::ssize(sums),
-                                 .result = &sums[done]}))
-      return false;
-  }
-  return true;
+                                 .result = sums.data()});
 }
 
 void Nvfp4Product::compute(Index part) const {
-  const Index first = part * part_outputs;
-  const std::span<float> y = y_.subspan(first, std::min(part_outputs, std::ssize(y_) - first));
+  const Index first = part * nvfp4_panel_outputs;
+  const std::span<float> y =
+      y_.subspan(first, std::min(nvfp4_panel_outputs, std::ssize(y_) - first));
   if (!multiply_packed(first, y)) {
     const Matrix widened = weight_.read(first_row_ + first, std::ssize(y));
     std::ranges::copy(multiply(kernel_, PackedRows(x_, std::ssize(x_)), widened), y.begin());

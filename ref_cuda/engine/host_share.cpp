@@ -1,17 +1,27 @@
 #include "ref_cuda/engine/host_share.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 
 #include "ref_cpu/model/dispatch.hpp"
 #include "ref_cpu/vector/nvfp4_product.hpp"
 
 namespace step5::cuda {
-namespace {
 
-/// A token of the release has 264 products, so the share settles within the first.
-constexpr double share_step = 0.005;
+int ShareSearch::next() {
+  constexpr Index period = 16;  // no multiple of a layer's three products
+  const Index phase = ++calls_ % period;
+  return std::clamp(best_ + (phase == 0 ? 1 : phase == period / 2 ? -1 : 0), 0, whole);
+}
 
-}  // namespace
+void ShareSearch::report(int share, double seconds_per_miss) {
+  double& mean = seconds_.at(share);
+  // A thread that lost its core for a while says nothing about the share.
+  mean =
+      mean == 0 ? seconds_per_miss : std::lerp(mean, std::min(seconds_per_miss, 1.5 * mean), 0.1);
+  if (mean < seconds_.at(best_)) best_ = share;
+}
 
 const Rows& HostShare::on_host(const Tensor& x) {
   if (x.memory.as() != known_input_.as()) {
@@ -27,19 +37,21 @@ void HostShare::multiply_row(ExpertCache& cache, const ExpertStack& stack, const
                              const std::function<void(const kernels::Matrices&)>& multiply) {
   const auto would_evict = [&](int expert) { return cache.would_evict(stack, expert); };
   const Index misses = std::ranges::count_if(ids, would_evict);
-  owed_ += share_ * static_cast<double>(misses);
+  const int share = search_.next();
+  const Index for_host = (misses * share + ShareSearch::whole / 2) / ShareSearch::whole;
 
   std::vector<int> for_device;
   std::vector<Index> host_slots;
   for (Index slot = 0; slot < std::ssize(ids); ++slot) {
-    if (owed_ >= 1 && would_evict(ids[slot])) {
-      owed_ -= 1;
+    if (std::ssize(host_slots) < for_host && would_evict(ids[slot])) {
       host_slots.push_back(slot);
     } else {
       for_device.push_back(ids[slot]);
     }
   }
 
+  if (misses > 0) on_host(x);  // not timed, as it waits for the device
+  const auto start = std::chrono::steady_clock::now();
   const Index outputs = stack.outputs();
   std::vector<float> results(y.width);
   std::vector<cpu::Nvfp4Product> products;
@@ -56,8 +68,11 @@ void HostShare::multiply_row(ExpertCache& cache, const ExpertStack& stack, const
   work.finish();
   cache.count_misses(std::ssize(products));
   multiplied_ += std::ssize(products);
-  if (misses > 0)
-    share_ = std::clamp(share_ + (cache.is_link_idle() ? -share_step : share_step), 0.0, 1.0);
+  if (misses > 0) {
+    cache.wait_for_link();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    search_.report(share, taken.count() / static_cast<double>(misses));
+  }
 
   std::vector<std::byte> codes(outputs * sizeof(Bf16));
   for (const Index slot : host_slots) {

@@ -7,6 +7,22 @@
 
 namespace step5::cuda {
 
+/// Finds by trial how many eighths of the misses the host should take. Staging costs the host time
+/// too, so a busy link need not be the fastest way.
+class ShareSearch {
+ public:
+  static constexpr int whole = 8;
+
+  /// Mostly the best so far, and now and then one of its neighbours.
+  int next();
+  void report(int share, double seconds_per_miss);
+
+ private:
+  std::array<double, whole + 1> seconds_{};  // running means; 0 until tried
+  int best_ = whole / 2;
+  Index calls_ = 0;
+};
+
 class HostShare {
  public:
   explicit HostShare(const Stream& stream) : stream_(stream) {}
@@ -24,8 +40,7 @@ class HostShare {
   const Rows& on_host(const Tensor& x);
 
   const Stream& stream_;
-  double share_ = 0.4;  // of the misses; only where the search starts
-  double owed_ = 0;     // the fraction of a miss that earlier calls left to the host
+  ShareSearch search_;
   Index multiplied_ = 0;
 
   Memory known_input_;

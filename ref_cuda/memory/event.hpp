@@ -25,12 +25,6 @@ class Event {
     check(cudaStreamWaitEvent(stream, event_.get()), "ordering streams");
   }
 
-  bool has_passed() const {
-    const cudaError_t status = cudaEventQuery(event_.get());
-    if (status != cudaErrorNotReady) check(status, "asking for the device's progress");
-    return status == cudaSuccess;
-  }
-
   void wait() const { check(cudaEventSynchronize(event_.get()), "waiting for the device"); }
 
   /// Waits for this event. Both must be timed.

@@ -107,20 +107,18 @@ void ExpertCache::run_wave(Index stack, std::span<const int> experts,
   }
   traffic_.hits += std::ssize(experts) - std::ssize(missing);
   traffic_.misses += std::ssize(missing);
+  traffic_.bytes += std::ssize(missing) * copied_bytes(layout);
 
+  if (last_reader > std::max<Index>(wave - std::ssize(wave_ends_), 0))
+    copier_.wait_for(end_of(last_reader));
   const Memory table = stream_.allocate(table_bytes_);
   stream_.copy(table, host_table, table_bytes_);
-  if (!missing.empty()) {
-    if (last_reader > std::max<Index>(wave - std::ssize(wave_ends_), 0)) {
-      copier_.wait_for(end_of(last_reader));
-    }
-    copier_.deliver(layout, missing, meanwhile);
-    traffic_.bytes += std::ssize(missing) * copied_bytes(layout);
-  }
-  kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);
-  matrices.slots = table.as<int>();
-  multiply(matrices);
-  end_of(wave).record(stream_.queue().stream);
+  copier_.deliver(layout, missing, meanwhile, [&] {
+    kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);
+    matrices.slots = table.as<int>();
+    multiply(matrices);
+    end_of(wave).record(stream_.queue().stream);
+  });
 }
 
 }  // namespace step5::cuda

@@ -27,14 +27,14 @@ class ExpertCache {
 
   /// Has `multiply` queue its work for all of the distinct `experts`, a wave of them at a time:
   /// first those that are present, then the others as they arrive. Matrices::scales is left null.
-  /// `meanwhile` is done only if some are staged.
+  /// `meanwhile` is done beside the first wave, and any thread may call `multiply`.
   void for_each_wave(const ExpertStack& stack, std::span<const int> experts,
                      const std::function<void(const kernels::Matrices&)>& multiply,
                      SideWork& meanwhile);
 
   /// Whether the expert is absent, and no slot is free for it.
   bool would_evict(const ExpertStack& stack, int expert) const;
-  bool is_link_idle() const { return copier_.is_idle(); }
+  void wait_for_link() const { copier_.wait(); }
   /// For those that were never asked of it.
   void count_misses(Index misses) { traffic_.misses += misses; }
 

@@ -112,14 +112,19 @@ std::string ExpertCopier::pin(std::span<const MatrixLayout> layouts, Index most_
 void ExpertCopier::wait_for(const Event& event) { event.hold_back(copies_.get()); }
 
 void ExpertCopier::deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                           SideWork& meanwhile) {
-  if (is_pinned() || is_drawn(layout)) {
+                           SideWork& meanwhile, const std::function<void()>& use) {
+  if (deliveries.empty()) return meanwhile.do_beside(use);
+  const auto then = [&] {
+    delivered_.record(copies_.get());
+    delivered_.hold_back(stream_.queue().stream);
+    use();
+  };
+  if (!is_pinned() && !is_drawn(layout))
+    return ring_.send(layout, deliveries, copies_.get(), meanwhile, then);
+  meanwhile.do_beside([&] {
     deliver_directly(layout, deliveries);
-  } else {
-    ring_.send(layout, deliveries, copies_.get(), meanwhile);
-  }
-  delivered_.record(copies_.get());
-  delivered_.hold_back(stream_.queue().stream);
+    then();
+  });
 }
 
 void ExpertCopier::deliver_directly(const MatrixLayout& layout,

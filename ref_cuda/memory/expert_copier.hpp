@@ -15,10 +15,10 @@ class ExpertCopier {
 
   /// Later deliveries wait for the event.
   void wait_for(const Event& event);
-  /// Starts to fill the places, and makes the stream's later work wait for them.
+  /// Starts to fill the places, and calls `use` once the stream's later work waits for them.
   void deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-               SideWork& meanwhile);
-  bool is_idle() const { return delivered_.has_passed(); }
+               SideWork& meanwhile, const std::function<void()>& use);
+  void wait() const { delivered_.wait(); }
 
   bool is_pinned() const { return !pinned_.empty(); }
 

@@ -17,6 +17,9 @@ class SideWork {
   /// first `urgent` calls come before any of it, and the others early enough that what they send
   /// arrives as it ends.
   void do_among(Index count, Index urgent, const std::function<void(Index)>& body);
+  void do_beside(const std::function<void()>& body) {
+    do_among(1, 1, [&](Index) { body(); });
+  }
   void finish() { do_among(0, 0, {}); }
 
  private:

@@ -22,9 +22,10 @@ class StagingRing {
 
   /// Makes room for matrices of this size. No copy may be under way.
   void widen_to(Index bytes);
-  /// Queues the copies on `copies`, which must have ended before the ring goes.
+  /// Queues the copies on `copies`, which must have ended before the ring goes. The thread that
+  /// queues the last one calls `then`.
   void send(const MatrixLayout& layout, std::span<const Delivery> deliveries, cudaStream_t copies,
-            SideWork& meanwhile);
+            SideWork& meanwhile, const std::function<void()>& then);
 
  private:
   struct Stage {
@@ -35,7 +36,7 @@ class StagingRing {
   /// Puts a stage that is free at the ring's end.
   void claim_stage();
   void send_at_once(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                    cudaStream_t copies, SideWork& meanwhile);
+                    cudaStream_t copies, SideWork& meanwhile, const std::function<void()>& then);
 
   const Stream& stream_;
   Index stage_bytes_ = 0;

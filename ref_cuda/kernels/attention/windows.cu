@@ -219,26 +219,9 @@ __device__ void add_visible_values(Layout& shared, unsigned turn, SegmentSoftmax
   if (!visible.none()) factors.merge(weighted.last, last);
 }
 
-/// Only the warpgroup that holds this takes exps. Left to themselves, both would want the tensor
-/// cores at the same time, and then both the ordinary ones.
-struct SoftmaxLock {
-  __device__ void take() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(warpgroups * warpgroup_threads)
-                 : "memory");
-  }
-  __device__ void hand_over() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(warpgroups * warpgroup_threads)
-                 : "memory");
-  }
-
-  int warpgroup;
-};
-
 __device__ void compute(const Attention& a, const WindowLaunch& plan, Layout& shared, Bf16* y) {
   const int query = __shfl_sync(all_lanes, warp_id(), 0);
   const int warpgroup = query / warpgroup_warps;
-  const SoftmaxLock softmax_lock{warpgroup};
-  if (warpgroup == 1) softmax_lock.hand_over();
   unsigned turn = 0;
   for (int round = 0; Job::number(round) < plan.jobs; ++round) {
     const Job job(a, plan, round);
@@ -264,11 +247,8 @@ __device__ void compute(const Attention& a, const WindowLaunch& plan, Layout& sh
       shared.key_turns.release(turn);
       if (is_last) shared.query_turns.release(round);
       const SlotRange visible = own.within(segment);
-      softmax_lock.take();
-      pin(dots);
       SegmentSoftmax softmax(dots, visible, plan.scale);
       pin(softmax.weights);
-      softmax_lock.hand_over();
       if (!is_last && common.within(segment).all()) {
         add_all_values(shared, turn++, warpgroup, softmax, running, weighted, dots);
         continue;
@@ -287,7 +267,6 @@ __device__ void compute(const Attention& a, const WindowLaunch& plan, Layout& sh
         },
         running.total, 0);
   }
-  if (warpgroup == 0) softmax_lock.take();
 }
 
 #endif
