@@ -48,7 +48,7 @@ std::vector<Field> steps_of(const Field& file, std::string_view stage, std::stri
 }
 
 void check_other_stages(const Field& file) {
-  require_unused(file, {"truncation", "padding"});
+  require_unused(file, {"truncation", "padding", "piece_normalizer"});
   for (const Field& step : steps_of(file, "normalizer", "normalizers")) {
     refuse(step["type"], "no normalizer");
   }
@@ -72,7 +72,10 @@ std::string read_split(const Field& step) {
   if (step["behavior"].string() != "Isolated") refuse(step["behavior"], "Isolated");
   require_unused(step, {"invert"});
   if (!step["pattern"].has("Regex")) refuse(step["pattern"], "a Regex");
-  return step["pattern"]["Regex"].string();
+  const Field regex = step["pattern"]["Regex"];
+  if (!regex.is(Kind::object)) return regex.string();
+  if (regex["syntax"].string() != "oniguruma") refuse(regex["syntax"], "oniguruma");
+  return regex["pattern"].string();
 }
 
 std::vector<std::string> read_splits(const Field& file) {
@@ -84,12 +87,15 @@ std::vector<std::string> read_splits(const Field& file) {
   for (const Field& step : steps) {
     if (&step == &steps.back() && step["type"].string() == "ByteLevel") {
       require_unused(step, {"add_prefix_space"});
+      require_unused(file["model"], {"byte_level"});
       if (!step.has("use_regex") || step.flag("use_regex")) splits.emplace_back(gpt2_split);
       return splits;
     }
     splits.push_back(read_split(step));
   }
-  refuse(file["pre_tokenizer"], "one that ends with ByteLevel");
+  // Since version 2.0 of the format, the model itself turns the pieces into bytes.
+  if (file["model"].flag("byte_level")) return splits;
+  refuse(file["pre_tokenizer"], "one that ends with ByteLevel, or model.byte_level");
 }
 
 /// An entry with a character outside the byte alphabet, such as a marker, stands for itself.
@@ -145,7 +151,7 @@ std::vector<AddedToken> read_added_tokens(const Field& list, IdsBySpelling ids) 
   for (const auto& [spelling, id] : ids) taken[id] = true;
   std::vector<AddedToken> added;
   for (const Field& token : list.list()) {
-    require_unused(token, {"single_word", "lstrip", "rstrip"});
+    require_unused(token, {"single_word", "lstrip", "rstrip", "control"});
     const std::string& content = token["content"].string();
     if (content.empty()) token["content"].fail("some text");
     if (std::ssize(content) > limits::added_token_bytes) {

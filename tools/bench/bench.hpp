@@ -31,6 +31,9 @@ double median(std::vector<double> values);
 double median_seconds(int count, const std::function<void()>& timed,
                       const std::function<void()>& prepare = {});
 
+/// Where a peer's script says why it stopped.
+std::string last_line_of(std::string_view log);
+
 /// Products on one core, beside Eigen's FP32 in the same run.
 std::vector<Measurement> cpu_products();
 
@@ -46,7 +49,7 @@ std::vector<Measurement> checking_on_cpu();
 std::vector<Measurement> checking_on_gpu();
 
 /// Decode steps of the whole geometry in NVFP4 within 23 GiB, beside the link to the host. It
-/// writes 11 GB to the temporary folder.
+/// writes 11 GB to the temporary folder, and takes two minutes.
 std::vector<Measurement> expert_streaming();
 
 }  // namespace step5::bench

@@ -22,9 +22,7 @@ std::map<std::string, Measurement> time_peers(const std::string& python,
   };
   if (exit.start_error != 0) return {{"", skip("--python cannot be run")}};
   if (!exit.is_clean()) {
-    const std::string_view text = std::string_view(log).substr(0, log.find_last_not_of('\n') + 1);
-    return {{"", skip((exit.has_status(skipped) ? "" : script + " failed: ") +
-                      printable(text.substr(text.rfind('\n') + 1)))}};
+    return {{"", skip((exit.has_status(skipped) ? "" : script + " failed: ") + last_line_of(log))}};
   }
 
   const Json file = parse_json_object(read_file(results), script);

@@ -19,7 +19,7 @@ constexpr Index kernel_code_bytes = Index{128} << 20;
 constexpr Index steps_checked_on_cpu = 2;
 constexpr Index prompt_tokens = 16;
 constexpr Index generated_tokens = 256;
-/// Pinning the whole store is not what most users can do, so it gets a shorter run.
+/// Few users can pin the release's experts, so that way gets a shorter run.
 constexpr Index tokens_when_pinned = 32;
 
 /// Gives each layer of a deep model the tensors of a shallow one's layer of the same kind. They
@@ -143,9 +143,9 @@ std::vector<Measurement> expert_streaming() {
       std::make_shared<RepeatedLayers>(open_checkpoint(folder.path() / "wide"), full));
 
   Generation generation(model);
-  const char* dev = std::getenv("DEV_TOKENS");
+
   std::vector<Measurement> lines =
-      generation.measure("staged", cuda::Transfer::staged, dev ? atoi(dev) : generated_tokens, 1);
+      generation.measure("staged", cuda::Transfer::staged, generated_tokens, 1);
   std::ranges::copy(generation.measure("pinned", cuda::Transfer::pinned, tokens_when_pinned, 1),
                     std::back_inserter(lines));
   return lines;

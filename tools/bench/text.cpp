@@ -56,26 +56,33 @@ bool parses_whole(const std::string& value) {
   return parse_as_argument(value).calls == std::vector{call};
 }
 
-/// The script compares the ids, then times both sides in turn. Empty if `python` lacks the library.
-std::optional<Measurement> beside_library(const text::TokenizerFile& tokenizer,
-                                          const std::string& input, const std::string& python) {
+/// The script compares the ids, then times both sides in turn. Other ids are an error, but a
+/// library that is missing or fails leaves `alone`, with the reason.
+Measurement beside_library(const text::TokenizerFile& tokenizer, const std::string& input,
+                           const std::string& python, Measurement alone) {
+  constexpr int ids_differ = 3;
   const ScratchFolder scratch;
   const Path& folder = scratch.path();
-  if (!certify::run_to_end({python, "-c", "import tokenizers"}).exit.is_clean())
-    return std::nullopt;
+  if (!certify::run_to_end({python, "-c", "import tokenizers"}).exit.is_clean()) {
+    alone.peer = "skipped: --python has no tokenizers";
+    return alone;
+  }
   write_file(folder / "tokenizer.json", tokenizer.json);
   write_file(folder / "text", input);
   const auto [exit, log] = certify::run_to_end(
       {python, bundled_path("tools/peers/hf_tokenizers.py"), "compare", folder / "text",
        "--tokenizer", folder / "tokenizer.json", "--step5",
        std::filesystem::read_symlink("/proc/self/exe"), "--json", folder / "speed.json"});
+  if (exit.has_status(ids_differ)) throw EnvironmentError("tokenizers gives other ids: {}", log);
   if (!exit.is_clean()) {
-    throw EnvironmentError("the comparison with tokenizers failed: {}", log);
+    alone.peer = "skipped: tokenizers failed: " + last_line_of(log);
+    return alone;
   }
   const text::Value file = text::read_json(read_file(folder / "speed.json"), {"speed.json"});
   const text::Field speeds(file, "speed.json");
-  return Measurement{"", "MB/s, best of 3", std::stod(speeds["step5"].value().text),
-                     "Hugging Face tokenizers", std::stod(speeds["tokenizers"].value().text)};
+  return {alone.work, "MB/s, best of 3", std::stod(speeds["step5"].value().text),
+          "Hugging Face tokenizers " + speeds["version"].string(),
+          std::stod(speeds["tokenizers"].value().text)};
 }
 
 }  // namespace
@@ -90,10 +97,9 @@ std::vector<Measurement> text_layer(const std::string& tokenizer_name, const std
 
   const std::string mixed = mixed_text(2 * megabyte);
   if (!decodes_back(mixed)) throw EnvironmentError("encoding the mixed text changed it");
-  std::vector results{beside_library(file, mixed, python)
-                          .value_or(Measurement{"", one_run, megabytes_per_second(mixed, encode),
-                                                "skipped: --python has no tokenizers", NAN})};
-  results[0].work = "encode 2 MB of mixed text";
+  std::vector results{beside_library(
+      file, mixed, python,
+      {"encode 2 MB of mixed text", one_run, megabytes_per_second(mixed, encode), "", NAN})};
 
   // Equal rates at both lengths mean linear time.
   const auto add_run = [&](std::string_view verb, char repeated, const auto& process,

@@ -70,6 +70,8 @@ void DeviceOptions::report(const Engine& engine) const {
       bytes == 0 ? "generated on the device"
                  : fmt::format("{} MB copied {}", ceil_div(bytes, 1'000'000),
                                pinned ? "from pinned shards" : "through the staging ring")));
+  if (const Index on_host = cuda::misses_on_host(engine); on_host > 0)
+    write_error(fmt::format("the host multiplied {} of the misses itself\n", on_host));
 }
 
 }  // namespace step5

@@ -2,7 +2,8 @@
 """Runs Hugging Face tokenizers beside step5. Needs `pip install tokenizers`.
 
 compare   checks that both give the same ids, and times both on one thread
-fixtures  remakes the synthetic tokenizer and records that library's ids for it
+fixtures  remakes the synthetic tokenizer and records that library's ids for it;
+          this needs tokenizers 0.23, since 1.0 cannot train
 """
 
 import argparse
@@ -12,11 +13,13 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+import tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "fixtures" / "text"
@@ -46,8 +49,11 @@ MARKERS = SPECIAL_MARKERS | {
     "<think>": 128798,
     "</think>": 128799,
 }
+IDS_DIFFER = 3  # an exit status that no traceback gives
 FIRST_BYTE_ID = 3  # as in the release, where 1 and 2 are stop ids
 DOCUMENT_CHARACTERS = 4096  # the library is slower on one long text than on many short ones
+
+Encoder = Callable[[list[str]], list[Any]]
 
 
 def field_of_cases(name: str, key: str) -> list[str]:
@@ -57,6 +63,8 @@ def field_of_cases(name: str, key: str) -> list[str]:
 
 def train_synthetic(texts: list[str]) -> dict[str, Any]:
     """Trains without the splits, so that merges cross them and a wrong split changes the ids."""
+    if not hasattr(tokenizers, "trainers"):
+        raise ValueError(f"tokenizers {tokenizers.__version__} cannot train; install 0.23")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS]
     pipeline = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -68,7 +76,7 @@ def train_synthetic(texts: list[str]) -> dict[str, Any]:
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = to_bytes
-    trainer = trainers.BpeTrainer(
+    trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=2048,
         max_token_length=32,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
@@ -94,20 +102,25 @@ def write_fixtures() -> int:
     texts = field_of_cases("tokenizer.jsonl", "text")
     source = json.dumps(train_synthetic(texts), ensure_ascii=False) + "\n"
     (FIXTURES / "synthetic.tokenizer.json").write_text(source, encoding="utf-8")
-    answers = encode_with_library(Tokenizer.from_str(source), texts)
+    answers = [encoding.ids for encoding in encodings(load_encoder(source), texts)]
     lines = [json.dumps({"ids": ids}, separators=(",", ":")) + "\n" for ids in answers]
     (FIXTURES / "synthetic-ids.jsonl").write_text("".join(lines), encoding="utf-8")
     return 0
 
 
-def encode_with_library(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Uses the library's fastest call, which tracks no offsets."""
-    batches = (texts[at : at + 64] for at in range(0, len(texts), 64))
-    return [
-        encoding.ids
-        for batch in batches
-        for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False)
-    ]
+def load_encoder(source: str) -> Encoder:
+    """The library's fastest call, which tracks no offsets, on one thread."""
+    tokenizer = Tokenizer.from_str(source)
+    if tokenizers.__version__.startswith("0."):
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        return partial(tokenizer.encode_batch_fast, add_special_tokens=False)
+    tokenizers.set_max_threads(1)
+    return partial(tokenizer.compile().encode_batch, add_special_tokens=False)
+
+
+def encodings(encode: Encoder, texts: list[str]) -> Iterator[Any]:
+    for at in range(0, len(texts), 64):
+        yield from encode(texts[at : at + 64])
 
 
 def run_step5(options: argparse.Namespace, flag: str, text: str) -> tuple[str, str]:
@@ -136,11 +149,11 @@ def shuffled_cases(count: int) -> Iterator[str]:
         yield text if draw.random() < 0.5 else text[draw.randrange(len(text)) :]
 
 
-def ids_agree(options: argparse.Namespace, tokenizer: Tokenizer, name: str, text: str) -> bool:
+def ids_agree(options: argparse.Namespace, encode: Encoder, name: str, text: str) -> bool:
     documents = cut_into_documents(text)
     cases = "".join(json.dumps({"text": document}) + "\n" for document in documents)
     answers = run_step5(options, "--jsonl", cases)[0].splitlines()
-    expected = encode_with_library(tokenizer, documents)
+    expected = [list(encoding.ids) for encoding in encodings(encode, documents)]
     differing = [
         document
         for document, ids, answer in zip(documents, expected, answers, strict=True)
@@ -155,36 +168,40 @@ def ids_agree(options: argparse.Namespace, tokenizer: Tokenizer, name: str, text
     return not differing
 
 
-def compare_speed(options: argparse.Namespace, tokenizer: Tokenizer, text: str) -> None:
+def compare_speed(options: argparse.Namespace, source: str, text: str) -> None:
     documents = cut_into_documents(text)
     ours, theirs = [], []
     for _ in range(options.repeats):
         ours.append(float(run_step5(options, "--time", text)[1].split("=")[-1]))
+        encode = load_encoder(source)  # anew, so that no run finds the last one's words cached
         start = time.process_time()
-        for at in range(0, len(documents), 64):
-            tokenizer.encode_batch_fast(documents[at : at + 64], add_special_tokens=False)
+        for _ in encodings(encode, documents):
+            pass
         theirs.append(time.process_time() - start)
     megabytes = len(text.encode()) / 1e6
     rates = {"step5": megabytes / min(ours), "tokenizers": megabytes / min(theirs)}
     print(
         f"one thread, CPU time, best of {options.repeats}: step5 {rates['step5']:.1f} MB/s, "
-        f"tokenizers {rates['tokenizers']:.1f} MB/s, ratio {min(theirs) / min(ours):.1f}"
+        f"tokenizers {tokenizers.__version__} {rates['tokenizers']:.1f} MB/s"
     )
     if options.json:
-        Path(options.json).write_text(json.dumps(rates) + "\n", encoding="utf-8")
+        Path(options.json).write_text(
+            json.dumps(rates | {"version": tokenizers.__version__}) + "\n", encoding="utf-8"
+        )
 
 
 def compare(options: argparse.Namespace) -> int:
-    tokenizer = Tokenizer.from_str(Path(options.tokenizer).read_text(encoding="utf-8"))
+    source = Path(options.tokenizer).read_text(encoding="utf-8")
+    encode = load_encoder(source)
     corpus = "".join(Path(path).read_bytes().decode() for path in options.files)
     texts = {"files": corpus} if corpus else {}
     texts["spliced cases"] = "".join(shuffled_cases(200_000))
     if options.code_points:
         texts["every code point"] = every_code_point()
-    agreed = [ids_agree(options, tokenizer, name, text) for name, text in texts.items()]
+    agreed = [ids_agree(options, encode, name, text) for name, text in texts.items()]
     if options.repeats > 0:
-        compare_speed(options, tokenizer, corpus or texts["spliced cases"])
-    return 0 if all(agreed) else 1
+        compare_speed(options, source, corpus or texts["spliced cases"])
+    return 0 if all(agreed) else IDS_DIFFER
 
 
 def main() -> int:
@@ -202,7 +219,6 @@ def main() -> int:
     comparing.add_argument("--json", help="write the two speeds, in MB/s, to this file")
     options = parser.parse_args()
 
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     try:
         return compare(options) if options.command == "compare" else write_fixtures()
     except (OSError, ValueError) as error:
