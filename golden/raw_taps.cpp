@@ -62,6 +62,8 @@ RawTaps::RawTaps(const Path& path) : files_(path) {
     const TensorSpec& spec = stored.tensor->spec;
     if (!stored.id) ignored_.push_back(stored.origin());
     if (!stored.id || spec.elements() == 0) continue;
+
+    spec.require_readable(stored.origin());
     const std::vector<Index> positions = guess_positions(stored, rows_expected(files_, stored));
     const Index width = spec.elements() / std::ssize(positions);
     for (Index i = 0; i < std::ssize(positions); ++i) {

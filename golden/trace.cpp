@@ -41,6 +41,8 @@ TraceTap::TraceTap(const Config& config, TapId id, Index tokens)
 
 void TraceTap::add(const TraceTensor& stored) {
   const TensorSpec& spec = stored.tensor->spec;
+  spec.require_readable(stored.origin());
+
   const bool holds_ids = type_of(id_.tap) == DType::i32;
   if (holds_ids == is_float(spec.type)) {
     throw InputError("{} is {}, expected {} type", stored.origin(), spec.describe(),

@@ -26,13 +26,25 @@ Shard shard_from(std::string_view text, std::string_view origin) {
 
 Shard parse_shard(const std::string& text) {
   if (text != "auto") return shard_from(text, "--shard");
-  // Slurm's step variables are set by srun alone, and not in the batch script around it.
+  // A launcher may run inside Slurm, so its own variables come first. Slurm's step variables are
+  // set by srun alone, and not in the batch script around it. PMIx has no standard one for the
+  // size.
   for (const auto& [rank, size] : {std::pair("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-                                   std::pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")}) {
+                                   {"PMI_RANK", "PMI_SIZE"},
+                                   {"PMIX_RANK", "PMIX_SIZE"},
+                                   {"PMIX_RANK", "PMI_SIZE"},
+                                   {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
     const char* index = std::getenv(rank);
     const char* count = std::getenv(size);
     if (index == nullptr || count == nullptr) continue;
     return shard_from(fmt::format("{}/{}", index, count), fmt::format("{}/{}", rank, size));
+  }
+  for (const auto& [rank, size] : {std::pair("PMIX_RANK", "PMIX_SIZE"),
+                                   {"PMI_RANK", "PMI_SIZE"},
+                                   {"PMI_ID", "N in --shard I/N"}}) {
+    if (std::getenv(rank) == nullptr) continue;
+    throw InputError("--shard auto found {} but not the number of ranks, expected it as {}", rank,
+                     size);
   }
   return {};
 }

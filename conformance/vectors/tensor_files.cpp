@@ -7,6 +7,7 @@ namespace step5::vectors {
 namespace {
 
 Tensor copy_of(const StoredTensor& stored) {
+  stored.spec.require_readable("tensor " + printable(stored.spec.name));
   return {stored.spec.type, stored.spec.shape, {stored.data, stored.data + stored.spec.bytes()}};
 }
 

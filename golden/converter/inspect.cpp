@@ -53,19 +53,37 @@ std::vector<TensorSpec> stored_tensors(const Model& model, const Headers& header
   return stored;
 }
 
+/// Whether an entry of ModelOpt's ignore list covers "….weight". Engines call a stack's module
+/// "moe.experts", and there "moe.gate*" is the router alone.
+bool ignores(const std::string& glob, const std::string& weight) {
+  const auto matches = [&](const std::string& module) {
+    return ::fnmatch(glob.c_str(), module.c_str(), 0) == 0;
+  };
+  const auto covers = [&](std::string module) {
+    while (module.find('.') != std::string::npos) {
+      module.erase(module.rfind('.'));
+      if (matches(module)) return true;
+    }
+    return false;
+  };
+  if (!is_stack(weight)) return covers(weight);
+  const std::string router = weight.substr(0, weight.find(".moe.")) + ".moe.gate";
+  return covers(expert_tensor_name(weight, 0)) || (covers(weight) && !matches(router));
+}
+
 /// The format that the config claims for "….weight".
 std::string declared_format(const Config& config, const std::string& weight) {
   if (config.declares_nvfp4) {
-    const std::string module = weight.substr(0, weight.rfind('.'));
-    const bool ignored = std::ranges::any_of(config.ignored_modules, [&](const std::string& glob) {
-      return ::fnmatch(glob.c_str(), module.c_str(), 0) == 0;
-    });
-    return ignored ? "BF16" : "NVFP4";
+    const auto ignores_it = [&](const std::string& glob) { return ignores(glob, weight); };
+    return std::ranges::any_of(config.ignored_modules, ignores_it) ? "BF16" : "NVFP4";
   }
   if (!config.quantized || !is_stack(weight)) return "BF16";
-  const std::string fused = fmt::format("model.layers.{}.moe.experts.{}_weight", layer_of(weight),
-                                        weight.find("down_proj") != weight.npos ? "w2" : "w13");
-  return config.unconverted_modules.contains(fused) ? "BF16" : "FP8";
+  const std::string experts = fmt::format("model.layers.{}.moe.experts", layer_of(weight));
+  const std::string fused =
+      experts + (weight.find("down_proj") != weight.npos ? ".w2_weight" : ".w13_weight");
+  return config.unconverted_modules.contains(fused) || config.unconverted_modules.contains(experts)
+             ? "BF16"
+             : "FP8";
 }
 
 /// Tells a Model which scales should exist, going by the best evidence: the index, then the

@@ -24,6 +24,7 @@ bool holds_tensors(const Source& source, const Path& file) {
 }
 
 Array array_of(const StoredTensor& stored) {
+  stored.spec.require_readable("tensor " + printable(stored.spec.name));
   return {stored.spec, {stored.data, stored.data + stored.spec.bytes()}};
 }
 

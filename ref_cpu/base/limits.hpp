@@ -44,4 +44,6 @@ constexpr Index profile_entries = 16;  ///< under `either`, and under `by_layer`
 
 constexpr Index reply_bytes = 1 << 20;  ///< of a port
 
+constexpr Index sequences = 4096;  ///< of one job
+
 }  // namespace step5::limits

@@ -39,13 +39,18 @@ void check_model_type(const JsonField& parent) {
 
 void check_architecture(const JsonField& text) {
   for (const char* feature : {"fp32_residual_connection", "use_head_wise_attn_gate",
-                              "use_moe_router_bias", "need_fp32_gate", "norm_expert_weight"}) {
+                              "use_moe_router_bias", "need_fp32_gate", "norm_expert_weight",
+                              "zero_centered", "use_qk_norm", "use_sliding_window"}) {
     expect(text, feature, true);
   }
+  for (const char* feature :
+       {"tie_word_embeddings", "attention_bias", "mlp_bias", "sink", "use_mfa"})
+    expect(text, feature, false);
+  for (const char* cap : {"attn_logit_softcapping", "final_logit_softcapping"})
+    expect(text, cap, nullptr);
+  expect(text, "hidden_act", "silu");
   expect(text, "att_impl_type", "GQA");
   expect(text, "moe_router_activation", "sigmoid");
-  expect(text, "tie_word_embeddings", false);
-  if (text.has("rope_scaling")) expect(text["rope_scaling"], "factor", 1.0);
 }
 
 /// A setting given once for each layer, or once for all.
@@ -65,7 +70,9 @@ Heads parse_heads(const JsonField& text) {
     text["num_attention_groups"].fail(
         fmt::format("a divisor of num_attention_heads ({})", heads.count));
   }
-  expect(text, "num_sliding_attention_heads", heads.count, "num_attention_heads");
+  for (const char* key : {"num_sliding_attention_heads", "swa_num_attention_heads"})
+    expect(text, key, heads.count, "num_attention_heads");
+  expect(text, "num_key_value_heads", heads.groups, "num_attention_groups");
   for (const std::string kind : {"_full_attention", "_sliding_attention"}) {
     expect(text, "head_dim" + kind, heads.dim, "head_dim");
     expect(text, "num_attention_groups" + kind, heads.groups, "num_attention_groups");
@@ -145,7 +152,33 @@ void parse_moe(const JsonField& text, Config& config) {
   config.experts = text["moe_num_experts"].integer(1, limits::parts);
   config.slots = text["moe_top_k"].integer(1, config.experts);
   expect(text, "num_experts_per_tok", config.slots, "moe_top_k");
+
+  expect(text, "share_expert_dims", config.shared_width, "share_expert_dim");
   config.routed_scale = positive(text["moe_router_scaling_factor"]);
+}
+
+/// RoPE's settings as transformers writes them: once, or for each type of layer. They may restate
+/// the layer's, and may name a scaling that its factor of 1 turns off.
+void check_rope_settings(const JsonField& settings, const JsonField& text, Index index,
+                         Index layers) {
+  const auto setting = [&](const JsonField& parent, const char* key) {
+    return for_layer(parent[key], index, layers);
+  };
+  const std::string layer_type = setting(text, "layer_types").string();
+  const JsonField rope = settings.has(layer_type) ? settings[layer_type] : settings;
+  for (const char* key : {"rope_type", "type"}) {
+    if (!rope.has(key) || rope[key].string() == "default") continue;
+    if (!std::set<std::string>{"llama3", "linear", "yarn"}.contains(rope[key].string()) ||
+        !rope.has("factor"))
+      rope[key].fail("default, or llama3, linear or yarn with a factor of 1");
+  }
+  for (const char* key : {"factor", "attention_factor", "attn_factor"}) expect(rope, key, 1.0);
+  for (const auto& [key, own] : {std::pair("rope_theta", "rope_theta"),
+                                 {"partial_rotary_factor", "partial_rotary_factors"}}) {
+    const double value = setting(text, own).number();
+    if (rope.has(key) && std::abs(setting(rope, key).number() - value) > 1e-6 * value)
+      setting(rope, key).fail(fmt::format("{}, as {} has for layer {}", value, own, index));
+  }
 }
 
 LayerConfig parse_layer(const JsonField& text, Index index, Index layers, Index head_dim) {
@@ -164,6 +197,15 @@ LayerConfig parse_layer(const JsonField& text, Index index, Index layers, Index 
   }
   layer.rope = {static_cast<Index>(span), positive(setting("rope_theta"))};
   if (layer.rope.theta < 1) setting("rope_theta").fail("at least 1");
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (text.has(key)) check_rope_settings(text[key], text, index, layers);
+  }
+  if (text.has("use_rope_layers") && !text["use_rope_layers"].value().empty()) {
+    const JsonField rotates = setting("use_rope_layers");
+    if (rotates.value() != true && rotates.value() != 1)
+      rotates.fail("true (the only setting implemented)");
+  }
+
   layer.swiglu_limit = positive(setting("swiglu_limits"));
   layer.shared_limit = positive(setting("swiglu_limits_shared"));
   return layer;
@@ -326,8 +368,9 @@ std::vector<std::string> warnings_about(const Config& config) {
 }
 
 bool declares_fp8(const Config& config, const std::string& tensor) {
-  const std::string module = tensor.substr(0, tensor.find(".moe.")) + ".moe.experts.w13_weight";
-  return config.quantized && !config.unconverted_modules.contains(module);
+  const std::string experts = tensor.substr(0, tensor.find(".moe.")) + ".moe.experts";
+  return config.quantized && !config.unconverted_modules.contains(experts) &&
+         !config.unconverted_modules.contains(experts + ".w13_weight");
 }
 
 Config parse_config(std::string_view source, const std::string& origin) {
@@ -338,11 +381,14 @@ Config parse_config(std::string_view source, const std::string& origin) {
   check_model_type(top);
   check_model_type(text);
   check_architecture(text);
+  expect(top, "tie_word_embeddings", false);
 
   Config config;
   config.hidden = text["hidden_size"].integer(1, limits::width);
   config.vocabulary = text["vocab_size"].integer(1, limits::count);
-  config.max_positions = text["max_position_embeddings"].integer(1, limits::count);
+  const bool has_alias_only = text.has("max_seq_len") && !text.has("max_position_embeddings");
+  config.max_positions =
+      text[has_alias_only ? "max_seq_len" : "max_position_embeddings"].integer(1, limits::count);
   config.eps = positive(text["rms_norm_eps"]);
   config.heads = parse_heads(text);
   config.window = text["sliding_window"].integer(1, limits::count);

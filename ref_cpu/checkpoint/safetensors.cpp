@@ -38,6 +38,19 @@ std::string_view header_of(std::span<const std::byte> file, const std::string& o
   return text.substr(length_bytes, length);
 }
 
+Index bits_in_value(DType type) {
+  if (type == DType::f4) return 4;
+  return type == DType::f6_e2m3 || type == DType::f6_e3m2 ? 6 : 8 * size_of(type);
+}
+
+/// A header counts values, and a TensorSpec whole bytes.
+Shape shape_in_header(TensorSpec spec) {
+  const Index bits = bits_in_value(spec.type);
+  if (bits < 8 && !spec.shape.empty()) spec.shape.back() = spec.shape.back() * 8 / bits;
+  return spec.shape;
+}
+
+
 TensorSpec parse_spec(const std::string& name, const JsonField& entry) {
   const std::optional<DType> type = dtype_named(entry["dtype"].string());
   if (!type) entry["dtype"].fail("a float or integer type such as F32, BF16, F8_E4M3 or I32");
@@ -49,6 +62,10 @@ TensorSpec parse_spec(const std::string& name, const JsonField& entry) {
     spec.shape.push_back(shape[axis].integer(0, room));
     room /= std::max<Index>(spec.shape.back(), 1);
   }
+  const Index bits = bits_in_value(*type);
+  if (bits >= 8) return spec;
+  if (spec.columns() * bits % 8 != 0) spec.shape = {spec.elements()};
+  spec.shape.back() = ceil_div(spec.shape.back() * bits, 8);
   return spec;
 }
 
@@ -74,7 +91,12 @@ Index TensorSpec::elements() const {
 }
 
 std::string TensorSpec::describe() const {
-  return fmt::format("{} [{}]", name_of(type), fmt::join(shape, ", "));
+  return fmt::format("{} [{}]", name_of(type), fmt::join(shape_in_header(*this), ", "));
+}
+
+void TensorSpec::require_readable(std::string_view origin) const {
+  if (is_readable(type)) return;
+  throw InputError("{} is {}, expected a type such as F32, BF16, F8_E4M3 or I32", origin, describe());
 }
 
 std::vector<float> StoredTensor::floats() const {
@@ -84,6 +106,8 @@ std::vector<float> StoredTensor::floats() const {
 }
 
 std::vector<Index> StoredTensor::integers() const {
+
+  spec.require_readable("tensor " + printable(spec.name));
   std::vector<Index> values(spec.elements());
   decode_integers(spec.type, data, values, limits::elements);
   return values;
@@ -146,7 +170,7 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, std::vector<TensorSpec> t
   for (const TensorSpec& tensor : tensors) {
     const Index end = offset + tensor.bytes();
     header[tensor.name] = {
-        {"dtype", name_of(tensor.type)}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+        {"dtype", name_of(tensor.type)}, {"shape", shape_in_header(tensor)}, {"data_offsets", {offset, end}}};
     extents_[tensor.name] = {tensor.type, offset, end};
     offset = end;
   }

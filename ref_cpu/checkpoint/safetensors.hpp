@@ -25,6 +25,9 @@ struct TensorSpec {
   Index rows() const { return columns() == 0 ? 0 : elements() / columns(); }
   /// Such as "BF16 [768, 4096]".
   std::string describe() const;
+
+  /// An InputError that starts with `origin`, unless is_readable(type).
+  void require_readable(std::string_view origin) const;
 };
 
 /// A tensor inside a mapped file.

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "ref_cpu/formats/numbers.hpp"
+#include "ref_cpu/base/error.hpp"
 
 namespace step5 {
 namespace {
@@ -18,10 +19,12 @@ struct TypeInfo {
 
 // In the order of DType.
 // clang-format off
-constexpr std::array<TypeInfo, 15> types{{
+constexpr std::array<TypeInfo, 22> types{{
     {"F64", 8}, {"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F8_E4M3", 1}, {"F8_E5M2", 1},
     {"I64", 8}, {"I32", 4}, {"I16", 2}, {"I8", 1},
-    {"U64", 8}, {"U32", 4}, {"U16", 2}, {"U8", 1}, {"BOOL", 1}}};
+    {"U64", 8}, {"U32", 4}, {"U16", 2}, {"U8", 1}, {"BOOL", 1},
+    {"F8_E8M0", 1}, {"F8_E4M3FNUZ", 1}, {"F8_E5M2FNUZ", 1}, {"C64", 8},
+    {"F4", 1}, {"F6_E2M3", 1}, {"F6_E3M2", 1}}};
 // clang-format on
 
 float decode_f16(std::uint16_t code) {
@@ -57,6 +60,7 @@ constexpr auto unchanged = [](auto code) { return code; };
 std::string_view name_of(DType type) { return types.at(static_cast<int>(type)).name; }
 Index size_of(DType type) { return types.at(static_cast<int>(type)).size; }
 bool is_float(DType type) { return type <= DType::e5m2; }
+bool is_readable(DType type) { return type <= DType::boolean; }
 
 std::optional<DType> dtype_named(std::string_view name) {
   for (std::size_t i = 0; i < types.size(); ++i) {
@@ -108,6 +112,7 @@ void decode_integers(DType type, const std::byte* bytes, std::span<Index> values
     case DType::boolean:
       return read_each<std::uint8_t>(bytes, values, ones_are_negative);
     default:
+      if (!is_readable(type)) throw InputError("values are {}, expected a type such as F32, BF16 or I32", name_of(type));
       throw std::logic_error("decode_integers needs an integer type");
   }
 }

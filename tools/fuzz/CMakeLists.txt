@@ -1,7 +1,7 @@
 # Only the sanitized builds compile this folder. The others list it, so that clang-tidy reads it.
 add_library(step5_fuzz_targets checkpoints.cpp others.cpp ports.cpp progress.cpp target.cpp
-  text.cpp traces.cpp mutator.cpp)
-target_link_libraries(step5_fuzz_targets PUBLIC step5_certify step5_import step5_resume)
+  foreign_files.cpp text.cpp traces.cpp mutator.cpp)
+target_link_libraries(step5_fuzz_targets PUBLIC step5_certify step5_import step5_resume PkgConfig::zip)
 target_compile_definitions(step5_fuzz_targets PRIVATE STEP5_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(step5_fuzz_targets PRIVATE -O0)
 
@@ -9,7 +9,8 @@ if(STEP5_FUZZ)
   # The mutator is not under test, and its coverage would be noise.
   set_source_files_properties(mutator.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-sanitize=all")
   set_target_properties(step5_fuzz_targets PROPERTIES UNITY_BUILD OFF)
-  foreach(name safetensors config shard_index trace tokenizer tool_calls port_reply progress others)
+  foreach(name safetensors config shard_index trace tokenizer tool_calls port_reply progress
+      torch_file gguf server_reply profile job others)
     add_executable(fuzz_${name} libfuzzer.cpp)
     target_compile_definitions(fuzz_${name} PRIVATE STEP5_TARGET=${name})
     target_link_libraries(fuzz_${name} PRIVATE step5_fuzz_targets -fsanitize=fuzzer)

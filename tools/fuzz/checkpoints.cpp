@@ -27,6 +27,7 @@ void run_safetensors(std::string_view input) {
     if (tensor.data == nullptr) continue;
     const Index begin = tensor.data - file.mapping().bytes().data();  // ASan cannot see into a map
     promise(begin >= 0 && begin + tensor.spec.bytes() <= std::ssize(input), "it is in the file");
+    if (!is_readable(tensor.spec.type)) continue;
     const std::size_t count =
         is_float(tensor.spec.type) ? tensor.floats().size() : tensor.integers().size();
     promise(static_cast<Index>(count) == tensor.spec.rows() * tensor.spec.columns(),

@@ -1,5 +1,6 @@
 // The smaller parsers.
 #include "conformance/certify/protocol/job.hpp"
+#include "conformance/certify/protocol/schedule.hpp"
 #include "conformance/check.hpp"
 #include "conformance/report/merge.hpp"
 #include "conformance/vectors/vectors.hpp"
@@ -37,14 +38,15 @@ const Target digest{[](std::string_view input) {
                     [] { return Seeds{compact_file("golden/digests/long.json")}; }};
 
 void run_profile(std::string_view input) {
-  const Profile profile = parse_profile(input, "profile");
-  promise(declarations(parse_profile(profile_text(profile), "again")) == declarations(profile),
+  const Profile parsed = parse_profile(input, "profile");
+  promise(declarations(parse_profile(profile_text(parsed), "again")) == declarations(parsed),
           "a profile can be read back");
-  profile.graph(small_model(), 5);
+  parsed.graph(small_model(), 5);
 }
 
 Seeds profile_seeds() {
-  return {compact_file("conformance/tests/quantised.profile.json"),
+  return {compact_file("tools/tests/samples/profile-every-key-v1.json"),
+          compact_file("conformance/tests/quantised.profile.json"),
           compact_file("conformance/profile/shipped/transformers.json"),
           compact_file("conformance/profile/shipped/llama.cpp.json"), compact(R"({
     "activations": "f16", "indexer": "bf16", "taps": {"out": "bf16"}, "queries": "fp8",
@@ -85,9 +87,18 @@ Seeds import_map_seeds() {
 }
 
 void run_job(std::string_view input) {
-  const certify::Job job = certify::read_job(put("job", input));
-  job.tokens();
-  job_text(job);
+  const certify::Job parsed = certify::read_job(put("job", input));
+  parsed.tokens();
+  job_text(parsed);
+  for (Index i = 0; i < std::ssize(parsed.sequences) && !parsed.steps.empty(); ++i) {
+    feed_starts(parsed.sequences, parsed.steps, i);
+    if (const auto& prefix = parsed.sequences[i].prefix) origin_of(parsed.sequences, *prefix);
+  }
+}
+
+Seeds job_seeds() {
+  return {compact_file("tools/tests/samples/job-v1.json"),
+          compact_file("tools/tests/samples/schedule-v1.json")};
 }
 
 void run_report(std::string_view input) {
@@ -147,9 +158,7 @@ void run_journal(std::string_view input) {
 const Target smaller_parsers[] = {
     token_file,
     digest,
-    {run_profile, profile_seeds},
     {run_import_map, import_map_seeds},
-    {run_job, [] { return Seeds{compact_file("tools/tests/samples/job-v1.json")}; }},
     {run_report, report_seeds},
     {run_chat, chat_seeds},
     {run_manifest, [] { return Seeds{compact_file(Path(stored_vectors) / "manifest.json")}; }},
@@ -160,6 +169,8 @@ const Target smaller_parsers[] = {
 
 }  // namespace
 
+const Target profile{run_profile, profile_seeds};
+const Target job{run_job, job_seeds};
 const Target others{[](std::string_view input) { run_one_of(smaller_parsers, input); },
                     [] { return seeds_of_each(smaller_parsers); }};
 

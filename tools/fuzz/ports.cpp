@@ -29,10 +29,8 @@ void run_completion(std::string_view input) {
 }
 
 Seeds completion_seeds() {
-  return {R"({"choices":[{"logprobs":{"content":[{"id":1,"top_logprobs":)"
-          R"([{"id":1,"logprob":-0.5},{"token":"token_id:0","logprob":null}]}]}}]})",
-          R"({"choices":[{"logprobs":{"tokens":["token_id:1"],)"
-          R"("top_logprobs":[{"token_id:0":-2,"token_id:1":-0.1}]}}]})"};
+  return {compact_file("tools/tests/samples/completion-llama-cpp.json"),
+          compact_file("tools/tests/samples/completion-vllm.json")};
 }
 
 /// Two short cases that are not alike.
@@ -67,13 +65,13 @@ template <text::Suite suite>
 constexpr Target answers{run_answers<suite>, answer_seeds<suite>};
 
 constexpr Target from_ports[] = {{run_reply, reply_seeds},
-                                 {run_completion, completion_seeds},
                                  answers<text::Suite::tokenize>,
                                  answers<text::Suite::frame>,
                                  answers<text::Suite::parse>};
 
 }  // namespace
 
+const Target server_reply{run_completion, completion_seeds};
 const Target port_reply{[](std::string_view input) { run_one_of(from_ports, input); },
                         [] { return seeds_of_each(from_ports); }};
 

@@ -21,9 +21,10 @@ struct Target {
 extern const Target safetensors, config, shard_index;  // checkpoints.cpp
 extern const Target tokenizer, tool_calls;             // text.cpp
 extern const Target trace;                             // traces.cpp
-extern const Target port_reply;                        // ports.cpp
+extern const Target torch_file, gguf;                  // foreign_files.cpp
+extern const Target port_reply, server_reply;          // ports.cpp
 extern const Target progress;                          // progress.cpp
-extern const Target others;                            // others.cpp
+extern const Target profile, job, others;              // others.cpp
 
 /// Makes a finding of a promise that is not kept.
 void promise(bool is_kept, std::string_view what);

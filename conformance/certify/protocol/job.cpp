@@ -5,6 +5,7 @@
 #include "conformance/certify/protocol/schedule.hpp"
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/base/json.hpp"
+#include "ref_cpu/base/limits.hpp"
 #include "ref_cpu/base/whole_input.hpp"
 
 namespace step5::certify {
@@ -158,6 +159,9 @@ Job read_job(const Path& path) {
     job.model = top["model"].string();
     job.experts = optional_text(top, "experts");
     if (is_one_run(job.kind)) job.sequences.push_back(read_sequence(top, job.kind));
+    if (!is_one_run(job.kind) && top["sequences"].list_size() > limits::sequences)
+      top["sequences"].fail(fmt::format("at most {} sequences", limits::sequences));
+
     for (Index i = 0; !is_one_run(job.kind) && i < top["sequences"].list_size(); ++i) {
       job.sequences.push_back(read_sequence(top["sequences"][i], job.kind));
     }

@@ -18,6 +18,11 @@ const std::pair<std::string_view, const Target*> named_targets[] = {{"safetensor
                                                                     {"tool_calls", &tool_calls},
                                                                     {"port_reply", &port_reply},
                                                                     {"progress", &progress},
+                                                                    {"torch_file", &torch_file},
+                                                                    {"gguf", &gguf},
+                                                                    {"server_reply", &server_reply},
+                                                                    {"profile", &profile},
+                                                                    {"job", &job},
                                                                     {"others", &others}};
 
 bool is_accepted(const Target& target, const std::string& input) {
