@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(step5 VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "Reference implementation and conformance harness for Step-5-Preview")
 
-option(STEP5_CUDA "Build the CUDA engine when nvcc is found" ON)
+set(STEP5_CUDA ON CACHE STRING "Build the CUDA engine when nvcc is found: ON, OFF, or AUTO for only with a GPU")
 option(STEP5_TESTS "Build the tests" ON)
 option(CMAKE_UNITY_BUILD "Compile each target as one unit, which saves many minutes" ON)
 option(STEP5_WERROR "Treat warnings as errors" OFF)

@@ -1,27 +1,18 @@
 add_subdirectory(fusion)
 
-if(STEP5_CUDA AND NOT CMAKE_CUDA_COMPILER)
-  include(CheckLanguage)
-  unset(CMAKE_CUDA_COMPILER CACHE)  # look again: the toolkit may have been installed since
-  set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
-  check_language(CUDA)
-endif()
-
-if(NOT STEP5_CUDA OR NOT CMAKE_CUDA_COMPILER)
-  message(STATUS "Building without the cuda back end")
+include(toolkit.cmake)
+if(no_cuda)
+  message(NOTICE "Building without the cuda back end: ${no_cuda}")
   add_library(step5_cuda absent.cpp)
+  target_compile_definitions(step5_cuda PRIVATE STEP5_NO_CUDA="${no_cuda}")
   target_link_libraries(step5_cuda PUBLIC step5_fixtures)
   if(STEP5_TESTS)
-    add_test(NAME ref_cuda COMMAND sh -c "echo 'skipped: built without nvcc'; exit 77")
+    add_test(NAME ref_cuda COMMAND sh -c "echo 'skipped: built without CUDA'; exit 77")
     set_tests_properties(ref_cuda PROPERTIES SKIP_RETURN_CODE 77)
   endif()
   return()
 endif()
 
-# Machine code for Hopper, and PTX that the driver compiles for any other card from Ampere on.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES "90a-real;80-virtual" CACHE STRING "CUDA architectures")
-endif()
 enable_language(CUDA)
 # For a project that asks for 3.25, Debian 12's CMake marks nvToolsExt as deprecated, and fails
 # because CUDA 13 lacks it.

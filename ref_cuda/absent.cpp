@@ -1,4 +1,4 @@
-// Takes the engine's place in a build without nvcc.
+// Takes the engine's place in a build without CUDA.
 #include "ref_cpu/base/error.hpp"
 #include "ref_cuda/cuda.hpp"
 #include "ref_cuda/timings.hpp"
@@ -12,7 +12,7 @@ namespace {
 
 }  // namespace
 
-std::string unavailable_reason() { return "built without nvcc"; }
+std::string unavailable_reason() { return "built without CUDA: " STEP5_NO_CUDA; }
 
 Device describe_device() { refuse(); }
 

@@ -22,7 +22,7 @@ struct Device {
   bool tensor_cores_match{};  ///< whether they passed the probe
 };
 
-/// Why this back end cannot run here, such as "built without nvcc". Empty when it can.
+/// Why this back end cannot run here, such as a build without CUDA. Empty when it can.
 std::string unavailable_reason();
 
 Device describe_device();

@@ -14,6 +14,21 @@ build_packages=(g++ cmake ninja-build pkg-config
   catch2 libcli11-dev libcpp-httplib-dev libeigen3-dev libfmt-dev libkainjow-mustache-dev
   libpcre2-dev libpugixml-dev libutfcpp-dev libxxhash-dev libzip-dev nlohmann-json3-dev)
 
+# Runs an apt-get command. While another program has apt's locks, as on a machine that has just
+# booted, it waits, for up to ten minutes.
+with_apt() {
+  local complaint tries
+  for ((tries = 0; tries < 300; ++tries)); do
+    complaint=$(LC_ALL=C "$@" 2>&1 >/dev/null) && return
+    [[ $complaint == *"Could not get lock"* ]] || break
+    ((tries)) || echo "Waiting for another package manager to finish" >&2
+    sleep 2
+  done
+  echo "$complaint" >&2
+  return 1
+}
+
+
 # Installs those of the Debian packages that are missing, and what a build needs, so that an
 # administrator is asked once. Elsewhere CMake will name what it lacks.
 install_packages() {
@@ -32,9 +47,9 @@ install_packages() {
     as_root=(sudo)
   fi
   echo "Installing ${missing[*]}" >&2
-  "${as_root[@]}" apt-get update -qq >&2 || true # the lists at hand may do
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null ||
+  with_apt "${as_root[@]}" apt-get update -qq || true # the lists at hand may do
+  with_apt "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" ||
     fail "could not install the missing packages. $advice"
 }
 
@@ -67,6 +82,15 @@ configure() {
   cmake -S "$root" -B "$build" -G Ninja -DSTEP5_WERROR="${CI:-OFF}" --log-level=NOTICE "$@" >&2 ||
     fail "CMake could not configure the build"
 }
+
+# For the scripts that must see the CUDA code, in a folder that tools/run may have set up without.
+configure_with_cuda() {
+  configure
+  grep -q '^STEP5_CUDA:STRING=AUTO' "$build/CMakeCache.txt" || return 0
+  cmake -S "$root" -B "$build" -DSTEP5_CUDA=ON --log-level=NOTICE >&2 ||
+    fail "CMake could not configure the build"
+}
+
 
 # Moves on to the build folder $1, for clang's sanitizers. The other arguments go to CMake.
 configure_sanitized() {

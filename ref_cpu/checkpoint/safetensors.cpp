@@ -50,7 +50,6 @@ Shape shape_in_header(TensorSpec spec) {
   return spec.shape;
 }
 
-
 TensorSpec parse_spec(const std::string& name, const JsonField& entry) {
   const std::optional<DType> type = dtype_named(entry["dtype"].string());
   if (!type) entry["dtype"].fail("a float or integer type such as F32, BF16, F8_E4M3 or I32");
@@ -96,7 +95,8 @@ std::string TensorSpec::describe() const {
 
 void TensorSpec::require_readable(std::string_view origin) const {
   if (is_readable(type)) return;
-  throw InputError("{} is {}, expected a type such as F32, BF16, F8_E4M3 or I32", origin, describe());
+  throw InputError("{} is {}, expected a type such as F32, BF16, F8_E4M3 or I32", origin,
+                   describe());
 }
 
 std::vector<float> StoredTensor::floats() const {
@@ -106,7 +106,6 @@ std::vector<float> StoredTensor::floats() const {
 }
 
 std::vector<Index> StoredTensor::integers() const {
-
   spec.require_readable("tensor " + printable(spec.name));
   std::vector<Index> values(spec.elements());
   decode_integers(spec.type, data, values, limits::elements);
@@ -169,8 +168,9 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, std::vector<TensorSpec> t
   Index offset = 0;
   for (const TensorSpec& tensor : tensors) {
     const Index end = offset + tensor.bytes();
-    header[tensor.name] = {
-        {"dtype", name_of(tensor.type)}, {"shape", shape_in_header(tensor)}, {"data_offsets", {offset, end}}};
+    header[tensor.name] = {{"dtype", name_of(tensor.type)},
+                           {"shape", shape_in_header(tensor)},
+                           {"data_offsets", {offset, end}}};
     extents_[tensor.name] = {tensor.type, offset, end};
     offset = end;
   }

@@ -4,8 +4,8 @@
 #include <bit>
 #include <stdexcept>
 
-#include "ref_cpu/formats/numbers.hpp"
 #include "ref_cpu/base/error.hpp"
+#include "ref_cpu/formats/numbers.hpp"
 
 namespace step5 {
 namespace {
@@ -112,7 +112,8 @@ void decode_integers(DType type, const std::byte* bytes, std::span<Index> values
     case DType::boolean:
       return read_each<std::uint8_t>(bytes, values, ones_are_negative);
     default:
-      if (!is_readable(type)) throw InputError("values are {}, expected a type such as F32, BF16 or I32", name_of(type));
+      if (!is_readable(type))
+        throw InputError("values are {}, expected a type such as F32, BF16 or I32", name_of(type));
       throw std::logic_error("decode_integers needs an integer type");
   }
 }

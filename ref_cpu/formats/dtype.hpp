@@ -10,9 +10,31 @@
 
 namespace step5 {
 
-enum class DType { f64, f32, f16, bf16, e4m3, e5m2, i64, i32, i16, i8, u64, u32, u16, u8, boolean,
+enum class DType {
+  f64,
+  f32,
+  f16,
+  bf16,
+  e4m3,
+  e5m2,
+  i64,
+  i32,
+  i16,
+  i8,
+  u64,
+  u32,
+  u16,
+  u8,
+  boolean,
   // These can be copied but not read. Where values are narrower than a byte, an element is a byte.
-  e8m0, e4m3_fnuz, e5m2_fnuz, c64, f4, f6_e2m3, f6_e3m2 };
+  e8m0,
+  e4m3_fnuz,
+  e5m2_fnuz,
+  c64,
+  f4,
+  f6_e2m3,
+  f6_e3m2
+};
 
 /// The name in a safetensors header, such as "F8_E4M3".
 std::string_view name_of(DType type);

@@ -13,5 +13,11 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC COMPONENT runtime)
 install(FILES ${PROJECT_SOURCE_DIR}/golden/README.md
   DESTINATION ${CMAKE_INSTALL_DOCDIR}/golden COMPONENT runtime)
 
+if(SKBUILD)  # pyproject.toml puts all of the above inside this package
+  install(DIRECTORY ../adapters/python/step5_port DESTINATION ${SKBUILD_PLATLIB_DIR}
+    COMPONENT python PATTERN __pycache__ EXCLUDE)
+endif()
+
+
 include(export.cmake)
 include(deb.cmake)

@@ -71,6 +71,7 @@ if(TARGET step5_kernels)
   add_library(step5_cuda_absent ${PROJECT_SOURCE_DIR}/ref_cuda/absent.cpp)
   target_link_libraries(step5_cuda_absent PUBLIC step5_fixtures)
   target_compile_options(step5_cuda_absent PRIVATE -O0)
+  target_compile_definitions(step5_cuda_absent PRIVATE STEP5_NO_CUDA="no CUDA Toolkit was linked")
   add_dependencies(step5 step5_cuda_absent)  # so that tools/run builds all that is installed
   step5_export(step5_cuda_absent step5-libraries)
 endif()
