@@ -22,7 +22,7 @@ if(STEP5_TESTS)
   add_test(NAME conform COMMAND step5 conform)
   # tools/test makes this Python environment. The two halves run side by side.
   set(pytest ${PROJECT_BINARY_DIR}/venv/bin/python -B -m pytest -q -rs)
-  add_test(NAME command_line COMMAND ${pytest} ref_cpu fixtures golden tools)
+  add_test(NAME command_line COMMAND ${pytest} ref_cpu fixtures ref_cuda golden tools)
   add_test(NAME command_line_checker COMMAND ${pytest} conformance)
   set_tests_properties(command_line command_line_checker PROPERTIES
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} ENVIRONMENT STEP5=$<TARGET_FILE:step5> COST 100)
@@ -30,7 +30,9 @@ if(STEP5_TESTS)
   add_test(NAME conform_slow COMMAND step5 conform --slow)
   add_test(NAME matrix_on_mini COMMAND step5 matrix)
   add_test(NAME correct_runs_on_mini COMMAND step5 matrix --correct-runs 200)
-  set_tests_properties(conform_slow matrix_on_mini correct_runs_on_mini
+  add_test(NAME wheel_and_tutorial_slow COMMAND ${pytest} tools/package/tests/slow_wheel.py
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(conform_slow matrix_on_mini correct_runs_on_mini wheel_and_tutorial_slow
     PROPERTIES LABELS slow TIMEOUT 14400)
 endif()
 

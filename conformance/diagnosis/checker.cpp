@@ -104,8 +104,10 @@ void Checker::accept_exact(NodeId node, const Positions& rows, bool with_coverag
   // It is not worth running the earlier layers again for rows that the trace lacks there.
   const Positions far = far_rows(node, rows);
   if (far.empty() || !is_first_of_its_kind(node)) return;
-  const NodeId earliest = evidence_.gaps_before(node, far).upper_bound(0)->first;
-  if (evidence_.graph()[earliest].id.layer < evidence_.graph()[node].id.layer) return;
+  const Graph& graph = evidence_.graph();
+  const Demand gaps = evidence_.gaps_before(node, far);
+  const auto earliest = gaps.lower_bound(graph.start_of_layer(0));
+  if (earliest != gaps.end() && graph[earliest->first].id.layer < graph[node].id.layer) return;
   const std::vector<const Fault*> open = coverage_.open_faults();
   coverage_.add_across_gap(node, far, gaps_->ruled_out_by_bits(node, far, open), open);
 }

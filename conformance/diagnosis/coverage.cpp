@@ -90,7 +90,7 @@ void Coverage::add(NodeId node, const Positions& judged, const Variant* reading)
   for (FaultTrial& trial : trials_) {
     const Variant& variant = trial.fault->variants.front();
     if (trial.ruled_out || trial.ruled_out_across_gap) continue;
-    trial.behind_gap = trial.behind_gap || is_behind(graph, node, gaps, *trial.fault);
+    if (rows.empty() && is_behind(graph, node, gaps, *trial.fault)) trial.behind_gap = true;
     if (rows.empty() || !replay_.is_touched(node, is_short ? gaps : Demand(), variant) ||
         trial.tries++ >= FaultTrial::max_tries)
       continue;

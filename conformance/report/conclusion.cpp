@@ -12,7 +12,9 @@ std::vector<BlindSpot> blind_spots_of(const std::vector<FaultTrial>& trials) {
       spots.push_back({trial.fault, "it reads a weight that was not given", {}});
     } else if (trial.too_costly) {
       spots.push_back({trial.fault, "it was not tried in rows with so long a history", {}});
-    } else if (trial.tries > 0 || (trial.idle_across_gap && !trial.behind_gap)) {
+    } else if ((trial.tries > 0 || trial.idle_across_gap) && !trial.behind_gap) {
+      // To change nothing at one tap, such as the final norm, excuses no fault that a gap hides
+      // elsewhere.
       spots.push_back(
           {trial.fault, "it changes nothing in the rows tried; add later or more rows", {}, true});
     } else {

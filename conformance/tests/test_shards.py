@@ -77,13 +77,28 @@ def test_shards_that_do_not_add_up_are_refused(step5, own_taps, save, tmp_path):
         assert "expected I/N" in line
 
 
-def test_the_rank_comes_from_slurm(step5, own_trace, tmp_path):
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "5"},
+        {"PMI_RANK": "2", "PMI_SIZE": "5", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"},
+        {"PMIX_RANK": "2", "PMIX_SIZE": "5"},
+    ],
+    ids=["Slurm", "MPICH inside Slurm", "PMIx"],
+)
+def test_the_rank_comes_from_the_launcher(step5, own_trace, tmp_path, variables):
     options = ["--model", "synth:mini", own_trace, "--shard", "auto"]
-    environment = os.environ | {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "5"}
+    environment = os.environ | variables
     step5("check", *options, "--json", tmp_path / "{shard}.json", env=environment)
     shard = json.loads((tmp_path / "2.json").read_text())["shard"]
     assert (shard["index"], shard["count"]) == (2, 5)
     assert "{shard}" in step5.refusal("check", *options)
+
+
+def test_a_rank_without_a_count_is_refused(step5, own_trace):
+    options = "--model", "synth:mini", own_trace, "--shard", "auto"
+    line = step5.refusal("check", *options, env=os.environ | {"PMIX_RANK": "1"})
+    assert "found PMIX_RANK but not the number of ranks" in line
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")

@@ -42,6 +42,8 @@ class Block:
 
     @property
     def reason_not_to_run(self):
+        if self.page == "docs/tutorial.md":
+            return "needs PyTorch, and is run as a whole by slow_wheel.py"
         evident = (why for pattern, why in NEVER_RUN.items() if re.search(pattern, self.text, re.M))
         return self.excuse or next(evident, None)
 
@@ -85,7 +87,7 @@ def as_pattern(shown):
     return re.sub(r"^…\\\n", "(.*\n)*", pattern).replace("…", ".*")
 
 
-def run(block, folder, program):
+def run(block, folder, program, timeout=300):
     """Returns a complaint, or None."""
     path = [folder, Path(program).parent, Path(sys.executable).parent, os.environ["PATH"]]
     environment = os.environ | {
@@ -102,7 +104,7 @@ def run(block, folder, program):
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=300,
+            timeout=timeout,
             check=False,
         )
         status = 1 if re.search(r"^(FAIL|CHANGED)", shown or "", re.M) else 0

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tensor_files
-from support import SAMPLES
+from support import ROOT, SAMPLES
 
 IDS = [5, 6, 7]
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a21\nsize 12345\n"
@@ -191,3 +191,57 @@ def test_what_is_no_trace_is_named(step5, tmp_path, content, message):
 
 def test_a_misspelt_subcommand_gets_the_nearest(step5):
     assert "the nearest is tokenize" in step5.refusal("tokenise", "--text", "a")
+
+
+def add_tensor(path, name, kind, shape, size):
+    whole = path.read_bytes()
+    start = 8 + int.from_bytes(whole[:8], "little")
+    end = len(whole) - start
+    entry = {"dtype": kind, "shape": shape, "data_offsets": [end, end + size]}
+    header = json.dumps(json.loads(whole[8:start]) | {name: entry}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + whole[start:] + b"\x07" * size)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        ("F8_E8M0", 8),
+        ("F4", 4),
+        ("F6_E2M3", 6),
+        ("C64", 64),
+        ("F8_E4M3FNUZ", 8),
+        ("F8_E5M2FNUZ", 8),
+    ],
+)
+def test_a_tensor_of_a_foreign_type_matters_only_if_it_is_used(step5, tmp_path, kind, size):
+    trace = shutil.copy(SAMPLES / "trace-v1.safetensors", tmp_path / "trace.safetensors")
+    add_tensor(trace, "scales", kind, [2, 4], size)
+    assert step5.check(trace, "--layers", 0)["verdict"] == "exact"
+    add_tensor(trace, "layers.5.router_ids", kind, [1, 8], size)
+    assert f"is {kind} [1, 8]" in step5.refusal("check", "--model", "synth:mini", trace)
+
+    source = checkpoint_files.write_small(tmp_path / "source", shards=1)
+    add_tensor(next(source.glob("*.safetensors")), "scales", kind, [2, 4], size)
+    step5("convert", "--model", source, "--out", tmp_path / "converted")
+    (shard,) = (tmp_path / "converted").glob("*.safetensors")
+    kept = dict(safetensors.deserialize(shard.read_bytes()))["scales"]
+    assert (kept["dtype"], kept["shape"], bytes(kept["data"])) == (kind, [2, 4], b"\x07" * size)
+
+
+def test_a_tokenizer_in_the_second_version_of_the_format_gives_the_same_ids(step5, tmp_path):
+    """As tokenizers 1.0 saves it."""
+    saved = json.loads((ROOT / "fixtures/text/synthetic.tokenizer.json").read_text())
+    splits = saved["pre_tokenizer"]["pretokenizers"]
+    assert splits.pop()["type"] == "ByteLevel"
+    for split in splits:
+        split["pattern"]["Regex"] = {"pattern": split["pattern"]["Regex"], "syntax": "oniguruma"}
+    saved["model"]["byte_level"] = True
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps(saved | {"version": "2.0", "piece_normalizer": None}))
+    cases = step5("text-cases", "tokenize").stdout
+    expected = step5("tokenize", "--jsonl", "--tokenizer", "synth:mini", input=cases).stdout
+    assert step5("tokenize", "--jsonl", "--tokenizer", path, input=cases).stdout == expected
+
+    splits[0]["pattern"]["Regex"]["syntax"] = "rust"
+    path.write_text(json.dumps(saved))
+    assert "expected oniguruma" in step5.refusal("tokenize", "--tokenizer", path, "--text", "a")

@@ -40,3 +40,15 @@ def test_it_says_what_to_ask_an_administrator(sudo):
         "step5: packages are missing, and you cannot use sudo. Have this run as root, then try "
         "again:\n  apt-get update && apt-get install --no-install-recommends cmake\n"
     )
+
+
+def test_it_waits_for_a_busy_package_manager(tmp_path):
+    busy_once = '[ -e seen ] || { touch seen; echo "E: Could not get lock /x" >&2; exit 100; }'
+    done = subprocess.run(
+        ["bash", "-c", 'source "$0"; with_apt sh -c "$1"', ROOT / "tools/common.sh", busy_once],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stderr == "Waiting for another package manager to finish\n"

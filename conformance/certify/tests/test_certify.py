@@ -80,9 +80,10 @@ def test_an_area_is_not_certified_on_traces_that_could_hide_its_faults(certify, 
     # A profile widens the noise, and this one does so until faint faults are lost in it.
     profile = tmp_path / "profile.json"
     profile.write_text('{"all_reduce": {"type": "bf16", "ranks": 64}}')
-    _, areas = certify(outputs, "--areas", "fp8", "--profile", profile, status=1)
-    assert areas["fp8"]["status"] == "not certified"
-    assert "could not have shown norm-eps; add attn_norm" in areas["fp8"]["summary"]
+    for port in outputs, (*COMMAND, "--taps", ".out,logits,final_norm"):
+        _, areas = certify(port, "--areas", "fp8", "--profile", profile, status=1)
+        assert areas["fp8"]["status"] == "not certified"
+        assert "could not have shown norm-eps; add attn_norm" in areas["fp8"]["summary"]
 
 
 def test_a_port_whose_own_weights_are_wrong_is_not_certified(certify):

@@ -135,3 +135,23 @@ def test_what_is_no_checkpoint_is_refused(step5, small, tmp_path):
     assert "also an input" in step5.refusal("inspect", small, "--json", small / "config.json")
     files.edit_json(small / files.INDEX, lambda index: index["weight_map"].update(x="/x"))
     assert "inside the checkpoint's folder" in step5.refusal("inspect", small)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "is_true"),
+    [
+        (["*layers.0.moe.gate*"], True),  # the router, and not gate_proj
+        (["model.layers.0.moe.experts"], False),
+        (["*layers.0.moe.experts*"], False),
+        (["*layers.0.moe*"], False),
+        (["model.layers.0.moe.gate_proj"], False),
+    ],
+)
+def test_ignore_lists_are_read_as_engines_read_them(step5, tmp_path, ignored, is_true):
+    """The sample's experts are NVFP4, so a list that covers them is untrue."""
+    folder = shutil.copytree(ROOT / "tools/tests/samples/nvfp4-v1", tmp_path / "model")
+    files.edit_json(
+        folder / "hf_quant_config.json",
+        lambda settings: settings["quantization"]["exclude_modules"].extend(ignored),
+    )
+    assert (inspect(step5, folder)["warnings"] == []) == is_true

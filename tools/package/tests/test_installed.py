@@ -106,6 +106,7 @@ def test_the_wheel_is_typed_complete_and_of_the_programs_version(step5, tmp_path
     flags = "--no-deps", "--no-build-isolation", "--no-index", "-w", tmp_path
     run(sys.executable, "-m", "pip", "wheel", *flags, source)
     version = step5("--version").stdout.split()[-1]
+    assert f'version = "{version}"' in (ROOT / "tools/package/pyproject.toml").read_text()
     with zipfile.ZipFile(tmp_path / f"step5_port-{version}-py3-none-any.whl") as wheel:
         assert {"step5_port/py.typed", "step5_port/gguf_map.json"} <= set(wheel.namelist())
         metadata = wheel.read(f"step5_port-{version}.dist-info/METADATA").decode()
