@@ -1,4 +1,4 @@
-// What a port does differently on purpose. docs/ports.md describes the file.
+// What a port does differently on purpose. docs/profiles.md describes the file.
 #pragma once
 
 #include "conformance/profile/freedoms.hpp"

@@ -1,4 +1,4 @@
-"""The weights of synth:FIXTURE:SEED, drawn on a PyTorch device. See docs/checkpoints.md."""
+"""The weights of synth:FIXTURE:SEED, drawn on a PyTorch device. See docs/fixtures.md."""
 
 import math
 import sys

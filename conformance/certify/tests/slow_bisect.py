@@ -21,12 +21,13 @@ USUAL_TAPS = dict(
 
 
 def catalogue():
-    """A certificate without a run of the model has ruled out no fault."""
+    """A certificate without a run of the model has ruled out no fault. `mini` is text alone."""
     step5 = Step5()
     with tempfile.TemporaryDirectory() as folder:
         options = ("--areas", "frame", "--out", folder, "--json", "-")
         certificate = json.loads(step5("certify", *options, "--", step5.program, "serve").stdout)
-    return [entry["fault"] for entry in certificate["coverage"]["not_ruled_out"]]
+    faults = [entry["fault"] for entry in certificate["coverage"]["not_ruled_out"]]
+    return [fault for fault in faults if not fault.startswith(("mtp-", "vision-"))]
 
 
 @pytest.fixture
