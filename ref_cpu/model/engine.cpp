@@ -36,7 +36,7 @@ bool TapCopy::may_want(TapId tap) const {
 }
 
 Positions TapCopy::wanted_among(TapId tap, const Positions& positions) const {
-  const Positions theirs = rest_ != nullptr ? rest_->wanted_among(tap, positions) : Positions();
+  Positions theirs = rest_ != nullptr ? rest_->wanted_among(tap, positions) : Positions();
   if (tap != tap_) return theirs;
   return united(theirs, {std::ranges::lower_bound(positions, first_), positions.end()});
 }

@@ -38,11 +38,13 @@ std::vector<Measurement> product_lines(const Gpu& gpu, const std::vector<cuda::T
 void add_engines(Gpu& gpu, std::vector<Measurement>& lines, const std::string& work) {
   const Measurement ours = lines.back();
   for (const std::string engine : {"vLLM", "SGLang"}) {
-    lines.push_back({.work = fmt::format("{}, beside {}", ours.work, engine), .unit = ours.unit, .ours = ours.ours, .floor = ours.floor});
+    lines.push_back({.work = fmt::format("{}, beside {}", ours.work, engine),
+                     .unit = ours.unit,
+                     .ours = ours.ours,
+                     .floor = ours.floor});
     gpu.add_peer(lines.back(), fmt::format("{} {}", engine, work), "engine_kernels.py");
   }
 }
-
 
 }  // namespace
 

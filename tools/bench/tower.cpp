@@ -27,7 +27,7 @@ std::vector<Measurement> vision_tower(Gpu& gpu) {
                    .ours = 1e6 * median_seconds(repeats, [&] { engine->encode(patches); }),
                    .floor = 1e6 * floor_seconds(gpu.ceilings(), 0, operations),
                    .least_speedup = 1 / 1.5};
-  gpu.add_peer(line, "tower", "transformers_tower.py");
+  gpu.add_peer(line, "tower", "hf_tower.py");
   return {line};
 }
 

@@ -2,8 +2,8 @@
 """Times the Step-5 kernels of vLLM and SGLang, for the lines of `step5 bench` that show them.
 
 A time is the sum of the engine's own kernels on a cold cache, by PyTorch's profiler. It leaves out
-the gaps between them and all that PyTorch does. For the indexer it is that of the scores alone, since
-both engines' selectors must be compiled. An engine that is missing or fails gives skipped lines.
+the gaps between them and all that PyTorch does. For the indexer it is that of the scores alone,
+since both engines' selectors must be compiled. An engine that is missing or fails is skipped.
 """
 
 import argparse
@@ -15,7 +15,10 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from torch_kernels import REPEATS, SKIPPED, torch
+from torch_kernels import REPEATS, SKIPPED  # first, as it exits without PyTorch
+
+# isort: split
+import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "adapters" / "outside"))
 

@@ -110,7 +110,7 @@ def write_fixtures() -> int:
 
 def load_encoder(source: str) -> Encoder:
     """The library's fastest call, which tracks no offsets, on one thread."""
-    tokenizer = Tokenizer.from_str(source)
+    tokenizer: Any = Tokenizer.from_str(source)  # its methods depend on the version
     if tokenizers.__version__.startswith("0."):
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         return partial(tokenizer.encode_batch_fast, add_special_tokens=False)

@@ -54,7 +54,8 @@ TAPS: dict[str, str | Input | Output] = {
 @contextmanager
 def record_rope(blocks: Any, trace: Trace) -> Iterator[None]:
     """The taps that lie inside the attention's forward()."""
-    numbers, values = itertools.count(), []
+    numbers = itertools.count()
+    values: list[torch.Tensor] = []
 
     def after_rope(args: tuple[torch.Tensor, ...], rotated: tuple[torch.Tensor, ...]) -> None:
         block = f"vision.{next(numbers)}."
