@@ -48,6 +48,24 @@ def test_a_drafted_profile_declares_the_same(step5):
     ]
 
 
+def test_a_profile_with_every_key_is_read(step5):
+    profile = SAMPLES / "profile-every-key-v1.json"
+    report = step5.check(TRACE, "--profile", profile, "--layers", 0, "--no-gaps")
+    assert report["profile"]["name"] == "every key"
+
+
+def test_a_schedule_is_served_unless_it_has_too_many_sequences(step5, mini_folder, tmp_path):
+    job = sample("schedule-v1.json") | {"model": str(mini_folder)}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    step5("serve", "--once", "job.json", cwd=tmp_path)
+    assert json.loads((tmp_path / "reply.json").read_text())["status"] == "done"
+    assert step5.check(tmp_path / "a.safetensors")["verdict"] == "exact"
+
+    (tmp_path / "job.json").write_text(json.dumps(job | {"sequences": job["sequences"] * 1400}))
+    assert "at most 4096 sequences" in step5.refusal("serve", "--once", "job.json", cwd=tmp_path)
+
+
+
 def test_reports_of_shards_merge(step5):
     parts = [SAMPLES / f"check-v1-shard-{index}.json" for index in (1, 0)]
     merged = json.loads(step5("merge", *parts, "--json", "-", status=1).stdout)

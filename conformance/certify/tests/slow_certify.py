@@ -47,7 +47,11 @@ DENSE_AREAS = ("--skip", "bf16,nvfp4,decode,repeatability")
 def test_the_cpu_back_end_is_exact(step5, certify):
     certificate, areas = certify((step5.program, "serve"), "--require", "exact", "--tier", "sparse")
     assert {area["verdict"] for area in areas.values()} == {"exact"}
-    assert (certificate["long_contexts"], certificate["warnings"]) == ("correct", [])
+    assert certificate["long_contexts"] == "correct"
+    assert certificate["warnings"] == [
+        "conformant either way: RoPE's angles are rounded to BF16",
+        "conformant either way: biases are added before a product is rounded",
+    ]
     assert certificate["coverage"]["missing_taps"] == []
     assert certificate["coverage"]["not_ruled_out"] == []
 
