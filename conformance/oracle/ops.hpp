@@ -227,6 +227,7 @@ struct AddPositions {
   Index table_grid = 0;
   Index grid = 0;
   Resampling resampling = Resampling::by_centres;
+  STEP5_LATER_OP
 };
 
 struct GridRope {
@@ -244,6 +245,7 @@ struct GridRope {
   float angle(Index patch, Index pair) const;
   /// What a port's may be off by, relative to it.
   double angle_error(Index pair) const;
+  STEP5_LATER_OP
 };
 
 struct QuickGelu {
@@ -251,6 +253,7 @@ struct QuickGelu {
 
   Curve curve = Curve::quick;
   Format steps = bf16;  ///< of the sigmoid's argument and result
+  STEP5_LATER_OP
 };
 
 }  // namespace ops

@@ -2,6 +2,7 @@
 // they compute. Each comment gives the inputs, then the result.
 #pragma once
 
+#include <stdexcept>
 #include <variant>
 
 #include "ref_cpu/checkpoint/config.hpp"
@@ -15,6 +16,11 @@ struct Embed {
   Weight table;
   Index ahead = 0;  ///< the token at position p makes row p − ahead
 };
+
+/// Marks an op that release 0.1 lacked. A visitor written for that release has an overload for each
+/// of its ops, and still compiles through this conversion. The text model never calls it.
+#define STEP5_LATER_OP \
+  operator Embed() const { throw std::logic_error("this visitor is older than the op"); }
 
 /// x → bf(norm(x)). The weight is centred on zero.
 struct RmsNorm {
@@ -118,6 +124,7 @@ struct RoutedSum {};
 /// a, b → [a, b]
 struct Join {
   Index width;  ///< of each
+  STEP5_LATER_OP
 };
 
 // The vision tower's. Row y · grid + x of a tile is the patch in grid row y and column x.
@@ -126,12 +133,14 @@ struct Join {
 struct Columns {
   Index first;
   Shape shape;
+  STEP5_LATER_OP
 };
 
 /// x → bf(W·x + bias)
 struct BiasedLinear {
   Weight weight;
   Weight bias;
+  STEP5_LATER_OP
 };
 
 /// x → bf(x + bf(the patch's row of the table, which is resampled to the tile's grid))
@@ -139,6 +148,7 @@ struct AddPositions {
   Weight table;
   Index table_grid;
   Index grid;
+  STEP5_LATER_OP
 };
 
 /// heads → each pair (2j, 2j + 1) rotated: by the patch's column in a head's first half, and by its
@@ -147,24 +157,31 @@ struct GridRope {
   Index dim;
   Index grid;
   float theta;
+  STEP5_LATER_OP
 };
 
 /// queries, all of the tile's keys, all of its values → heads. There is no mask.
 struct TileAttention {
   Heads heads;
   Index patches;
+  STEP5_LATER_OP
 };
 
 /// x → bf(x · gamma)
 struct LayerScale {
   Weight weight;
+  STEP5_LATER_OP
 };
 
 /// a, b → bf(a + b)
-struct NarrowAdd {};
+struct NarrowAdd {
+  STEP5_LATER_OP
+};
 
 /// x → bf(x · bf(sigmoid(bf(1.702 · x))))
-struct QuickGelu {};
+struct QuickGelu {
+  STEP5_LATER_OP
+};
 
 /// the rows of a grid → [channel, 3, 3] around every second one along each axis, zero outside the
 /// grid: the input of a convolution with stride 2. Each window whose centre is given gets a row.
@@ -181,10 +198,11 @@ struct Windows {
     return y >= 0 && y < grid && x >= 0 && x < grid ? y * grid + x : -1;
   }
   Positions centred_in(const Positions& rows) const;
+  STEP5_LATER_OP
 };
 
-/// A new op goes at the end of this list. The checker takes these as they are, and has versions of
-/// its own of the `Others`, in which a port's settings can differ.
+/// A new op has STEP5_LATER_OP, and goes at the end of this list. The checker takes these as they
+/// are, and has versions of its own of the `Others`, in which a port's settings can differ.
 template <class... Others>
 using PlainOpsAnd = std::variant<Embed, Others..., Join, Columns, LayerScale, Windows>;
 

@@ -19,9 +19,29 @@ struct Counter {
 };
 
 static_assert(static_cast<int>(Tap::logits) == 41);
-static_assert(
-    std::is_same_v<AnyOp, std::variant<Lookup, Norm, Product, Experts, Summary, Scores, Regions,
-                                       Attention, Gate, Addition, Glu, Routing, Shares, Mix>>);
+template <class Known>
+struct Handles {
+  std::size_t operator()(const Known& /*op*/) const { return sizeof(Known); }
+};
+
+/// The release's ops keep their indices, and a visitor with an overload for each of them is enough.
+template <class Variant, class... Known>
+struct Visitor : Handles<Known>... {
+  using Handles<Known>::operator()...;
+
+  static bool works() {
+    std::size_t index = 0;
+    return ((Variant(Known{}).index() == index++ &&
+             std::visit(Visitor(), Variant(Known{})) == sizeof(Known)) &&
+            ...);
+  }
+};
+using OracleVisitor = Visitor<AnyOp, Lookup, Norm, Product, Experts, Summary, Scores, Regions,
+                              Attention, Gate, Addition, Glu, Routing, Shares, Mix>;
+using ModelVisitor =
+    Visitor<Op, Embed, RmsNorm, FinalNorm, Linear, ScaledLinear, NormRope, LayerNormRope, Summarize,
+            RegionScores, SelectRegions, SlidingAttention, SparseAttention, HeadGate, Add, SwiGlu,
+            RouterLogits, TopExperts, RouterWeights, ExpertLinear, RoutedSum>;
 static_assert(std::is_constructible_v<Op, Linear> && std::is_default_constructible_v<dumps::Plan>);
 
 void print(const char* label, const Report& report) {
@@ -36,6 +56,7 @@ void print(const char* label, const Report& report) {
 }  // namespace
 
 int main() {
+  if (!OracleVisitor::works() || !ModelVisitor::works()) return 1;
   const Model model = open_model("synth:mini:vocab_size=512");
   const std::vector<Token> tokens = random_tokens(model.config, 1, 9);
   Recorder recorder(model.config, tokens, {}, "own.safetensors");
