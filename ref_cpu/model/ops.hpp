@@ -18,9 +18,14 @@ struct Embed {
 };
 
 /// Marks an op that release 0.1 lacked. A visitor written for that release has an overload for each
-/// of its ops, and still compiles through this conversion. The text model never calls it.
+/// of its ops, and still compiles through this conversion. The text model never calls it. The
+/// project's own visitors do without, since it would hide a missing overload.
+#ifdef STEP5_OWN_SOURCES
+#define STEP5_LATER_OP
+#else
 #define STEP5_LATER_OP \
   operator Embed() const { throw std::logic_error("this visitor is older than the op"); }
+#endif
 
 /// x → bf(norm(x)). The weight is centred on zero.
 struct RmsNorm {
