@@ -1,5 +1,6 @@
 #include "conformance/noise/inquiry.hpp"
 
+#include <numeric>
 #include "conformance/noise/limits.hpp"
 #include "ref_cpu/checkpoint/overlay.hpp"
 
@@ -9,7 +10,6 @@ namespace {
 using Flaw = RowScore::Flaw;
 
 // These bound the work on a failure.
-constexpr Index screened_rows = 3;
 constexpr Index most_confirmations = 3;
 constexpr Index most_refinements = 3;
 constexpr Index longest_loss = 256;
@@ -42,10 +42,11 @@ Measurement measurement_of(const PartFactor& part, double factor, const Estimate
 }
 
 Inquiry::Inquiry(const Gap& gap, const Supposition& supposed, const Positions& rows,
-                 const Assessment& failure)
+                 const Assessment& failure, Index rows_to_screen)
     : gap_(gap),
       supposed_(supposed),
       failure_(failure),
+      rows_to_screen_(rows_to_screen),
       failing_(failure.failing()),
       witnesses_(sample(failing_, confirming_rows)),
       // Where few rows fail, many faults mend them by chance, and only the other rows tell.
@@ -86,23 +87,22 @@ void Inquiry::add_rules_of_choice(const std::vector<Suspect>& suspects,
 }
 
 std::optional<ParameterFit> Inquiry::parameter_beside(const Suspect* cause) {
-  const auto errors_under = [&](const std::vector<Variant>& variants) {
-    std::vector<Suspect> suspects(variants.size());
-    for (std::size_t i = 0; i < variants.size(); ++i) suspects[i].edits.faults = {&variants[i]};
-    std::vector<double> errors(suspects.size(), HUGE_VAL);
-    compare_with_base(suspects,
-                      [&](Index i, double left, const Rerun&) { errors[i] = left * left; });
-    return errors;
+  const auto recipe_with = [&](const Parameter& parameter) {
+    const std::optional<NodeId> node = node_with(parameter, cause);
+    return node ? &gap_.rerunner.graph()[*node].recipe : nullptr;
   };
-  const std::optional<ParameterFit> best = best_parameter(
-      [&](const Parameter& parameter) {
-        const std::optional<NodeId> node = node_with(parameter, cause);
-        return node ? &gap_.rerunner.graph()[*node].recipe : nullptr;
-      },
-      errors_under);
-  if (!best || best->error_left >= oracle::square(limits::error_left)) return {};
-  const Variant supposed = best->parameter->at(best->found);
-  return is_confirmed({nullptr, {{&supposed}}}) ? best : std::nullopt;
+  const auto holds = [&](const std::optional<ParameterFit>& fit) {
+    if (!fit || fit->error_left >= oracle::square(limits::error_left)) return false;
+    const Variant supposed = fit->parameter->at(fit->found);
+    return is_confirmed({nullptr, {{&supposed}}});
+  };
+  const std::optional<ParameterFit> rough = best_parameter(recipe_with, errors_left());
+  if (!holds(rough)) return {};
+  // A limit shows in only a few elements of a row, and their own noise would pass for its value.
+  Inquiry wider(gap_, supposed_, rows_, failure_, confirming_rows);
+  const std::optional<ParameterFit> close =
+      fit_parameter(*rough->parameter, *recipe_with(*rough->parameter), wider.errors_left());
+  return holds(close) ? close : rough;
 }
 
 std::optional<ParameterFit> Inquiry::parameter_in_place_of(const Suspect& cause) {
@@ -199,7 +199,7 @@ void Inquiry::compare_with_base(const std::vector<Suspect>& suspects,
   if (suspects.empty()) return;
   // Early rows look back on little, and so tell few faults apart.
   const Positions few =
-      sample({failing_.begin() + std::ssize(failing_) / 3, failing_.end()}, screened_rows);
+      sample({failing_.begin() + std::ssize(failing_) / 3, failing_.end()}, rows_to_screen_);
   if (!study_) study_.emplace(gap_, supposed_, 2).measure(few);
   Rerun& base = study_->family().base();
   const std::vector<double> before = study_->distances(base, few);
@@ -212,10 +212,24 @@ void Inquiry::compare_with_base(const std::vector<Suspect>& suspects,
     for (std::size_t row = 0; row < few.size(); ++row) {
       shares[row] = before[row] > 0 ? shares[row] / before[row] : 1;
     }
-    // The port may have a flip in any one of them.
+    // The port may have a flip in some of them.
     std::ranges::sort(shares);
-    visit(i, (shares.front() + shares[(shares.size() - 1) / 2]) / 2, child);
+    shares.resize(std::max<std::size_t>(3 * shares.size() / 4, 1));
+    visit(i,
+          std::accumulate(shares.begin(), shares.end(), 0.0) / static_cast<double>(shares.size()),
+          child);
   });
+}
+
+ErrorsUnder Inquiry::errors_left() {
+  return [this](const std::vector<Variant>& variants) {
+    std::vector<Suspect> suspects(variants.size());
+    for (std::size_t i = 0; i < variants.size(); ++i) suspects[i].edits.faults = {&variants[i]};
+    std::vector<double> errors(suspects.size(), HUGE_VAL);
+    compare_with_base(suspects,
+                      [&](Index i, double left, const Rerun&) { errors[i] = left * left; });
+    return errors;
+  };
 }
 
 std::vector<Candidate> Inquiry::screen(const std::vector<Suspect>& suspects) {

@@ -7,6 +7,7 @@
 
 namespace step5::noise {
 
+constexpr Index screened_rows = 3;
 constexpr Index confirming_rows = 16;
 
 struct Candidate {
@@ -20,7 +21,7 @@ Measurement measurement_of(const PartFactor& part, double factor, const Estimate
 class Inquiry {
  public:
   Inquiry(const Gap& gap, const Supposition& supposed, const Positions& rows,
-          const Assessment& failure);
+          const Assessment& failure, Index rows_to_screen = screened_rows);
 
   /// The suspects that leave no more than noise: the best, and those that cannot be told from it.
   std::vector<Suspect> causes_among(const std::vector<Suspect>& suspects);
@@ -50,6 +51,8 @@ class Inquiry {
   /// Shows each suspect's rerun of a few failing rows, with its error as a share of the base's.
   void compare_with_base(const std::vector<Suspect>& suspects,
                          const std::function<void(Index, double, const Rerun&)>& visit);
+  /// The squares of those shares.
+  ErrorsUnder errors_left();
   /// Those that bring those rows nearer to the port's, best first.
   std::vector<Candidate> screen(const std::vector<Suspect>& suspects);
   bool is_confirmed(const Suspect& suspect);
@@ -57,6 +60,7 @@ class Inquiry {
   const Gap& gap_;
   const Supposition& supposed_;
   const Assessment& failure_;
+  Index rows_to_screen_;
   Positions failing_;
   Positions witnesses_;
   Positions rows_;

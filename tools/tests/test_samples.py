@@ -65,7 +65,6 @@ def test_a_schedule_is_served_unless_it_has_too_many_sequences(step5, mini_folde
     assert "at most 4096 sequences" in step5.refusal("serve", "--once", "job.json", cwd=tmp_path)
 
 
-
 def test_reports_of_shards_merge(step5):
     parts = [SAMPLES / f"check-v1-shard-{index}.json" for index in (1, 0)]
     merged = json.loads(step5("merge", *parts, "--json", "-", status=1).stdout)
