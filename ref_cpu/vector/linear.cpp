@@ -21,7 +21,7 @@ void append(std::vector<float>& to, std::span<const float> values) {
 Rows VectorOps::operator()(const Linear& op, const Rows& x) const {
   if (op.weight.nvfp4 && x.size() == 1) {
     Rows y(x.positions(), op.weight.spec.rows());
-    compute_all(std::array{Nvfp4Product(kernel, op.weight, 0, x[0], y[0])});
+    compute_all(std::array{Nvfp4Product(kernel, op.weight, 0, y[0])}, std::array{Nvfp4Input(x[0])});
     return y;
   }
   const Matrix w = dot16_operand(op.weight.read());
@@ -67,10 +67,13 @@ Rows VectorOps::operator()(const ExpertLinear& op, const Rows& x, const Rows& id
     products.reserve(ids.width());
     for (Index slot = 0; slot < ids.width(); ++slot) {
       products.emplace_back(kernel, stack.values, static_cast<Index>(ids[0][slot]),
-                            input_of(x, {0, slot}, stack.inputs()),
                             part(y[0], slot, stack.outputs()));
     }
-    compute_all(products);
+    std::vector<Nvfp4Input> inputs;
+    inputs.reserve(ids.width());
+    for (Index i = 0; i < x.width() / stack.inputs(); ++i)
+      inputs.emplace_back(part(x[0], i, stack.inputs()));
+    compute_all(products, inputs);
     return y;
   }
   const std::vector<ExpertBatch> batches = batches_by_expert(ids);

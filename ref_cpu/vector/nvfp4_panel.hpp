@@ -13,21 +13,40 @@ constexpr Index nvfp4_run = 512;
 
 constexpr Index nvfp4_panel_outputs = 64;
 
-// Within these exponents of the inputs no step overflows or underflows, and a sum with
-// `no_byte_exponent` stays below every other.
-constexpr int least_nvfp4_input = -60;
-constexpr int most_nvfp4_input = 40;
-constexpr std::int8_t no_byte_exponent = -128;
+/// The 16 inputs of a dot16 step. Of each eight, the arrays hold the even ones and then the odd
+/// ones, which is how bytes of codes come apart.
+struct Nvfp4Step {
+  /// A size of 1 or 1.5 times a power of two has a rank, which goes up by one from each to the
+  /// next. These are the ranks of the inputs' powers of two, or `no_rank`.
+  std::int8_t ranks[16];
+  /// The input is (256 · high + low) · quantum. Both are 0 for one that is no such multiple.
+  std::int8_t high[16];
+  std::int8_t low[16];
 
-/// One row of inputs, times `nvfp4_panel_outputs` rows of weights.
-struct Nvfp4Panel {
-  const float* inputs;
-  /// For each eight inputs, the exponents of the even ones and then those of the odd ones.
-  const std::int8_t* exponents;
-  Index columns;
+  float quantum;
+  std::int32_t sum;        ///< of the multiples
+  std::uint32_t too_fine;  ///< a bit for each input that is no multiple, in the row's order
+  float rank_origin;       ///< the size with rank 0
+};
 
+/// Stands for zero: a sum with it is negative, and one of two other ranks is not.
+constexpr std::int8_t no_rank = -128;
+constexpr int most_input_rank = 120;
+
+/// `nvfp4_panel_outputs` rows of weights.
+struct Nvfp4Rows {
   const std::uint8_t* codes;         ///< [outputs, columns / 2]
   const std::uint8_t* block_scales;  ///< [outputs, columns / 16]
+  Index columns;
+};
+
+struct Nvfp4Panel {
+  const float* inputs;
+  const Nvfp4Step* steps;
+  Nvfp4Rows weights;
+  /// What this thread will multiply next, if that has columns. A panel's rows are too many streams
+  /// for the hardware to follow, so they are fetched ahead, in the order in which they lie.
+  Nvfp4Rows next;
   float* result;
 };
 

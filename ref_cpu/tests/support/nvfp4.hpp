@@ -56,6 +56,15 @@ inline Model blockable_model(Seed seed) {
   return synthetic_model("blockable", config.dump(), seed);
 }
 
+/// odd_config(), with experts that the CPU's packed NVFP4 kernel can take.
+inline Model packable_model(Seed seed) {
+  Json config = Json::parse(odd_config());
+  config.erase("quantization_config");
+  config["text_config"].merge_patch(R"({"hidden_size": 512, "intermediate_size": 80,
+    "head_dim": 24, "moe_intermediate_size": 512, "share_expert_dim": 48})"_json);
+  return synthetic_model("packable", config.dump(), seed);
+}
+
 /// The same model with NVFP4 wherever it may stand.
 inline Model in_nvfp4(const Model& model) {
   const auto weights = std::make_shared<QuantizedWeights>(model.source);
