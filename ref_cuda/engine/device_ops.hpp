@@ -120,6 +120,10 @@ class DeviceOps {
   std::optional<std::pair<Tensor, Tensor>> paired(const ExpertLinear& first,
                                                   const ExpertLinear& second, const Tensor& x,
                                                   const Tensor& ids);
+  /// The experts' outputs, some of them from the host; nothing unless it is one row and they are
+  /// streamed in NVFP4.
+  std::optional<Tensor> shared_with_host(const cpu::ExpertMlp& mlp, const Tensor& x,
+                                         const Tensor& ids);
 
  private:
   const Queue& queue() const { return stream_.queue(); }

@@ -1,7 +1,16 @@
 // The mixture of experts. The host learns which experts were chosen only if it has to fetch them.
+#include "ref_cpu/base/error.hpp"
 #include "ref_cuda/engine/device_ops.hpp"
 
 namespace step5::cuda {
+namespace {
+
+kernels::Matrices with_scales(kernels::Matrices matrices, const float* scales) {
+  matrices.scales = scales;
+  return matrices;
+}
+
+}  // namespace
 
 Tensor DeviceOps::operator()(const RouterLogits& op, const Tensor& x) {
   require_shape(x, x.rows(), op.weight.spec.columns());
@@ -89,17 +98,44 @@ Tensor DeviceOps::operator()(const ExpertLinear& op, const Tensor& x, const Tens
     return y;
   }
   const float* scales = weights_.scales(op.stack);
-  const auto multiply_wave = [&](kernels::Matrices wave) {
-    wave.scales = scales;
-    multiply(wave);
+  const auto multiply_wave = [&](std::span<const kernels::Matrices> wave) {
+    multiply(with_scales(wave.front(), scales));
   };
-  const std::vector<int>& experts = experts_among(ids);
-  if (op.stack.is_nvfp4() && ids.rows() == 1 && std::ssize(experts) == ids.width) {
-    host_share_.multiply_row(*expert_cache_, op.stack, x, {ids_on_host_.as<int>(), experts.size()},
-                             y, multiply_wave);
-  } else {
-    SideWork none;
-    expert_cache_->for_each_wave(op.stack, experts, multiply_wave, none);
+  SideWork none;
+  expert_cache_->for_each_wave(std::array{&op.stack}, experts_among(ids), multiply_wave, none);
+  return y;
+}
+
+std::optional<Tensor> DeviceOps::shared_with_host(const cpu::ExpertMlp& mlp, const Tensor& x,
+                                                  const Tensor& ids) {
+  const std::array stacks{&mlp.gate, &mlp.up, &mlp.down};
+  if (!expert_cache_ || ids.rows() != 1 || !std::ranges::all_of(stacks, &ExpertStack::is_nvfp4) ||
+      !expert_cache_->can_serve(stacks)) {
+    return std::nullopt;
+  }
+  require_shape(x, 1, mlp.gate.inputs());
+  const Tensor gate = result_for(x, ids.width * mlp.gate.outputs());
+  const Tensor up = result_for(x, gate.width);
+  const Tensor y = result_for(x, ids.width * mlp.down.outputs());
+  try {
+    const std::array scales{weights_.scales(mlp.gate), weights_.scales(mlp.up),
+                            weights_.scales(mlp.down)};
+    host_share_.run_row(
+        *expert_cache_, mlp, x, ids, y, [&](std::span<const kernels::Matrices> wave) {
+          const auto project = [&](Index which, const Tensor& from, const Tensor& to) {
+            multiply_experts(*stacks.at(which), from, ids,
+                             std::array{kernels::Projection{
+                                 with_scales(wave[which], scales.at(which)), to.bf16()}});
+          };
+          // The activation reads the slots of other waves, and of the host, too.
+          stream_.fill(gate.memory, 0, gate.row_bytes());
+          stream_.fill(up.memory, 0, up.row_bytes());
+          project(0, x, gate);
+          project(1, x, up);
+          project(2, (*this)(mlp.activation, gate, up), y);
+        });
+  } catch (const InputError&) {
+    return std::nullopt;  // op by op, the error names its tap
   }
   return y;
 }

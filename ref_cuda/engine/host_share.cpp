@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-
-#include "ref_cpu/model/dispatch.hpp"
-#include "ref_cpu/vector/nvfp4_product.hpp"
+#include <utility>
 
 namespace step5::cuda {
 
 int ShareSearch::next() {
-  constexpr Index period = 16;  // no multiple of a layer's three products
+  constexpr Index period = 16;
   const Index phase = ++calls_ % period;
-  return std::clamp(best_ + (phase == 0 ? 1 : phase == period / 2 ? -1 : 0), 0, whole);
+  return std::clamp(best_ + (phase == 0 ? 1 : phase == period / 2 ? -1 : 0), 0, whole - 1);
 }
 
 void ShareSearch::report(int share, double seconds_per_miss) {
@@ -23,62 +21,68 @@ void ShareSearch::report(int share, double seconds_per_miss) {
   if (mean < seconds_.at(best_)) best_ = share;
 }
 
-const Rows& HostShare::on_host(const Tensor& x) {
-  if (x.memory.as() != known_input_.as()) {
-    known_input_ = {};
-    input_ = download(stream_, x);
-    known_input_ = x.memory;
+void HostShare::fetch(const Tensor& x, const Tensor& ids, Index result_bytes) {
+  const Index ids_offset = round_up(x.row_bytes(), chunk_bytes);
+  if (const Index bytes = std::max(ids_offset + ids.row_bytes(), result_bytes);
+      bytes > pinned_bytes_) {
+    pinned_ = stream_.allocate_on_host(bytes);
+    pinned_bytes_ = bytes;
   }
-  return input_;
+  stream_.copy(pinned_, x.typed(DType::bf16), x.row_bytes());
+  stream_.copy(pinned_.from(ids_offset), ids.typed(DType::i32), ids.row_bytes());
+  stream_.wait();
+  input_.resize(x.width);
+  decode_floats(DType::bf16, pinned_.as(), input_);
+  const int* first = pinned_.from(ids_offset).as<int>();
+  ids_.assign(first, first + ids.width);
 }
 
-void HostShare::multiply_row(ExpertCache& cache, const ExpertStack& stack, const Tensor& x,
-                             std::span<const int> ids, const Tensor& y,
-                             const std::function<void(const kernels::Matrices&)>& multiply) {
-  const auto would_evict = [&](int expert) { return cache.would_evict(stack, expert); };
-  const Index misses = std::ranges::count_if(ids, would_evict);
+void HostShare::send(const cpu::Nvfp4Experts& done, std::span<const Index> slots,
+                     const Tensor& y) const {
+  const Index bytes = y.row_bytes() / std::ssize(ids_);
+  Index run = 0;  // of neighbouring slots, which one copy takes
+  for (Index i = 0; i < std::ssize(slots); ++i) {
+    encode_floats(DType::bf16, done.output(i), pinned_.as() + slots[i] * bytes);
+    ++run;
+    if (i + 1 < std::ssize(slots) && slots[i + 1] == slots[i] + 1) continue;
+    const Index offset = (slots[i] + 1 - run) * bytes;
+    stream_.copy(y.memory.from(offset), pinned_.from(offset), std::exchange(run, 0) * bytes);
+  }
+}
+
+void HostShare::run_row(ExpertCache& cache, const cpu::ExpertMlp& mlp, const Tensor& x,
+                        const Tensor& ids, const Tensor& y, const ExpertCache::Multiply& multiply) {
+  fetch(x, ids, y.row_bytes());
+  const auto start = std::chrono::steady_clock::now();
+  const std::array stacks{&mlp.gate, &mlp.up, &mlp.down};
+  // Until the cache is full, every expert is worth its place there.
+  const auto is_miss = [&](int expert) {
+    return cache.is_full(stacks) && cache.missing(stacks, expert) == std::ssize(stacks);
+  };
+  const Index misses = std::ranges::count_if(ids_, is_miss);
   const int share = search_.next();
-  const Index for_host = (misses * share + ShareSearch::whole / 2) / ShareSearch::whole;
+  const Index wanted = (misses * share + ShareSearch::whole / 2) / ShareSearch::whole;
 
   std::vector<int> for_device;
+  std::vector<int> for_host;
   std::vector<Index> host_slots;
-  for (Index slot = 0; slot < std::ssize(ids); ++slot) {
-    if (std::ssize(host_slots) < for_host && would_evict(ids[slot])) {
-      host_slots.push_back(slot);
-    } else {
-      for_device.push_back(ids[slot]);
-    }
+  for (Index slot = 0; slot < std::ssize(ids_); ++slot) {
+    const bool stays = std::ssize(for_host) < wanted && is_miss(ids_[slot]);
+    (stays ? for_host : for_device).push_back(ids_[slot]);
+    if (stays) host_slots.push_back(slot);
   }
 
-  if (misses > 0) on_host(x);  // not timed, as it waits for the device
-  const auto start = std::chrono::steady_clock::now();
-  const Index outputs = stack.outputs();
-  std::vector<float> results(y.width);
-  std::vector<cpu::Nvfp4Product> products;
-  products.reserve(host_slots.size());
-  for (const Index slot : host_slots) {
-    products.emplace_back(cpu::default_kernel(), stack.values, ids[slot],
-                          input_of(on_host(x), {0, slot}, stack.inputs()),
-                          part(std::span(results), slot, outputs));
-  }
-  const Index parts = products.empty() ? 0 : products.front().parts();
-  SideWork work(std::ssize(products) * parts,
-                [&](Index task) { products[task / parts].compute(task % parts); });
-  cache.for_each_wave(stack, for_device, multiply, work);
+  cpu::Nvfp4Experts experts(cpu::default_kernel(), mlp, input_, for_host);
+  SideWork work = for_host.empty() ? SideWork() : SideWork([&] { experts.work(); });
+  cache.for_each_wave(stacks, for_device, multiply, work);
   work.finish();
-  cache.count_misses(std::ssize(products));
-  multiplied_ += std::ssize(products);
-  if (misses > 0) {
-    cache.wait_for_link();
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    search_.report(share, taken.count() / static_cast<double>(misses));
-  }
-
-  std::vector<std::byte> codes(outputs * sizeof(Bf16));
-  for (const Index slot : host_slots) {
-    encode_floats(DType::bf16, part(std::span(results), slot, outputs), codes.data());
-    stream_.write(y.memory.from(slot * std::ssize(codes)), codes);
-  }
+  send(experts, host_slots, y);
+  cache.count_misses(std::ssize(stacks) * std::ssize(for_host));
+  multiplied_ += std::ssize(stacks) * std::ssize(for_host);
+  if (misses == 0) return;
+  cache.wait_for_link();
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  search_.report(share, taken.count() / static_cast<double>(misses));
 }
 
 }  // namespace step5::cuda

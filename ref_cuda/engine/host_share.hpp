@@ -2,13 +2,15 @@
 // link carries the others. Both give the same bits, so the split can follow the two speeds.
 #pragma once
 
+#include "ref_cpu/vector/nvfp4_experts.hpp"
 #include "ref_cuda/memory/expert_cache.hpp"
 #include "ref_cuda/memory/tensor.hpp"
 
 namespace step5::cuda {
 
 /// Finds by trial how many eighths of the misses the host should take. Staging costs the host time
-/// too, so a busy link need not be the fastest way.
+/// too, so a busy link need not be the fastest way. The host never takes all, or the device would
+/// keep the prompt's experts for ever.
 class ShareSearch {
  public:
   static constexpr int whole = 8;
@@ -18,7 +20,7 @@ class ShareSearch {
   void report(int share, double seconds_per_miss);
 
  private:
-  std::array<double, whole + 1> seconds_{};  // running means; 0 until tried
+  std::array<double, whole> seconds_{};  // running means; 0 until tried
   int best_ = whole / 2;
   Index calls_ = 0;
 };
@@ -27,24 +29,27 @@ class HostShare {
  public:
   explicit HostShare(const Stream& stream) : stream_(stream) {}
 
-  /// Fills `y`, for one row whose slots chose the experts `ids`. `multiply` is as for
-  /// ExpertCache::for_each_wave().
-  void multiply_row(ExpertCache& cache, const ExpertStack& stack, const Tensor& x,
-                    std::span<const int> ids, const Tensor& y,
-                    const std::function<void(const kernels::Matrices&)>& multiply);
+  /// Fills `y`, for the row `x` whose slots chose the experts `ids`. `multiply` queues the device's
+  /// part, as for ExpertCache::for_each_wave(), and gets gate, up and down. It waits for the device
+  /// first.
+  void run_row(ExpertCache& cache, const cpu::ExpertMlp& mlp, const Tensor& x, const Tensor& ids,
+               const Tensor& y, const ExpertCache::Multiply& multiply);
 
+  /// How many matrices the host has multiplied.
   Index multiplied() const { return multiplied_; }
 
  private:
-  /// Two projections read one input, and a second download would wait for the first one's experts.
-  const Rows& on_host(const Tensor& x);
+  void fetch(const Tensor& x, const Tensor& ids, Index result_bytes);
+  void send(const cpu::Nvfp4Experts& done, std::span<const Index> slots, const Tensor& y) const;
 
   const Stream& stream_;
   ShareSearch search_;
   Index multiplied_ = 0;
 
-  Memory known_input_;
-  Rows input_;
+  std::vector<float> input_;
+  std::vector<int> ids_;
+  Memory pinned_;  // holds the input and the ids, and then the results
+  Index pinned_bytes_ = 0;
 };
 
 }  // namespace step5::cuda

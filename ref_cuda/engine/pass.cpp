@@ -138,6 +138,8 @@ class Pass {
         return route(nodes[0], nodes[1]);
       case Launch::Kind::expert_pair:
         return multiply_experts(nodes[0], nodes[1]);
+      case Launch::Kind::expert_mlp:
+        return run_experts(nodes[0], nodes[1], nodes[2], nodes[3]);
       case Launch::Kind::sum:
         return add(launch.turn, nodes);
     }
@@ -226,6 +228,19 @@ class Pass {
     }
     compute_alone(first);
     naming(second, [&] { compute_alone(second); });
+  }
+
+  void run_experts(NodeId gate, NodeId up, NodeId act, NodeId down) {
+    const auto stack = [&](NodeId node) -> const ExpertStack& {
+      return graph_[node].as<ExpertLinear>()->stack;
+    };
+    values_[down] =
+        ops_.shared_with_host({stack(gate), stack(up), *graph_[act].as<SwiGlu>(), stack(down)},
+                              input(gate), input(gate, 1));
+    if (values_[down]) return;
+    multiply_experts(gate, up);
+    naming(act, [&] { compute_alone(act); });
+    naming(down, [&] { compute_alone(down); });
   }
 
   void add(NodeId total, const std::vector<NodeId>& nodes) {

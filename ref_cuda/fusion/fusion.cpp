@@ -91,12 +91,7 @@ class FusionPlanner {
                    graph_[node].as<TopExperts>()->bias.spec.name;
       });
     }
-    if (is<ExpertLinear>(node)) {
-      return pair_at(node, Kind::expert_pair, [&](NodeId other) {
-        return is<ExpertLinear>(other) && graph_[other].inputs == graph_[node].inputs &&
-               graph_[other].row.shape == graph_[node].row.shape;
-      });
-    }
+    if (is<ExpertLinear>(node)) return experts_at(node);
     return is<Add>(node) ? sum_at(node) : Launch{Kind::single, {node}};
   }
 
@@ -104,6 +99,21 @@ class FusionPlanner {
   Launch pair_at(NodeId node, Kind kind, Joins joins) const {
     const std::vector<NodeId> nodes = with_later(node, joins);
     return nodes.size() > 1 ? Launch{kind, {node, nodes[1]}} : Launch{Kind::single, {node}};
+  }
+
+  Launch experts_at(NodeId gate) const {
+    Launch pair = pair_at(gate, Kind::expert_pair, [&](NodeId other) {
+      return is<ExpertLinear>(other) && graph_[other].inputs == graph_[gate].inputs &&
+             graph_[other].row.shape == graph_[gate].row.shape;
+    });
+    const NodeId up = pair.nodes.back();
+    if (!vanishes_into<SwiGlu>(gate, 0) || !vanishes_into<SwiGlu>(up, 1)) return pair;
+    const NodeId act = reader(gate);
+    if (reader(up) != act || !vanishes_into<ExpertLinear>(act, 0) ||
+        input(reader(act), 1) != input(gate, 1)) {
+      return pair;
+    }
+    return {Kind::expert_mlp, {gate, up, act, reader(act)}};
   }
 
   Launch sum_at(NodeId node) const {

@@ -17,6 +17,7 @@ struct Launch {
     gated_attention,  ///< either attention, HeadGate
     routing,          ///< TopExperts, RouterWeights
     expert_pair,      ///< two ExpertLinear ops of the same inputs
+    expert_mlp,       ///< such a pair, SwiGlu, ExpertLinear
     sum,              ///< [RoutedSum, Add,] Add [, RmsNorm or FinalNorm]
   };
 

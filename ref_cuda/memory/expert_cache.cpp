@@ -15,7 +15,7 @@ ExpertCache::ExpertCache(const Stream& stream, StagingRing& ring,
       traffic_(traffic),
       layouts_(stacks.begin(), stacks.end()),
       table_bytes_(round_up(layouts_.front().count * size_of(DType::i32), chunk_bytes)),
-      tables_(stream.allocate_on_host(std::ssize(wave_ends_) * table_bytes_)),
+      tables_(stream.allocate_on_host(std::ssize(wave_ends_) * most_stacks * table_bytes_)),
       copier_(stream, ring, layouts_, transfer) {
   for (const MatrixLayout& layout : layouts_) {
     stack_named_.emplace(layout.weight.spec.name, std::ssize(stack_named_));
@@ -53,27 +53,30 @@ void ExpertCache::resize(CacheLimits limits) {
   stream_.wait();  // the copier's stream does not know when the memory's last owner is done
 }
 
-bool ExpertCache::would_evict(const ExpertStack& stack, int expert) const {
-  const Index index = stack_named_.at(stack.values.spec.name);
-  const LruSlots& slots = shelves_.at(layouts_[index].format).slots;
-  return slots.is_full() && !slots.holds(index * layouts_[index].count + expert);
+bool ExpertCache::can_serve(Stacks stacks) const {
+  return shelves_.at(format_of(stacks)).slots.size() >= std::ssize(stacks);
 }
 
-void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> experts,
-                                const std::function<void(const kernels::Matrices&)>& multiply,
-                                SideWork& meanwhile) {
-  const Index index = stack_named_.at(stack.values.spec.name);
-  const MatrixLayout& layout = layouts_[index];
-  LruSlots& slots = shelves_.at(layout.format).slots;
+Index ExpertCache::missing(Stacks stacks, int expert) const {
+  return std::ranges::count_if(stacks, [&](const ExpertStack* stack) {
+    const Index index = index_of(stack);
+    const MatrixLayout& layout = layouts_[index];
+    return !shelves_.at(layout.format).slots.holds(index * layout.count + expert);
+  });
+}
+
+void ExpertCache::for_each_wave(Stacks stacks, std::span<const int> experts,
+                                const Multiply& multiply, SideWork& meanwhile) {
+  LruSlots& slots = shelves_.at(format_of(stacks)).slots;
   std::vector<int> order(experts.begin(), experts.end());
   std::stable_partition(order.begin(), order.end(),
-                        [&](int expert) { return slots.holds(index * layout.count + expert); });
+                        [&](int expert) { return missing(stacks, expert) == 0; });
 
   // With half of the slots, a wave can arrive while the one before it is read.
-  const Index wave = std::clamp<Index>(slots.size() / 2, 1, largest_wave);
+  const Index wave = std::clamp<Index>(slots.size() / 2 / std::ssize(stacks), 1, largest_wave);
   try {
     for (Index done = 0; done < std::ssize(order); done += wave) {
-      run_wave(index, std::span(order).subspan(done, std::min(wave, std::ssize(order) - done)),
+      run_wave(stacks, std::span(order).subspan(done, std::min(wave, std::ssize(order) - done)),
                multiply, meanwhile);
     }
   } catch (...) {
@@ -82,40 +85,44 @@ void ExpertCache::for_each_wave(const ExpertStack& stack, std::span<const int> e
   }
 }
 
-void ExpertCache::run_wave(Index stack, std::span<const int> experts,
-                           const std::function<void(const kernels::Matrices&)>& multiply,
+void ExpertCache::run_wave(Stacks stacks, std::span<const int> experts, const Multiply& multiply,
                            SideWork& meanwhile) {
-  const MatrixLayout& layout = layouts_[stack];
-  Shelf& shelf = shelves_.at(layout.format);
+  Shelf& shelf = shelves_.at(format_of(stacks));
   const Index wave = ++waves_;
-  end_of(wave).wait();  // of the wave that had this table before
-  const Memory host_table = tables_.from(wave % std::ssize(wave_ends_) * table_bytes_);
-  const std::span slot_of(host_table.as<int>(), table_bytes_ / sizeof(int));
-  std::ranges::fill(slot_of, -1);
-  std::vector<Delivery> missing;
+  end_of(wave).wait();  // of the wave that had these tables before
+  const Memory host_tables =
+      tables_.from(wave % std::ssize(wave_ends_) * most_stacks * table_bytes_);
+  const Memory tables = stream_.allocate(std::ssize(stacks) * table_bytes_);
+  std::vector<kernels::Matrices> matrices;
+  std::vector<Delivery> absent;
   Index last_reader = 0;
-  for (const int expert : experts) {
-    const Index key = stack * layout.count + expert;
-    const bool present = shelf.slots.holds(key);
-    const Index slot = shelf.slots.use(key);
-    if (!present) {
-      missing.push_back({expert, shelf.memory.as() + slot * shelf.slot_bytes});
-      last_reader = std::max(last_reader, shelf.last_wave[slot]);
+  for (const ExpertStack* stack : stacks) {
+    const Index index = index_of(stack);
+    const MatrixLayout& layout = layouts_[index];
+    const Index table = std::ssize(matrices) * table_bytes_;
+    matrices.push_back(layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes));
+    matrices.back().slots = tables.from(table).as<int>();
+    const std::span slot_of(host_tables.from(table).as<int>(), table_bytes_ / sizeof(int));
+    std::ranges::fill(slot_of, -1);
+    for (const int expert : experts) {
+      const Index key = index * layout.count + expert;
+      const bool present = shelf.slots.holds(key);
+      const Index slot = shelf.slots.use(key);
+      ++(present ? traffic_.hits : traffic_.misses);
+      if (!present) {
+        absent.push_back({&layout, expert, shelf.memory.as() + slot * shelf.slot_bytes});
+        traffic_.bytes += copied_bytes(layout);
+        last_reader = std::max(last_reader, shelf.last_wave[slot]);
+      }
+      slot_of[expert] = static_cast<int>(slot);
+      shelf.last_wave[slot] = wave;
     }
-    slot_of[expert] = static_cast<int>(slot);
-    shelf.last_wave[slot] = wave;
   }
-  traffic_.hits += std::ssize(experts) - std::ssize(missing);
-  traffic_.misses += std::ssize(missing);
-  traffic_.bytes += std::ssize(missing) * copied_bytes(layout);
 
   if (last_reader > std::max<Index>(wave - std::ssize(wave_ends_), 0))
     copier_.wait_for(end_of(last_reader));
-  const Memory table = stream_.allocate(table_bytes_);
-  stream_.copy(table, host_table, table_bytes_);
-  copier_.deliver(layout, missing, meanwhile, [&] {
-    kernels::Matrices matrices = layout.at(shelf.memory.as(), shelf.slots.size(), shelf.slot_bytes);
-    matrices.slots = table.as<int>();
+  copier_.deliver(absent, meanwhile, [&] {
+    stream_.copy(tables, host_tables, std::ssize(stacks) * table_bytes_);
     multiply(matrices);
     end_of(wave).record(stream_.queue().stream);
   });

@@ -25,15 +25,23 @@ class ExpertCache {
   /// Empties it, too.
   void resize(CacheLimits limits);
 
+  /// The projections that a wave brings of each expert. They have one format.
+  using Stacks = std::span<const ExpertStack* const>;
+  /// Gets the matrices of each stack, with Matrices::scales left null.
+  using Multiply = std::function<void(std::span<const kernels::Matrices>)>;
+  static constexpr Index most_stacks = 3;
+
+  /// Whether there are slots for one expert.
+  bool can_serve(Stacks stacks) const;
   /// Has `multiply` queue its work for all of the distinct `experts`, a wave of them at a time:
-  /// first those that are present, then the others as they arrive. Matrices::scales is left null.
-  /// `meanwhile` is done beside the first wave, and any thread may call `multiply`.
-  void for_each_wave(const ExpertStack& stack, std::span<const int> experts,
-                     const std::function<void(const kernels::Matrices&)>& multiply,
+  /// first those that are present, then the others as they arrive. `meanwhile` is done beside the
+  /// first wave, and any thread may call `multiply`.
+  void for_each_wave(Stacks stacks, std::span<const int> experts, const Multiply& multiply,
                      SideWork& meanwhile);
 
-  /// Whether the expert is absent, and no slot is free for it.
-  bool would_evict(const ExpertStack& stack, int expert) const;
+  /// How many of the expert's matrices are absent.
+  Index missing(Stacks stacks, int expert) const;
+  bool is_full(Stacks stacks) const { return shelves_.at(format_of(stacks)).slots.is_full(); }
   void wait_for_link() const { copier_.wait(); }
   /// For those that were never asked of it.
   void count_misses(Index misses) { traffic_.misses += misses; }
@@ -49,8 +57,14 @@ class ExpertCache {
 
   /// Waves are numbered from 1. Each takes over the event of one that has ended.
   const Event& end_of(Index wave) const { return wave_ends_.at(wave % wave_ends_.size()); }
-  void run_wave(Index stack, std::span<const int> experts,
-                const std::function<void(const kernels::Matrices&)>& multiply, SideWork& meanwhile);
+  Index index_of(const ExpertStack* stack) const {
+    return stack_named_.at(stack->values.spec.name);
+  }
+  kernels::WeightFormat format_of(Stacks stacks) const {
+    return layouts_[index_of(stacks.front())].format;
+  }
+  void run_wave(Stacks stacks, std::span<const int> experts, const Multiply& multiply,
+                SideWork& meanwhile);
 
   const Stream& stream_;
   ExpertTraffic& traffic_;
@@ -59,7 +73,7 @@ class ExpertCache {
   std::map<kernels::WeightFormat, Shelf> shelves_;
   std::array<Event, 64> wave_ends_;
   Index table_bytes_;
-  Memory tables_;  // on the host: for each event, the slot of each expert
+  Memory tables_;  // on the host: for each event and stack, the slot of each expert
   Index waves_ = 0;
   ExpertCopier copier_;  // last, so that its copies end before the shelves go
 };

@@ -38,6 +38,7 @@ class CopyBatch {
   }
 
   void start(cudaStream_t stream) const {
+    if (sizes_.empty()) return;
     constexpr const char* action = "copying experts to the device";
 #if CUDART_VERSION >= 13000
     cudaMemcpyAttributes attributes{};
@@ -111,32 +112,31 @@ std::string ExpertCopier::pin(std::span<const MatrixLayout> layouts, Index most_
 
 void ExpertCopier::wait_for(const Event& event) { event.hold_back(copies_.get()); }
 
-void ExpertCopier::deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                           SideWork& meanwhile, const std::function<void()>& use) {
+void ExpertCopier::deliver(std::span<const Delivery> deliveries, SideWork& meanwhile,
+                           const std::function<void()>& use) {
   if (deliveries.empty()) return meanwhile.do_beside(use);
   const auto then = [&] {
     delivered_.record(copies_.get());
     delivered_.hold_back(stream_.queue().stream);
     use();
   };
-  if (!is_pinned() && !is_drawn(layout))
-    return ring_.send(layout, deliveries, copies_.get(), meanwhile, then);
+  if (!is_pinned() && !is_drawn(*deliveries.front().layout))
+    return ring_.send(deliveries, copies_.get(), meanwhile, then);
   meanwhile.do_beside([&] {
-    deliver_directly(layout, deliveries);
+    deliver_directly(deliveries);
     then();
   });
 }
 
-void ExpertCopier::deliver_directly(const MatrixLayout& layout,
-                                    std::span<const Delivery> deliveries) {
-  if (is_drawn(layout) || std::ranges::any_of(layout.planes, &Plane::is_padded)) {
-    for (const auto [matrix, to] : deliveries) load_matrix({copies_.get()}, layout, matrix, to);
-    return;
-  }
+void ExpertCopier::deliver_directly(std::span<const Delivery> deliveries) {
   CopyBatch batch;
-  for (const auto [matrix, to] : deliveries) {
-    for (const Plane& plane : layout.planes) {
-      batch.add(to + plane.offset, plane.read(matrix * layout.outputs, layout.outputs).bytes());
+  for (const auto [layout, matrix, to] : deliveries) {
+    if (is_drawn(*layout) || std::ranges::any_of(layout->planes, &Plane::is_padded)) {
+      load_matrix({copies_.get()}, *layout, matrix, to);
+      continue;
+    }
+    for (const Plane& plane : layout->planes) {
+      batch.add(to + plane.offset, plane.read(matrix * layout->outputs, layout->outputs).bytes());
     }
   }
   batch.start(copies_.get());

@@ -15,9 +15,10 @@ class ExpertCopier {
 
   /// Later deliveries wait for the event.
   void wait_for(const Event& event);
-  /// Starts to fill the places, and calls `use` once the stream's later work waits for them.
-  void deliver(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-               SideWork& meanwhile, const std::function<void()>& use);
+  /// Starts to fill the places, and calls `use` once the stream's later work waits for them. The
+  /// matrices have one format.
+  void deliver(std::span<const Delivery> deliveries, SideWork& meanwhile,
+               const std::function<void()>& use);
   void wait() const { delivered_.wait(); }
 
   bool is_pinned() const { return !pinned_.empty(); }
@@ -29,7 +30,7 @@ class ExpertCopier {
 
   /// Empty on success, and otherwise the reason.
   std::string pin(std::span<const MatrixLayout> layouts, Index most_bytes);
-  void deliver_directly(const MatrixLayout& layout, std::span<const Delivery> deliveries);
+  void deliver_directly(std::span<const Delivery> deliveries);
 
   const Stream& stream_;
   StagingRing& ring_;

@@ -11,20 +11,19 @@ namespace step5::cuda {
 class SideWork {
  public:
   SideWork() = default;
-  SideWork(Index tasks, std::function<void(Index)> task) : tasks_(tasks), task_(std::move(task)) {}
+  /// Every thread calls `share` once, some later than others.
+  explicit SideWork(std::function<void()> share) : share_(std::move(share)) {}
 
-  /// parallel_for(count, body), with the side work among its calls unless that has been done. The
-  /// first `urgent` calls come before any of it, and the others early enough that what they send
-  /// arrives as it ends.
-  void do_among(Index count, Index urgent, const std::function<void(Index)>& body);
+  /// parallel_for(count, body), with the side work beside it unless that has been done. Enough
+  /// threads begin with `body` that what it sends arrives before the side work ends.
+  void do_among(Index count, const std::function<void(Index)>& body);
   void do_beside(const std::function<void()>& body) {
-    do_among(1, 1, [&](Index) { body(); });
+    do_among(1, [&](Index) { body(); });
   }
-  void finish() { do_among(0, 0, {}); }
+  void finish() { do_among(0, {}); }
 
  private:
-  Index tasks_ = 0;
-  std::function<void(Index)> task_;
+  std::function<void()> share_;
 };
 
 }  // namespace step5::cuda

@@ -13,8 +13,8 @@ namespace step5::cuda {
 namespace {
 
 /// The threads fill a few stages at once while the copy engine empties the others.
-constexpr Index stages_at_once = 8;
-constexpr std::size_t ring_stages = 3 * stages_at_once;
+constexpr Index stages_at_once = 12;
+constexpr std::size_t ring_stages = 2 * stages_at_once;
 constexpr Index staging_tasks_per_stage = 16;
 
 /// Only the copy engine reads a stage, so it is written past the caches. That and reading from four
@@ -59,16 +59,13 @@ void StagingRing::widen_to(Index bytes) {
   stage_bytes_ = bytes;
 }
 
-void StagingRing::send(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                       cudaStream_t copies, SideWork& meanwhile,
-                       const std::function<void()>& then) {
-  for (Index done = 0; done < std::ssize(deliveries); done += stages_at_once) {
-    const Index count = std::min(stages_at_once, std::ssize(deliveries) - done);
-    const bool is_last = done + count == std::ssize(deliveries);
-    send_at_once(layout, deliveries.subspan(done, count), copies, meanwhile, [&] {
-      if (is_last) then();
-    });
+void StagingRing::send(std::span<const Delivery> deliveries, cudaStream_t copies,
+                       SideWork& meanwhile, const std::function<void()>& then) {
+  for (SideWork none; std::ssize(deliveries) > stages_at_once;
+       deliveries = deliveries.subspan(stages_at_once)) {
+    send_at_once(deliveries.first(stages_at_once), copies, none, [] {});
   }
+  send_at_once(deliveries, copies, meanwhile, then);
 }
 
 void StagingRing::claim_stage() {
@@ -80,31 +77,30 @@ void StagingRing::claim_stage() {
   stages_.back().emptied.wait();
 }
 
-void StagingRing::send_at_once(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                               cudaStream_t copies, SideWork& meanwhile,
-                               const std::function<void()>& then) {
-  std::vector<Matrix> sources;  // each delivery's planes
-  for (const Delivery& delivery : deliveries) {
-    for (const Plane& plane : layout.planes) {
-      sources.push_back(plane.read(delivery.matrix * layout.outputs, layout.outputs));
-    }
+void StagingRing::send_at_once(std::span<const Delivery> deliveries, cudaStream_t copies,
+                               SideWork& meanwhile, const std::function<void()>& then) {
+  std::array<std::vector<Matrix>, stages_at_once> sources;  // each delivery's planes
+  for (std::size_t i = 0; i < deliveries.size(); ++i) {
+    const MatrixLayout& layout = *deliveries[i].layout;
+    for (const Plane& plane : layout.planes)
+      sources.at(i).push_back(plane.read(deliveries[i].matrix * layout.outputs, layout.outputs));
     claim_stage();
   }
 
   const auto stages = stages_.end() - std::ssize(deliveries);
-  const Index planes = std::ssize(layout.planes);
   constexpr Index parts = staging_tasks_per_stage;
   std::array<std::atomic<Index>, stages_at_once> parts_done{};
   std::atomic<std::size_t> sent = 0;
   // The thread that completes a stage sends it, so the link starts after the first. One more task
   // for each stage checks its scales.
-  meanwhile.do_among(std::ssize(deliveries) * (parts + 1), parts, [&](Index task) {
+  meanwhile.do_among(std::ssize(deliveries) * (parts + 1), [&](Index task) {
     const Index stage = task / (parts + 1);
     const Index part = task % (parts + 1);
+    const MatrixLayout& layout = *deliveries[stage].layout;
     if (part == parts) return require_sound_scales(layout, deliveries[stage].matrix);
     std::byte* buffer = stages[stage].buffer.as();
-    for (Index i = 0; i < planes; ++i) {
-      stage_rows(layout.planes[i], sources[stage * planes + i], layout.outputs * part / parts,
+    for (std::size_t i = 0; i < layout.planes.size(); ++i) {
+      stage_rows(layout.planes[i], sources.at(stage)[i], layout.outputs * part / parts,
                  layout.outputs * (part + 1) / parts, buffer + layout.planes[i].offset);
     }
     if (++parts_done.at(stage) < parts) return;

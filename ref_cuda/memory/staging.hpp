@@ -11,6 +11,7 @@
 namespace step5::cuda {
 
 struct Delivery {
+  const MatrixLayout* layout;
   Index matrix;
   std::byte* to;
 };
@@ -24,8 +25,8 @@ class StagingRing {
   void widen_to(Index bytes);
   /// Queues the copies on `copies`, which must have ended before the ring goes. The thread that
   /// queues the last one calls `then`.
-  void send(const MatrixLayout& layout, std::span<const Delivery> deliveries, cudaStream_t copies,
-            SideWork& meanwhile, const std::function<void()>& then);
+  void send(std::span<const Delivery> deliveries, cudaStream_t copies, SideWork& meanwhile,
+            const std::function<void()>& then);
 
  private:
   struct Stage {
@@ -35,8 +36,8 @@ class StagingRing {
 
   /// Puts a stage that is free at the ring's end.
   void claim_stage();
-  void send_at_once(const MatrixLayout& layout, std::span<const Delivery> deliveries,
-                    cudaStream_t copies, SideWork& meanwhile, const std::function<void()>& then);
+  void send_at_once(std::span<const Delivery> deliveries, cudaStream_t copies, SideWork& meanwhile,
+                    const std::function<void()>& then);
 
   const Stream& stream_;
   Index stage_bytes_ = 0;

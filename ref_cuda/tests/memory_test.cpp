@@ -94,13 +94,16 @@ TEST_CASE("experts are streamed from shards, pinned or staged, or generated", "[
 }
 
 TEST_CASE("in decode steps the host multiplies some of the missed NVFP4 experts") {
-  const Model model = in_nvfp4(blockable_model(3));
-  const auto host = make_host_engine(model, cpu::evaluator());
-  const auto device = cuda::make_engine(model, cuda::Dot16::probed, {.expert_slots = 2});
-  for (const Token token : tokens_for(model, {3}))
-    CHECK(same_logits(device->feed({&token, 1}), host->feed({&token, 1})));
-  CHECK(cuda::misses_on_host(*device) > 0);
-  CHECK(cuda::misses_on_host(*device) < cuda::memory_use(*device).value().experts.misses);
+  const Index slots = GENERATE(3, 7, 18);
+  for (const Model& model : {in_nvfp4(blockable_model(3)), in_nvfp4(packable_model(3))}) {
+    INFO(model.name << " with " << slots << " slots");
+    const auto host = make_host_engine(model, cpu::evaluator());
+    const auto device = cuda::make_engine(model, cuda::Dot16::probed, {.expert_slots = slots});
+    for (const Token token : tokens_for(model, {20}))
+      CHECK(same_logits(device->feed({&token, 1}), host->feed({&token, 1})));
+    CHECK(cuda::misses_on_host(*device) > 0);
+    CHECK(cuda::misses_on_host(*device) < cuda::memory_use(*device).value().experts.misses);
+  }
 }
 
 TEST_CASE("keys and values on the host change no bit") {
@@ -171,7 +174,7 @@ TEST_CASE("a NaN among a streamed expert's block scales is the CPU's error") {
   }
   const std::vector<Token> tokens = tokens_for(model, {1});
   const auto engine =
-      cuda::make_engine(model, cuda::Dot16::probed, {.expert_slots = GENERATE(0, 100)});
+      cuda::make_engine(model, cuda::Dot16::probed, {.expert_slots = GENERATE(0, 3, 100)});
   for (int attempt = 0; attempt < 2; ++attempt) {
     engine->reset();
     CHECK_THAT(refusal([&] { engine->feed(tokens); }),

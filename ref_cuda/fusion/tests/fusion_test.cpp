@@ -34,6 +34,7 @@ std::string planned(const ModelGraph& graph, const std::map<Tap, Wanted>& tapped
 std::vector<NodeId> unstored(const ModelGraph& graph, const Launch& launch) {
   using enum Launch::Kind;
   if (launch.kind == selection || launch.kind == gated_attention) return {launch.nodes[0]};
+  if (launch.kind == expert_mlp) return {launch.nodes.begin(), launch.nodes.end() - 1};
   const bool is_routed = launch.kind == sum && graph[launch.nodes[0]].as<RoutedSum>() != nullptr;
   return is_routed ? std::vector{launch.nodes[0], launch.nodes[1]} : std::vector<NodeId>();
 }
@@ -67,7 +68,7 @@ TEST_CASE("an untapped layer takes few launches") {
         "q_proj+k_proj+v_proj+g_proj+index_q_proj+index_k_proj+index_z+index_weights; "
         "q_rope+k_rope+index_q+index_k; summaries; region_scores+regions; attn_heads+attn_gated; "
         "attn_out; attn_residual+ffn_norm; router_logits; router_ids+router_weights; "
-        "expert_gate+expert_up; expert_act; expert_out; shared_gate+shared_up; shared_act; "
+        "expert_gate+expert_up+expert_act+expert_out; shared_gate+shared_up; shared_act; "
         "shared_out; routed_out+ffn_out+out");
   CHECK_THAT(planned(graph_of(model, 0)), Catch::Contains("routed_out+ffn_out+out+attn_norm;") &&
                                               Catch::EndsWith("mlp_out; out+final_norm; logits"));
@@ -80,6 +81,8 @@ TEST_CASE("a wanted tap is not fused away") {
   CHECK_THAT(planned(layer, {{Tap::attn_heads, some}}), Catch::Contains("attn_heads; attn_gated"));
   CHECK_THAT(planned(layer, {{Tap::region_scores, some}}), Catch::Contains("scores+regions"));
   CHECK_THAT(planned(layer, {{Tap::region_scores, all}}), Catch::Contains("scores; regions"));
+  CHECK_THAT(planned(layer, {{Tap::expert_up, some}}),
+             Catch::Contains("expert_gate+expert_up; expert_act; expert_out;"));
   CHECK_THAT(planned(layer, {{Tap::ffn_out, some}}), Catch::EndsWith("shared_out; ffn_out; out"));
 }
 
