@@ -23,7 +23,7 @@ TEST_CASE("the prediction stages give the same bits on both back ends, for any s
     AllTaps found;
     engine->reset(images);
     engine->feed(tokens, passes, &found);
-    CHECK(found.first_difference(expected) == "");
+    CHECK_THAT(found.first_difference(expected), Catch::Equals(""));
   }
 }
 
@@ -86,7 +86,7 @@ TEST_CASE("the tower gives the same bits on both back ends") {
       make_host_engine(model, scalar::evaluate)->encode(drawn_patches(model), &expected);
   make_host_engine(model, cpu::evaluator())->encode(drawn_patches(model), &found);
   CHECK(rows.size() * 16 == model.config.max_positions);
-  CHECK(found.first_difference(expected) == "");
+  CHECK_THAT(found.first_difference(expected), Catch::Equals(""));
 }
 
 }  // namespace step5::testing
