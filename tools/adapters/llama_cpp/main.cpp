@@ -63,8 +63,9 @@ class Port {
  private:
   /// Returns the GGUF that it ran.
   Path run(const certify::Job& job) {
-    if (job.sequences.empty()) throw InputError("whole models only");
-    if (!job.steps.empty()) throw InputError("no schedules: certify llama-server with --server");
+    if (job.kind == "schedule")
+      throw InputError("no schedules: certify llama-server with --server");
+    if (job.kind != "model" && job.kind != "batch") throw InputError("no {} jobs", job.kind);
     const Model model = open_model(job.model);
     const Index limit = certify::dense_limit(model.config);
     for (const certify::Sequence& sequence : job.sequences) {

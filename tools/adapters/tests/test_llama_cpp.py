@@ -57,6 +57,13 @@ def test_one_command_certifies_it(step5, tmp_path):
     assert "PASS: conformant in 1 of" in done.stdout
 
 
+def test_it_refuses_the_parts_that_it_lacks(step5, tmp_path):
+    options = "--profile", "llama.cpp", "--areas", "mtp,images,vision", "--out", tmp_path
+    done = step5("certify", *options, "--", ADAPTER, status=1)
+    for kind in "mtp", "images", "vision":
+        assert f"unsupported: no {kind} jobs" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("mistake", "cause", "measured"),
     [
