@@ -56,14 +56,17 @@ class Block {
 
 /// Collects rows that go into a product, coded, or with whatever quantising the tolerance admits.
 template <class RowOf>
-Factor gather(const Arithmetic& a, const Coding& coding, Index count, RowOf row_of) {
+Factor gather(const Arithmetic& a, const Coding& coding, bool stays_rotated, Index count,
+              RowOf row_of) {
   std::vector<std::span<const Uncertain>> rows(count);
   std::vector<std::vector<Uncertain>> copies;
   for (Index i = 0; i < count; ++i) {
     rows[i] = row_of(i);
     if (a.tolerance == Tolerance::conformant && coding.is_none()) continue;
-    a.encode(coding, copies.emplace_back(rows[i].begin(), rows[i].end()));
-    rows[i] = copies.back();
+    std::vector<Uncertain>& row = copies.emplace_back(rows[i].begin(), rows[i].end());
+    if (stays_rotated) rotate_by_hadamard(row, coding.hadamard);
+    a.encode(stays_rotated ? coding.rotated(0) : coding, row);
+    rows[i] = row;
   }
   return Factor(rows);
 }
@@ -115,6 +118,9 @@ Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates&
                                 ? op.weights.digits
                                 : std::min(op.weights.digits, bf16.digits);
   const double weight_rounding = std::ldexp(1.0, -weight_digits);
+  // Rotating both sides leaves a score unchanged. Turning them back would spread a code that may
+  // round either way over its block, as if it were many independent errors.
+  const bool scores_rotated = op.keys.hadamard > 0 && op.keys.hadamard == op.queries.hadamard;
   Estimates result(q.positions(), q.width());
 
   parallel_for(ceil_div(q.size(), task_queries) * op.heads.groups, [&](Index task) {
@@ -122,14 +128,14 @@ Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates&
     const Block block(op, q, regions, group, task / op.heads.groups * task_queries);
     const Index queries = std::ssize(block.queries);
     const Index count = std::ssize(block.keys);
-    const auto history = [&](const Estimates& cache, const Coding& coding) {
-      return gather(a, coding, count,
+    const auto history = [&](const Estimates& cache, const Coding& coding, bool stays_rotated) {
+      return gather(a, coding, stays_rotated, count,
                     [&](Index j) { return part(cache.at(block.keys[j]), group, dim); });
     };
     std::vector<Uncertain> dots = dot_products(
-        gather(a, op.queries, queries,
+        gather(a, op.queries, scores_rotated, queries,
                [&](Index i) { return part(q[block.queries[i].row], block.queries[i].head, dim); }),
-        history(keys, op.keys), op.queries.codes == e4m3 ? dim : 0);
+        history(keys, op.keys, scores_rotated), op.queries.codes == e4m3 ? dim : 0);
 
     Grid p(queries, count);
     Grid unsteadiness(queries, count);
@@ -144,7 +150,7 @@ Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates&
               unsteadiness[i]);
     }
 
-    const Factor v = history(values, op.values);
+    const Factor v = history(values, op.values, false);
     const Grid v_columns = v.values.transposed();
     const Grid v_squares = v_columns.squared();
     const Grid p_squares = p.squared();

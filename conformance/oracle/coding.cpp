@@ -34,24 +34,6 @@ void code_block(const Arithmetic& a, Format codes, Uncertain divisor, Uncertain 
   }
 }
 
-/// The rotation is its own inverse.
-void rotate_by_hadamard(std::span<Uncertain> x, Index size) {
-  if (std::ssize(x) % size != 0) {
-    throw InputError(
-        "a Hadamard rotation of {} values is declared, expected a size that divides {}", size,
-        x.size());
-  }
-  for (Index half = 1; half < size; half *= 2) {
-    for (Index i = 0; i < std::ssize(x); ++i) {
-      if ((i & half) != 0) continue;
-      const Uncertain first = x[i];
-      x[i] = first + x[i + half];
-      x[i + half] = first - x[i + half];
-    }
-  }
-  for (Uncertain& value : x) value = value * (1 / std::sqrt(static_cast<double>(size)));
-}
-
 double power_of_two_scale(const Coding& coding, std::span<const Uncertain> block) {
   const double largest = scale_for(block, 1).value;
   const double top = coding.codes.saturation;
@@ -87,6 +69,23 @@ void code_unevenly(const Arithmetic& a, const Coding& coding, std::span<Uncertai
 }
 
 }  // namespace
+
+void rotate_by_hadamard(std::span<Uncertain> x, Index size) {
+  if (std::ssize(x) % size != 0) {
+    throw InputError(
+        "a Hadamard rotation of {} values is declared, expected a size that divides {}", size,
+        x.size());
+  }
+  for (Index half = 1; half < size; half *= 2) {
+    for (Index i = 0; i < std::ssize(x); ++i) {
+      if ((i & half) != 0) continue;
+      const Uncertain first = x[i];
+      x[i] = first + x[i + half];
+      x[i + half] = first - x[i + half];
+    }
+  }
+  for (Uncertain& value : x) value = value * (1 / std::sqrt(static_cast<double>(size)));
+}
 
 std::vector<Coding> four_bit_codings() {
   std::vector<Coding> codings{{int4, 32, f16, true}, q4_0_blocks,  q4_1_blocks,

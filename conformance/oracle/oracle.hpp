@@ -84,6 +84,9 @@ Estimates apply(const ops::Summarize& op, const Arithmetic& a, const Estimates& 
 Estimates apply(const ops::RegionScores& op, const Arithmetic& a, const Estimates& q,
                 const Estimates& weights, const Estimates& summaries);
 
+// coding.cpp. The rotation is its own inverse.
+void rotate_by_hadamard(std::span<Uncertain> x, Index size);
+
 // attention.cpp. `regions` is null on a sliding layer.
 Estimates attend(const ops::Attention& op, const Arithmetic& a, const Estimates& q,
                  const Estimates& keys, const Estimates& values, const Estimates* regions);

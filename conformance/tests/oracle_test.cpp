@@ -24,6 +24,33 @@ TEST_CASE("rounding absorbs a small error, unless it may cross a boundary") {
   CHECK(rounded(Uncertain(1 + 0x1p-8 - 1e-7).off_by(1e-6), bf16).limit() == 0x1p-7);
 }
 
+TEST_CASE("a rotated query's code may fall either way at a tie, even along a key") {
+  constexpr Index dim = 64;
+  constexpr Coding coding = q8_0_blocks.rotated(dim);
+  constexpr double key = 127.0 / 128;
+  const Recipe recipe{ops::Attention{
+      .heads = {.count = 1, .groups = 1, .dim = dim}, .queries = coding, .keys = coding}};
+  // The query and the first key meet in one rotated element. The second key and value are zero.
+  const auto admits = [&](double element, double code) {
+    Estimates q({1}, dim);
+    Estimates keys({0, 1}, dim);
+    Estimates values({0, 1}, dim);
+    for (Index i = 0; i < dim; ++i) {
+      const double second_basis = i % 2 == 0 ? 0.125 : -0.125;
+      q[0][i] = 127 * 0.125 + element * second_basis;
+      keys[0][i] = key * second_basis;
+    }
+    values[0][0] = 1;
+    const Uncertain y =
+        attend(std::get<ops::Attention>(recipe.op), {recipe}, q, keys, values, nullptr)[0][0];
+    return std::abs(y.value - logistic(code * key / 8)) <= y.limit();
+  };
+  CHECK(admits(6.5, 6));
+  CHECK(admits(6.5, 7));
+  CHECK(admits(6.25, 6));
+  CHECK_FALSE(admits(6.25, 7));
+}
+
 TEST_CASE("a choice is judged by its margin, and exact ties by the tie rule") {
   const auto noisy = [](double score) { return Uncertain(score).with_noise(1e-4); };
   const Contest close({noisy(3), noisy(1.01), noisy(1), noisy(0)}, 2);
