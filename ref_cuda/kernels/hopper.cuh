@@ -69,6 +69,18 @@ class Barrier {
         : "memory");
   }
 
+  /// Whether wait() would return at once.
+  __device__ bool has_ended(int parity) {
+    unsigned ended;
+    asm volatile(
+        "{ .reg .pred ended; mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2; "
+        "selp.u32 %0, 1, 0, ended; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   __device__ unsigned address() const { return shared_address(&state_); }
 
  private:

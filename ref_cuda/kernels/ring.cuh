@@ -40,6 +40,11 @@ class RingBarriers {
 
   __device__ void await(unsigned turn) { filled_[stage(turn)].wait(turn / Stages & 1); }
 
+  /// Stands for await() if true.
+  __device__ bool has_arrived(unsigned turn) {
+    return filled_[stage(turn)].has_ended(turn / Stages & 1);
+  }
+
   __device__ void release(unsigned turn) {
     __syncwarp();
     if (lane_id() == 0) freed_[stage(turn)].arrive();

@@ -114,7 +114,7 @@ TEST_CASE("attention to lists matches at the release's head size") {
 
 TEST_CASE("attention matches when there is more than one round of blocks", "[slow]") {
   check_windows({"windows", {8, 4, 192}, 0, 601, 260});
-  check_lists({"two launches of a sweep", {4, 4, 192}, 1200, 1001, 20});
+  check_lists({"two launches of a sweep", {4, 4, 192}, 1200, 1201, 20});
 }
 
 TEST_CASE("attention matches for any shape of heads and any way of filling the device") {

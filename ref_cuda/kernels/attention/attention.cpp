@@ -17,7 +17,8 @@ bool sweeps_pay(const Attention& a) {
   constexpr Index fewest_rows = 64;
   constexpr Index most_regions_for_each_listed = 32;
   return a.first_key == 0 && a.rows.count >= fewest_rows &&
-         (a.key_count >> a.region_bits) <= a.listed * most_regions_for_each_listed;
+         (a.key_count >> a.region_bits) <=
+             std::min(a.listed * most_regions_for_each_listed, most_swept_regions);
 }
 
 }  // namespace

@@ -13,6 +13,12 @@ static_assert(release_region == b_rows);
 template <int Chunks>
 using PackedRegion = uint4[Chunks][release_region];
 
+constexpr int head_chunks = release_head_dim * sizeof(Bf16) / chunk_bytes;
+constexpr int halves = 2;
+constexpr int half_chunks = head_chunks / halves;
+using KeyRegion = PackedRegion<head_chunks>;
+using ValueRegion = PackedRegion<half_chunks>;
+
 /// A ring of tiles, which are what passes in one turn.
 template <class Region, int TileRegions, int Stages>
 struct HistoryRing {
@@ -26,6 +32,11 @@ struct HistoryRing {
 
 #ifdef STEP5_HOPPER
 
+/// What ldmatrix would give this lane of eight chunks, from device memory.
+__device__ inline std::uint32_t lane_word(const uint4 (&chunks)[release_region]) {
+  return reinterpret_cast<const std::uint32_t*>(chunks)[lane_id()];
+}
+
 /// By one thread.
 template <class AnyRing>
 __device__ void feed(AnyRing& ring, const typename AnyRing::Packed* history, unsigned turns) {
@@ -38,79 +49,120 @@ __device__ void feed(AnyRing& ring, const typename AnyRing::Packed* history, uns
   }
 }
 
-/// A step's slots are two regions. They are taken from the ring if both can be there at once.
+/// One warp's hold on the ring's tiles. Every turn must be given up in the end.
+template <class AnyRing>
+class TileHold {
+ public:
+  __device__ explicit TileHold(AnyRing& ring) : barriers_(ring.barriers) {}
+
+  /// Goes one turn towards move(), without a wait. True if the turns up to `last` have arrived.
+  __device__ bool try_move(unsigned first, unsigned last) {
+    arrived_ += __all_sync(all_lanes, barriers_.has_arrived(arrived_));
+    if (held_ < least(first, arrived_)) barriers_.release_lane(held_++);
+    return last < arrived_;
+  }
+
+  /// Gives up the turns before `first`, and waits for those up to `last`.
+  __device__ void move(unsigned first, unsigned last) {
+#pragma unroll 1
+    for (; held_ < least(first, arrived_); ++held_) barriers_.release_lane(held_);
+#pragma unroll 1
+    for (; arrived_ <= last; ++arrived_) {
+      barriers_.await(arrived_);
+      if (arrived_ < first) barriers_.release_lane(held_++);
+    }
+  }
+
+ private:
+  RingBarriers<AnyRing::stages>& barriers_;
+  unsigned held_ = 0;     ///< the first turn not given up
+  unsigned arrived_ = 0;  ///< the first not seen to have arrived
+};
+
+/// A step's slots are two regions. They are taken from the ring if all are visible, both can be
+/// there at once, and the list has ascended so far. Steps are numbered within a segment.
 template <class AnyRing>
 class Sweep {
  public:
   __device__ Sweep(AnyRing& ring, const VisibleKeys& visible)
-      : ring_(ring), list_(visible.list()), slots_(__shfl_sync(all_lanes, visible.slots().end, 0)) {
+      : ring_(ring),
+        hold_(ring),
+        list_(visible.list()),
+        slots_(__shfl_sync(all_lanes, visible.slots().end, 0)) {
     if (slots_ > 0) look_up(0);
   }
 
   __device__ int slots() const { return slots_; }
-
-  /// Starts to read a segment's part of the list. Places past the end repeat the last region.
-  __device__ void look_up(int segment) {
-    listed_ = list_[least(place(segment), (slots_ - 1) / release_region)];
+  /// Counted from a step's first slot.
+  __device__ int slots_from(int step) const {
+    return slots_ - segment_ * segment_size - step * dot16_width;
   }
 
-  /// Marks the steps that are routine: they are whole, and in the same tiles as the step before.
+  /// Starts to read the list, from a segment's first place to beyond its last.
+  __device__ void look_up(int segment) { listed_ = listed_at(segment, lane_id()); }
+
   __device__ void begin(int segment) {
+    segment_ = segment;
     const unsigned tile = listed_ / AnyRing::tile_regions;
-    const bool moved = tile != __shfl_up_sync(all_lanes, tile, 2);
-    eventful_ = __ballot_sync(all_lanes, moved || place(segment) >= slots_ / release_region) | 3;
+    const unsigned before = __shfl_up_sync(all_lanes, tile, 1);
+    if (__any_sync(all_lanes, tile < before)) reach_ = 0;
+    const bool staged = tile - before < reach_ && slots_from(lane_id() / 2) >= dot16_width;
+    span_ = staged ? before << tile_bits | tile : unstaged;
+    address_ = shared_address(ring_.regions[listed_ % (AnyRing::stages * AnyRing::tile_regions)]);
   }
-
-  __device__ bool routine(int step) const { return (eventful_ & 3 << 2 * step) == 0; }
 
   /// The first or the second of a step.
   __device__ unsigned region(int step, int which) const {
-    return __shfl_sync(all_lanes, listed_, 2 * step + which);
+    return listed_at(segment_, 2 * step + which);
+  }
+  __device__ unsigned address(int step, int which) const {
+    return __shfl_sync(all_lanes, address_, 2 * step + which);
   }
 
-  /// Waits for the regions of a step that is not routine. If they are far apart, or the list does
-  /// not ascend, this is false and they must be read from device memory.
-  __device__ bool reach(int step) {
-    const unsigned first = region(step, 0) / AnyRing::tile_regions;
-    const unsigned second = region(step, 1) / AnyRing::tile_regions;
-    if (first < held_ || second - first >= AnyRing::stages) [[unlikely]] {
-      eventful_ = all_lanes;
-      return false;
-    }
-    hold(first, second + 1);
+  /// The tiles of a step, which may be the next segment's first.
+  __device__ unsigned span(int step) const { return __shfl_sync(all_lanes, span_, 2 * step + 1); }
+
+  /// Mostly spares enter() its work, at a time when other work can hide it. The warp must have
+  /// read all that it needs of the steps before.
+  __device__ void approach(unsigned span) {
+    entered_ = hold_.try_move(span >> tile_bits, span & last_tile);
+  }
+
+  /// Waits for a step's regions. If this is false, they must be read from device memory.
+  __device__ bool enter(int step) {
+    if (entered_) [[likely]]
+      return true;
+    const unsigned tiles = span(step);
+    if (tiles == unstaged) return false;
+    hold_.move(tiles >> tile_bits, tiles & last_tile);
     return true;
   }
 
-  __device__ unsigned address(unsigned region) const {
-    return shared_address(ring_.regions[region % (AnyRing::stages * AnyRing::tile_regions)]);
-  }
-
-  /// Gives up the turns before `first`, and waits for those before `end`. In the end a warp must
-  /// give up all.
-  __device__ void hold(unsigned first, unsigned end) {
-#pragma unroll 1
-    for (; held_ < least(first, arrived_); ++held_) ring_.barriers.release_lane(held_);
-#pragma unroll 1
-    for (; arrived_ < end; ++arrived_) {
-      ring_.barriers.await(arrived_);
-      if (arrived_ < first) ring_.barriers.release_lane(arrived_);
-    }
-    held_ = first;
-  }
+  __device__ void finish(unsigned turns) { hold_.move(turns, turns - 1); }
 
  private:
-  __device__ static int place(int segment) {
-    constexpr int places = segment_size / release_region;
-    return segment * places + lane_id() % places;
+  static constexpr int tile_bits = 16;
+  static constexpr unsigned last_tile = (1 << tile_bits) - 1;
+  static constexpr unsigned unstaged = last_tile;
+  static_assert(most_swept_regions / AnyRing::tile_regions < unstaged);
+
+  /// Places past the end repeat the last region.
+  __device__ unsigned listed_at(int segment, int place) const {
+    return list_[least(segment * (segment_size / release_region) + place,
+                       (slots_ - 1) / release_region)];
   }
 
   AnyRing& ring_;
+  TileHold<AnyRing> hold_;
   const int* list_;
   int slots_;
+  int segment_ = 0;
+  unsigned reach_ = AnyRing::stages;  ///< tiles that a step may span
+  bool entered_ = false;
+  // A lane has one place of the list. The odd ones have their step's span.
   unsigned listed_ = 0;
-  unsigned eventful_ = 0;  ///< two bits for each step
-  unsigned held_ = 0;      ///< the first turn not given up
-  unsigned arrived_ = 0;   ///< the first not waited for
+  unsigned address_ = 0;
+  unsigned span_ = 0;
 };
 
 #endif

@@ -30,7 +30,8 @@ constexpr int most_spread_segments = 33;
 /// For windows.
 void attend_to_windows(const Queue& queue, const Attention& attention, Bf16* y);
 
-/// For the lists of many queries, in a history that starts at position 0.
+/// For the lists of many queries, in a history that starts at position 0 and is not too long.
 void attend_in_sweeps(const Queue& queue, const Attention& attention, Bf16* y);
+constexpr Index most_swept_regions = 1 << 18;
 
 }  // namespace step5::cuda::kernels

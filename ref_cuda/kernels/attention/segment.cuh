@@ -56,11 +56,6 @@ __device__ inline float decay(float x) {
   return result;
 }
 
-/// A slot's e.
-__device__ inline float weight_of(float dot, float scale, float top) {
-  return decay(dot * scale - top);
-}
-
 /// An exp has a NaN argument only if some segment's maximum is not finite, and then the whole head
 /// is NaN. So it is enough that this segment's Σe becomes NaN.
 __device__ inline float spoiled_by(float top, float total) { return total + (top - top); }
@@ -94,26 +89,51 @@ __device__ float largest_dot(const Sums (&dots)[Count], int head) {
   return fold_head(higher(even, odd), higher);
 }
 
-struct SegmentSoftmax {
-  __device__ SegmentSoftmax(SlotSums& dots, SlotRange visible, float scale) {
-    if (!visible.all()) mask_dots(dots, visible);
-    // Rounding keeps the order, so the largest q·k has the largest score.
-    top[0] = largest_dot(dots, 0) * scale;
-    top[1] = largest_dot(dots, 1) * scale;
-    total[0] = total[1] = 0.0F;
+/// A segment's maximum and Σe, for each of the lane's heads.
+struct SegmentTotals {
+  /// Takes in the scores of a step's two Sums, and gives their bf(e) as an A. Steps come in order.
+  __device__ Fragment add(const Sums& first, const Sums& second) {
+    Fragment weights;
 #pragma unroll
-    for (int n = 0; n < 4 * segment_steps; ++n) {
+    for (int n = 0; n < 4; ++n) {
       const int head = n % 2;
-      const float even = weight_of(dots[n / 2].values[2 * head], scale, top[head]);
-      const float odd = weight_of(dots[n / 2].values[2 * head + 1], scale, top[head]);
+      const Sums& scores = n < 2 ? first : second;
+      const float even = decay(scores.values[2 * head] - top[head]);
+      const float odd = decay(scores.values[2 * head + 1] - top[head]);
       total[head] = (total[head] + even) + odd;
-      weights[n / 4].words[n % 4] = round_pair(even, odd);
+      weights.words[n] = round_pair(even, odd);
     }
+    return weights;
+  }
+
+  __device__ void finish() {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
       total[head] =
           spoiled_by(top[head], fold_head(total[head], [](float a, float b) { return a + b; }));
     }
+  }
+
+  float top[2] = {};
+  float total[2] = {};
+};
+
+__device__ inline Sums scores_of(const Sums& dots, float scale) {
+  const float(&d)[4] = dots.values;
+  return {d[0] * scale, d[1] * scale, d[2] * scale, d[3] * scale};
+}
+
+struct SegmentSoftmax : SegmentTotals {
+  __device__ SegmentSoftmax(SlotSums& dots, SlotRange visible, float scale) {
+    if (!visible.all()) mask_dots(dots, visible);
+    // Rounding keeps the order, so the largest q·k has the largest score.
+    top[0] = largest_dot(dots, 0) * scale;
+    top[1] = largest_dot(dots, 1) * scale;
+#pragma unroll
+    for (int step = 0; step < segment_steps; ++step) {
+      weights[step] = add(scores_of(dots[2 * step], scale), scores_of(dots[2 * step + 1], scale));
+    }
+    finish();
   }
 
   /// Σ bf(e)·v for one tile of dimensions. The tile may hold values that only other queries see.
@@ -139,8 +159,6 @@ struct SegmentSoftmax {
   }
 
   Fragment weights[segment_steps];  ///< bf(e), laid out as the As of the second product
-  float top[2];
-  float total[2];
 };
 
 /// The factors of a Merge, by decay().
@@ -174,7 +192,7 @@ struct Factors {
 
 /// The maximum and Σe of the segments so far.
 struct RunningTotals {
-  __device__ Factors add(const SegmentSoftmax& segment) {
+  __device__ Factors add(const SegmentTotals& segment) {
     Factors factors;
 #pragma unroll
     for (int head = 0; head < 2; ++head) {

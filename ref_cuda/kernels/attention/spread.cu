@@ -126,7 +126,7 @@ __device__ float2 find_weights(Layout& shared, SlotRange visible, float scale) {
   float4 e[2];
 #pragma unroll
   for (int b = 0; b < 2; ++b) {
-    const auto weight = [&](int i) { return weight_of(dots[b].values[i], scale, top[i / 2]); };
+    const auto weight = [&](int i) { return decay(dots[b].values[i] * scale - top[i / 2]); };
     e[b] = {weight(0), weight(1), weight(2), weight(3)};
     shared.later.e[2 * warp_id() + b][lane_id()] = e[b];
   }

@@ -7,41 +7,39 @@
 // factors of each merge in device memory. The second sweeps the values, half a head at a time.
 #include <algorithm>
 
-#include "ref_cuda/kernels/attention/history_ring.cuh"
-#include "ref_cuda/kernels/attention/notes.cuh"
+#include "ref_cuda/kernels/attention/key_sweep.cuh"
+#include "ref_cuda/kernels/attention/value_sweep.cuh"
+#include "ref_cuda/kernels/wgmma.cuh"
 
 namespace step5::cuda::kernels {
 namespace {
 
-constexpr int head_chunks = release_head_dim * sizeof(Bf16) / chunk_bytes;
-constexpr int halves = 2;
-constexpr int half_chunks = head_chunks / halves;
-/// With the one that feeds them, as many warps as can have 128 registers each.
-constexpr int most_queries = 15;
-constexpr int threads = (most_queries + 1) * warp_size;
-
-using KeyRegion = PackedRegion<head_chunks>;
-using ValueRegion = PackedRegion<half_chunks>;
+/// A block has a warp for each query, and its last warp feeds them. A query's share of the values
+/// fits in 128 registers. For the keys the last warpgroup gives most of its own to the others.
+constexpr int threads = 4 * warpgroup_threads;
+constexpr int key_queries = 3 * warpgroup_warps;
+constexpr int most_value_queries = threads / warp_size - 1;
 
 struct KeyLayout {
-  HistoryRing<KeyRegion, 8, 8> ring;
-  RunningTotals running[most_queries * warp_size];  // for want of registers
+  HistoryRing<KeyRegion, 18, 4> ring;
+  RunningTotals running[key_queries * warp_size];  // for want of registers
 };
 
 struct ValueLayout {
   HistoryRing<ValueRegion, 16, 8> ring;
-  uint4 notes[most_queries][notes_ahead][warp_size];
+  uint4 notes[most_value_queries][notes_ahead][warp_size];
 };
 
+/// A launch of each kernel takes some consecutive rows, in all groups.
 struct SweepLaunch {
   KeyRegion* keys;      ///< [groups, regions]
   ValueRegion* values;  ///< [groups, halves, regions]
-  Note* notes;          ///< [jobs of a launch, queries, most_notes]
+  Note* notes;          ///< [groups, rows, most_notes]
   int most_notes;
   int regions;  ///< a whole number of tiles
-  int queries;  ///< of one job, which is a block's work
-  int group_jobs;
-  int first_job;  ///< of this launch
+  int first_row;
+  int rows;
+  int queries;  ///< of one block
   int group_heads;
   float scale;
 };
@@ -69,120 +67,56 @@ __global__ void pack_kernel(const __grid_constant__ Attention a, SweepLaunch pla
 
 #ifdef STEP5_HOPPER
 
-/// A warp's part in a job.
+/// A warp's part in a sweep.
 struct Task {
   Index row;
   int group;
   Note* notes;
 };
 
-/// Calls work(task, sweep) in each warp that has a query. `history_of(group)` is swept.
-template <class AnyRing, class HistoryOf, class Work>
-__device__ void run_job(const Attention& a, const SweepLaunch& plan, int job_in_launch,
-                        AnyRing& ring, HistoryOf history_of, Work work) {
-  const int job = plan.first_job + job_in_launch;
-  const int group = job / plan.group_jobs;
-  const int first_row = job % plan.group_jobs * plan.queries;
-  const int queries = least(plan.queries, static_cast<int>(a.rows.count) - first_row);
-  const int last_region = static_cast<int>(a.rows.first + first_row + queries - 1) / release_region;
-  const unsigned turns = least(last_region, plan.regions - 1) / AnyRing::tile_regions + 1;
-  if (threadIdx.x == 0) ring.barriers.init(queries * warp_size);
-  __syncthreads();
-  begin_kernel();
-  const int query = __shfl_sync(all_lanes, warp_id(), 0);
-  if (query < queries) {
-    const Task task{first_row + query, group,
-                    plan.notes + Index{job_in_launch * plan.queries + query} * plan.most_notes};
-    Sweep sweep(ring, VisibleKeys(a, task.row, group));
+/// A block's queries, which are of the group blockIdx.y.
+template <class AnyRing>
+class SweepBlock {
+ public:
+  /// By all threads.
+  __device__ SweepBlock(const Attention& a, const SweepLaunch& plan, int number, AnyRing& ring)
+      : a_(a),
+        plan_(plan),
+        ring_(ring),
+        first_(number * plan.queries),
+        queries_(least(plan.queries, plan.rows - first_)) {
+    const int last = static_cast<int>(a.rows.first) + plan.first_row + first_ + queries_ - 1;
+    turns_ = least(last / release_region, plan.regions - 1) / AnyRing::tile_regions + 1;
+    if (threadIdx.x == 0) ring.barriers.init(queries_ * warp_size);
+    __syncthreads();
+    begin_kernel();
+  }
+
+  __device__ void feed_from(const typename AnyRing::Packed* history) const {
+    if (threadIdx.x == threads - warp_size) feed(ring_, history, turns_);
+  }
+
+  /// Calls work(task, sweep) if this warp has a query.
+  template <class Work>
+  __device__ void run(Work work) const {
+    const int query = __shfl_sync(all_lanes, warp_id(), 0);
+    if (query >= queries_) return;
+    const int group = blockIdx.y;
+    const Task task{plan_.first_row + first_ + query, group,
+                    plan_.notes + Index{group * plan_.rows + first_ + query} * plan_.most_notes};
+    Sweep sweep(ring_, VisibleKeys(a_, task.row, group));
     work(task, sweep);
-    sweep.hold(turns, turns);
-  } else if (threadIdx.x == threads - warp_size) {
-    feed(ring, history_of(group), turns);
+    sweep.finish(turns_);
   }
-}
 
-/// What ldmatrix would give this lane of eight chunks, from device memory.
-__device__ std::uint32_t lane_word(const uint4 (&chunks)[release_region]) {
-  return reinterpret_cast<const std::uint32_t*>(chunks)[lane_id()];
-}
-
-using QueryHeads = Fragment[release_head_dim / dot16_width];
-
-/// Rows past the group's heads repeat its last.
-__device__ void load_queries(const Attention& a, Index first_head, int group_heads, QueryHeads& q) {
-#pragma unroll
-  for (int head = 0; head < 2; ++head) {
-    const auto* pairs = reinterpret_cast<const std::uint32_t*>(
-        a.queries.row(first_head + least(Sums::a_row(2 * head), group_heads - 1)));
-#pragma unroll
-    for (int chunk = 0; chunk < head_chunks; ++chunk) {
-      q[chunk / 2].words[chunk % 2 * 2 + head] = pairs[chunk * 4 + lane_id() % 4];
-    }
-  }
-}
-
-template <class AnySweep>
-__device__ void multiply_keys(AnySweep& sweep, const KeyRegion* history, const QueryHeads& q,
-                              int step, Sums& first, Sums& second) {
-  const unsigned regions[2] = {sweep.region(step, 0), sweep.region(step, 1)};
-  first = second = {};
-  if (sweep.routine(step) || sweep.reach(step)) [[likely]] {
-    const unsigned addresses[2] = {sweep.address(regions[0]) + lane_id() * chunk_bytes,
-                                   sweep.address(regions[1]) + lane_id() * chunk_bytes};
-#pragma unroll
-    for (int slice = 0; slice < head_chunks / 4; ++slice) {
-      const int offset = slice * warp_size * chunk_bytes;
-      const Fragment k[2] = {load_fragment(addresses[0] + offset),
-                             load_fragment(addresses[1] + offset)};
-#pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        TensorCores::mma(first, q[2 * slice + which], k[0], which);
-        TensorCores::mma(second, q[2 * slice + which], k[1], which);
-      }
-    }
-    return;
-  }
-#pragma unroll
-  for (int chunk = 0; chunk < head_chunks; chunk += 2) {
-    const Fragment k = {
-        lane_word(history[regions[0]][chunk]), lane_word(history[regions[0]][chunk + 1]),
-        lane_word(history[regions[1]][chunk]), lane_word(history[regions[1]][chunk + 1])};
-    TensorCores::mma(first, q[chunk / 2], k, 0);
-    TensorCores::mma(second, q[chunk / 2], k, 1);
-  }
-}
-
-/// `visible` counts the slots from the step's first on.
-template <class AnySweep>
-__device__ void weigh_values(AnySweep& sweep, const ValueRegion* history, const Fragment& weights,
-                             int step, int visible, Sums (&sums)[half_chunks]) {
-  const int square = lane_id() / release_region;
-  const unsigned address = sweep.address(sweep.region(step, square % 2)) +
-                           (square / 2 * release_region + lane_id() % release_region) * chunk_bytes;
-  if (sweep.routine(step) || (visible >= dot16_width && sweep.reach(step))) [[likely]] {
-#pragma unroll
-    for (int chunk = 0; chunk < half_chunks; chunk += 2) {
-      const Fragment v = load_transposed_fragment(address + chunk * release_region * chunk_bytes);
-      TensorCores::mma(sums[chunk], weights, v, 0);
-      TensorCores::mma(sums[chunk + 1], weights, v, 1);
-    }
-    return;
-  }
-  if (visible <= 0) return;
-  const unsigned regions[2] = {sweep.region(step, 0), sweep.region(step, 1)};
-  // Tokens after the query are cleared, as 0 × NaN is NaN.
-  const auto word = [&](const uint4(&chunks)[release_region], int first_slot) {
-    std::uint32_t pair = first_slot + lane_id() / 4 < visible ? lane_word(chunks) : 0;
-    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    return pair;
-  };
-#pragma unroll
-  for (int chunk = 0; chunk < half_chunks; ++chunk) {
-    const Fragment v = {word(history[regions[0]][chunk], 0),
-                        word(history[regions[1]][chunk], release_region)};
-    TensorCores::mma(sums[chunk], weights, v, 0);
-  }
-}
+ private:
+  const Attention& a_;
+  const SweepLaunch& plan_;
+  AnyRing& ring_;
+  int first_;
+  int queries_;
+  unsigned turns_;
+};
 
 #endif
 
@@ -191,32 +125,20 @@ __global__ void __launch_bounds__(threads, 1)
                       const __grid_constant__ SweepLaunch plan) {
 #ifdef STEP5_HOPPER
   KeyLayout& shared = shared_memory<KeyLayout>();
-  const auto history_of = [&](int group) { return plan.keys + Index{group} * plan.regions; };
-  run_job(a, plan, blockIdx.x, shared.ring, history_of, [&](const Task& task, auto& sweep) {
-    QueryHeads q;
-    load_queries(a, first_head_of(a, task.row, task.group, plan.group_heads), plan.group_heads, q);
-    const auto write = [&](int note, const auto& chunk) {
-      __stcs(&task.notes[note][lane_id()], same_bits<uint4>(chunk));
-    };
-    RunningTotals& running = shared.running[threadIdx.x] = {};
-    int segment = 0;
-    for (; segment * segment_size < sweep.slots(); ++segment) {
-      SlotSums dots;
-      sweep.begin(segment);
-#pragma unroll
-      for (int step = 0; step < segment_steps; ++step) {
-        multiply_keys(sweep, history_of(task.group), q, step, dots[2 * step], dots[2 * step + 1]);
-      }
-      sweep.look_up(segment + 1);
-      const SegmentSoftmax softmax(dots, {0, sweep.slots() - segment * segment_size}, plan.scale);
-#pragma unroll
-      for (int step = 0; step < segment_steps; ++step) {
-        write(segment * segment_notes + step, softmax.weights[step]);
-      }
-      write(segment * segment_notes + segment_steps, running.add(softmax));
-    }
-    write(segment * segment_notes, running);
-  });
+  const KeyRegion* history = plan.keys + Index{blockIdx.y} * plan.regions;
+  const SweepBlock block(a, plan, blockIdx.x, shared.ring);
+  if (warpgroup_id() * warpgroup_warps == key_queries) {
+    release_registers<32>();
+    block.feed_from(history);
+  } else {
+    claim_registers<160>();
+    block.run([&](const Task& task, auto& sweep) {
+      QueryHeads q;
+      load_queries(a, first_head_of(a, task.row, task.group, plan.group_heads), plan.group_heads,
+                   q);
+      note_keys(sweep, history, q, plan.scale, shared.running[threadIdx.x] = {}, task.notes);
+    });
+  }
 #endif
 }
 
@@ -226,76 +148,85 @@ __global__ void __launch_bounds__(threads, 1)
 #ifdef STEP5_HOPPER
   ValueLayout& shared = shared_memory<ValueLayout>();
   const int half = blockIdx.x % halves;
-  const auto history_of = [&](int group) {
-    return plan.values + Index{group * halves + half} * plan.regions;
-  };
-  run_job(
-      a, plan, blockIdx.x / halves, shared.ring, history_of, [&](const Task& task, auto& sweep) {
-        const int segments = SlotRange{0, sweep.slots()}.end_segment();
-        NoteReader notes(shared.notes[warp_id()], task.notes, segments * segment_notes + 1);
-        Sums weighted[half_chunks] = {};
-        for (int segment = 0; segment < segments; ++segment) {
-          Sums sums[half_chunks] = {};
-          sweep.begin(segment);
+  const ValueRegion* history = plan.values + Index{blockIdx.y * halves + half} * plan.regions;
+  const SweepBlock block(a, plan, blockIdx.x / halves, shared.ring);
+  if (__shfl_sync(all_lanes, warp_id(), 0) == most_value_queries) return block.feed_from(history);
+  block.run([&](const Task& task, auto& sweep) {
+    const int segments = SlotRange{0, sweep.slots()}.end_segment();
+    NoteReader notes(shared.notes[warp_id()], task.notes, segments * segment_notes + 1);
+    Sums weighted[half_chunks] = {};
+    for (int segment = 0; segment < segments; ++segment) {
+      Sums sums[half_chunks] = {};
+      sweep.begin(segment);
 #pragma unroll
-          for (int step = 0; step < segment_steps; ++step) {
-            weigh_values(sweep, history_of(task.group), notes.take<Fragment>(step), step,
-                         sweep.slots() - segment * segment_size - step * dot16_width, sums);
-          }
-          sweep.look_up(segment + 1);
-          notes.take<Factors>(segment_steps).merge(weighted, sums);
-        }
-        const HeadWriter writer(a.gates, first_head_of(a, task.row, task.group, plan.group_heads),
-                                plan.group_heads, y);
-        writer.write<half_chunks>([&](int b) { return weighted[b]; },
-                                  notes.take<RunningTotals>(0).total,
-                                  half * release_head_dim / halves);
-      });
+      for (int step = 0; step < segment_steps; ++step) {
+        if (step == 2) sweep.look_up(segment + 1);  // early enough to arrive in time
+        weigh_values(sweep, history, notes.take<Fragment>(step), step, sums);
+      }
+      notes.take<Factors>(segment_steps).merge(weighted, sums);
+    }
+    const HeadWriter writer(a.gates, first_head_of(a, task.row, task.group, plan.group_heads),
+                            plan.group_heads, y);
+    writer.write<half_chunks>([&](int b) { return weighted[b]; },
+                              notes.take<RunningTotals>(0).total, half * release_head_dim / halves);
+  });
 #endif
+}
+
+/// Three waves of the keys' blocks, whose notes take 0.7 GB for the release. Far longer lists and
+/// tight budgets get less. Zero if there is no room for one wave.
+Index launch_rows(const Queue& queue, const Attention& a, Index row_note_bytes, Index room) {
+  constexpr Index most_note_bytes = Index{1} << 30;
+  const Index wave_rows = std::max<Index>(queue.multiprocessors / a.heads.groups, 1) * key_queries;
+  for (Index waves = 3; waves > 0; --waves) {
+    const Index rows =
+        std::min({a.rows.count, waves * wave_rows, ceil_div(most_note_bytes, row_note_bytes)});
+    if (rows * row_note_bytes <= room) return rows;
+  }
+  return 0;
+}
+
+/// Blocks take about equally long, so the queries are spread until the last wave is full.
+int value_queries(const Queue& queue, Index rows, Index groups) {
+  const Index row_blocks = groups * halves;
+  const Index waves =
+      ceil_div(ceil_div(rows, most_value_queries) * row_blocks, queue.multiprocessors);
+  return std::max<Index>(ceil_div(rows, waves * queue.multiprocessors / row_blocks), key_queries);
 }
 
 }  // namespace
 
 void attend_in_sweeps(const Queue& queue, const Attention& a, Bf16* y) {
-  // Blocks take about equally long, so the queries are spread until the last wave is full.
-  constexpr Index fewest_queries = 12;
   const Index groups = a.heads.groups;
-  const Index waves =
-      ceil_div(ceil_div(a.rows.count, most_queries) * groups, queue.multiprocessors);
-  const Index queries =
-      std::max(ceil_div(a.rows.count, waves * queue.multiprocessors / groups), fewest_queries);
-  const Index group_jobs = ceil_div(a.rows.count, queries);
-  const Index jobs = groups * group_jobs;
-  // A launch has two waves, whose notes take 0.6 GB for the release. Far longer lists get less.
-  constexpr Index most_note_bytes = Index{1} << 30;
-  const Index most_notes = a.segments * segment_notes + 1;
-  const Index jobs_at_once =
-      std::min({jobs, 2 * queue.multiprocessors,
-                ceil_div(most_note_bytes, queries * most_notes * sizeof(Note))});
-
-  constexpr Index tile_regions = decltype(ValueLayout::ring)::tile_regions;
-  static_assert(tile_regions % decltype(KeyLayout::ring)::tile_regions == 0);
+  constexpr Index tile_regions =
+      decltype(KeyLayout::ring)::tile_regions * decltype(ValueLayout::ring)::tile_regions;
   const Index regions = ceil_div(a.key_count, tile_regions * release_region) * tile_regions;
-  const Index scratch_bytes = 2 * groups * regions * sizeof(KeyRegion) +
-                              jobs_at_once * queries * most_notes * warp_size * chunk_bytes;
-  if (scratch_bytes > queue.room()) return attend_generally(queue, a, y);
-  const auto keys = queue.scratch<uint4>(groups * regions * sizeof(KeyRegion) / chunk_bytes);
-  const auto values = queue.scratch<uint4>(groups * regions * sizeof(KeyRegion) / chunk_bytes);
-  const auto notes = queue.scratch<uint4>(jobs_at_once * queries * most_notes * warp_size);
+  const Index packed_bytes = groups * regions * sizeof(KeyRegion);
+  const Index most_notes = a.segments * segment_notes + 1;
+  const Index row_bytes = groups * most_notes * sizeof(Note);
+  const Index rows_at_once = launch_rows(queue, a, row_bytes, queue.room() - 2 * packed_bytes);
+  if (rows_at_once == 0) return attend_generally(queue, a, y);
+  const auto keys = queue.scratch<std::byte>(packed_bytes);
+  const auto values = queue.scratch<std::byte>(packed_bytes);
+  const auto notes = queue.scratch<std::byte>(rows_at_once * row_bytes);
   SweepLaunch plan{.keys = reinterpret_cast<KeyRegion*>(keys.get()),
                    .values = reinterpret_cast<ValueRegion*>(values.get()),
                    .notes = reinterpret_cast<Note*>(notes.get()),
                    .most_notes = static_cast<int>(most_notes),
                    .regions = static_cast<int>(regions),
-                   .queries = static_cast<int>(queries),
-                   .group_jobs = static_cast<int>(group_jobs),
                    .group_heads = static_cast<int>(a.heads.per_group()),
                    .scale = attention_scale(a.heads.dim)};
   launch(queue, warp_for_each(groups * regions), pack_kernel, a, plan);
-  for (; plan.first_job < jobs; plan.first_job += jobs_at_once) {
-    const Index count = least(jobs_at_once, jobs - plan.first_job);
-    launch(queue, {count, threads, sizeof(KeyLayout)}, sweep_keys_kernel, a, plan);
-    launch(queue, {count * halves, threads, sizeof(ValueLayout)}, sweep_values_kernel, a, plan, y);
+  const auto grid = [&](int copies, std::size_t bytes) {
+    return Grid{ceil_div(plan.rows, plan.queries) * copies, threads, bytes, 1,
+                static_cast<int>(groups)};
+  };
+  for (; plan.first_row < a.rows.count; plan.first_row += rows_at_once) {
+    plan.rows = least(rows_at_once, a.rows.count - plan.first_row);
+    plan.queries = key_queries;
+    launch(queue, grid(1, sizeof(KeyLayout)), sweep_keys_kernel, a, plan);
+    plan.queries = value_queries(queue, plan.rows, groups);
+    launch(queue, grid(halves, sizeof(ValueLayout)), sweep_values_kernel, a, plan, y);
   }
 }
 
