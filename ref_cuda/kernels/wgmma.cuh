@@ -148,8 +148,9 @@ __device__ void await_products(Registers&... finished) {
 #define STEP5_SUMS_96(f) STEP5_SUMS_80(f) STEP5_EIGHT(f, 40, 41, 42, 43, 44, 45, 46, 47)
 #define STEP5_SUMS_112(f) STEP5_SUMS_96(f) STEP5_EIGHT(f, 48, 49, 50, 51, 52, 53, 54, 55)
 #define STEP5_SUMS_128(f) STEP5_SUMS_112(f) STEP5_EIGHT(f, 56, 57, 58, 59, 60, 61, 62, 63)
-#define STEP5_SUMS_192(f) STEP5_SUMS_128(f)                                                     \
-  STEP5_EIGHT(f, 64, 65, 66, 67, 68, 69, 70, 71) STEP5_EIGHT(f, 72, 73, 74, 75, 76, 77, 78, 79) \
+#define STEP5_SUMS_144(f) STEP5_SUMS_128(f) STEP5_EIGHT(f, 64, 65, 66, 67, 68, 69, 70, 71)
+#define STEP5_SUMS_160(f) STEP5_SUMS_144(f) STEP5_EIGHT(f, 72, 73, 74, 75, 76, 77, 78, 79)
+#define STEP5_SUMS_192(f) STEP5_SUMS_160(f) \
   STEP5_EIGHT(f, 80, 81, 82, 83, 84, 85, 86, 87) STEP5_EIGHT(f, 88, 89, 90, 91, 92, 93, 94, 95)
 #define STEP5_SUMS_256(f) STEP5_SUMS_192(f)              \
   STEP5_EIGHT(f, 96, 97, 98, 99, 100, 101, 102, 103)     \
@@ -196,6 +197,8 @@ STEP5_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 STEP5_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 STEP5_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 STEP5_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+STEP5_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+STEP5_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 STEP5_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 STEP5_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 

@@ -38,14 +38,14 @@ TEST_CASE("router logits of many rows match") {
 // Expert e has 13e + 1 uses, which gives batches of every size, and experts with two. The last has
 // none.
 TEST_CASE("many uses of experts match, and those without a slot are left alone") {
-  constexpr Index experts = 13;
+  constexpr Index experts = 15;
   std::vector<float> listed;
   for (Index expert = 0; expert < experts - 1; ++expert) {
     listed.insert(listed.end(), 13 * expert + 1, static_cast<float>(expert));
   }
   Rows ids(position_range(0, std::ssize(listed) / 3), 3);
   for (Index use = 0; use < std::ssize(listed); ++use) {
-    ids.values()[use] = listed[use * 7 % listed.size()];
+    ids.values()[use] = listed[use * 11 % listed.size()];
   }
   const WeightFormat format = GENERATE(WeightFormat::bf16, WeightFormat::e4m3, WeightFormat::nvfp4);
   const Index short_input = format == WeightFormat::nvfp4 ? 256 : 144;

@@ -108,7 +108,8 @@ TEST_CASE("every NVFP4 code is widened with every scale", "[nvfp4]") {
   source.put(stored.codes.name, std::as_bytes(std::span(codes)));
   source.put(stored.block_scales.name, std::as_bytes(std::span(scales)));
   source.put(stored.global_scales.name, std::as_bytes(std::span(g)));
-  const Rows x = drawn("x", {0}, inputs);
+  const Index rows = GENERATE(1, 2);  // each has a kernel of its own
+  const Rows x = drawn("x", position_range(0, rows), inputs);
   check_op(Linear{{.source = &source, .spec = plain.spec, .nvfp4 = true}}, {&x});
 }
 

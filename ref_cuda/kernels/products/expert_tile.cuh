@@ -8,35 +8,39 @@
 
 namespace step5::cuda::kernels {
 
-constexpr int most_tokens = 128;
 constexpr int group_halves = 2;
 constexpr int group_outputs = group_halves * warpgroup_rows;
 constexpr int tile_groups = 2;
 constexpr int tile_outputs = tile_groups * group_outputs;
 static_assert(group_outputs == fp8_block);
 
-using TokenBox = Tile<most_tokens, box_row_bytes>;
+template <int Tokens>
+using TokenBox = Tile<Tokens, box_row_bytes>;
 
 // A stage for each format. Its multiply() takes the warpgroup's chains through the stage's inputs.
 // Batches are rounded up to a multiple of its `granule`: each size costs a copy of the code.
 // Results leave `result_tokens` at a time, through the shared memory that the stages leave over.
 
 struct alignas(1024) Bf16Stage {
+  static constexpr WeightFormat format = WeightFormat::bf16;
+  static constexpr int most_tokens = 128;
   static constexpr int result_tokens = 48;
   static constexpr int granule = 32;
   static constexpr int weight_bytes = box_row_bytes;
 
   Tile<tile_outputs, weight_bytes> weights;
-  TokenBox x[1];
+  TokenBox<most_tokens> x[1];
 };
 
 struct alignas(1024) Fp8Stage {
+  static constexpr WeightFormat format = WeightFormat::e4m3;
+  static constexpr int most_tokens = 128;
   static constexpr int result_tokens = 48;
   static constexpr int granule = batch_granule;
   static constexpr int weight_bytes = box_row_bytes;
 
   Tile<tile_outputs, weight_bytes> weights;
-  TokenBox x[2];
+  TokenBox<most_tokens> x[2];
   float token_scales[most_tokens];
   float weight_scales[tile_groups];
 
@@ -47,15 +51,21 @@ struct alignas(1024) Fp8Stage {
 };
 
 struct alignas(1024) Nvfp4Stage {
+  static constexpr WeightFormat format = WeightFormat::nvfp4;
+  static constexpr int most_tokens = 160;  // each batch widens its expert anew
   static constexpr int result_tokens = 32;
   static constexpr int granule = batch_granule;
   static constexpr int weight_bytes = box_row_bytes / 2;
 
-  /// Where the copy engine has put it.
-  __device__ uint4 chunk(int row, int column) const { return weights[row][column ^ (row / 2 & 3)]; }
+  /// This lane's four codes of a step, where the copy engine has put them. The row must be the
+  /// lane's own in some A.
+  __device__ std::uint32_t codes(int row, int step) const {
+    const uint4& chunk = weights[row][step / 2 ^ lane_id() / 8];
+    return reinterpret_cast<const std::uint16_t*>(&chunk)[step % 2 * 4 + lane_id() % 4];
+  }
 
   uint4 weights[tile_outputs][weight_bytes / chunk_bytes];
-  TokenBox x[2];
+  TokenBox<most_tokens> x[2];
   std::uint16_t scale_pairs[tile_outputs][2]
                            [4];  // a box is at least a chunk wide: two stages' worth
 };
@@ -64,8 +74,9 @@ struct alignas(1024) Nvfp4Stage {
 
 constexpr int block_steps = fp8_block / dot16_width;
 
-__device__ inline SharedRows tokens_at(const TokenBox (&x)[2], int step) {
-  return SharedRows(x).after(step / box_steps * sizeof(TokenBox)).step(step % box_steps);
+template <class Box>
+__device__ SharedRows tokens_at(const Box (&x)[2], int step) {
+  return SharedRows(x).after(step / box_steps * sizeof(Box)).step(step % box_steps);
 }
 
 /// Leaves its products running.
@@ -139,14 +150,14 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage,
   // Each of a row's four lanes widens the scales of one chunk, and they pass them round.
   std::uint32_t own_scales[rows] = {};
   std::uint32_t scales[rows];
-  uint4 codes[rows];
+  std::uint32_t codes[rows][2];
   const auto read = [&](int i, int column) {
-    codes[i] = stage.chunk(row(i), column);
+    for (const int step : {0, 1}) codes[i][step] = stage.codes(row(i), 2 * column + step);
     scales[i] = __shfl_sync(all_lanes, own_scales[i], column, 4);
   };
 #pragma unroll
   for (int i = 0; i < rows; ++i)
-    own_scales[i] = widen_scales(stage.scale_pairs[row(i)][done % 2][lane_id() % 4], 0);
+    own_scales[i] = scale_factors(stage.scale_pairs[row(i)][done % 2][lane_id() % 4], 0);
 #pragma unroll
   for (int i = 0; i < rows; ++i) read(i, 0);
 
@@ -157,8 +168,10 @@ __device__ void multiply(Sums (&totals)[group_halves][Count], Nvfp4Stage& stage,
     if (column >= 2) await_products<1>(as);
 #pragma unroll
     for (int i = 0; i < rows; ++i) {
-      widen_codes({codes[i].x, codes[i].y}, block_scale(scales[i], 0), as[i / 2][0], i % 2);
-      widen_codes({codes[i].z, codes[i].w}, block_scale(scales[i], 1), as[i / 2][1], i % 2);
+      for (const int step : {0, 1}) {
+        scale_codes(bias_codes(codes[i][step]), block_scale(scales[i], step), as[i / 2][step],
+                    i % 2);
+      }
       if (column + 1 < columns) read(i, column + 1);
     }
     begin_products(as);

@@ -162,6 +162,10 @@ bool try_strips(const Queue& queue, const ProductInput& input, const Uses& uses,
   if (format == WeightFormat::e4m3 && input.width > warp_size * fp8_block) return false;
 
   const bool dense = uses.ids == nullptr;
+  if (format == WeightFormat::nvfp4 && (!dense || input.rows == 1) &&
+      try_one_row_each(queue, input, uses, projections)) {
+    return true;
+  }
   const Index groups = dense ? 1 : input.rows * uses.per_input;
   StripJob job{};
   job.uses = uses;

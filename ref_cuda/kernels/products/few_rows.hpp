@@ -15,4 +15,8 @@ bool try_few_row_router_logits(const Queue& queue, const ProductInput& input,
 bool try_few_use_expert_linear(const Queue& queue, const ProductInput& input, const Uses& uses,
                                std::span<const Projection> projections);
 
+/// For NVFP4, where a dense product has one row or each use of an expert is a product of its own.
+bool try_one_row_each(const Queue& queue, const ProductInput& input, const Uses& uses,
+                      std::span<const Projection> projections);
+
 }  // namespace step5::cuda::kernels

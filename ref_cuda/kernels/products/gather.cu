@@ -11,6 +11,7 @@ struct Destination {
   float* scales;
   int* counter;
   int row_chunks;
+  WeightFormat format;
 };
 
 #ifdef STEP5_HOPPER
@@ -42,6 +43,14 @@ __device__ float quantize_block(uint4& chunk) {
   return scale;
 }
 
+/// Two lanes have a chunk each, and the first gets the even pairs of both.
+__device__ uint4 even_pairs_first(uint4 chunk) {
+  const bool is_first = lane_id() % 2 == 0;
+  const std::uint32_t low = __shfl_xor_sync(all_lanes, is_first ? chunk.y : chunk.x, 1);
+  const std::uint32_t high = __shfl_xor_sync(all_lanes, is_first ? chunk.w : chunk.z, 1);
+  return is_first ? uint4{chunk.x, chunk.z, low, high} : uint4{low, high, chunk.y, chunk.w};
+}
+
 #endif
 
 /// A warp reads a row, finds a place for each of its uses, and writes it there.
@@ -67,9 +76,12 @@ __global__ void gather_kernel(ProductInput input, Uses uses, Destination to) {
       for (int i = 0; i < in_flight; ++i) {
         chunks[i] = column(i) * chunk_bytes < input.x.pitch ? x[column(i)] : uint4{};
       }
-      if (to.scales != nullptr) {
+      if (to.format == WeightFormat::e4m3) {
 #pragma unroll
         for (int i = 0; i < in_flight; ++i) scales[i] = quantize_block(chunks[i]);
+      } else if (to.format == WeightFormat::nvfp4) {
+#pragma unroll
+        for (uint4& chunk : chunks) chunk = even_pairs_first(chunk);
       }
       for (int lane = 0; lane < count; ++lane) {
         const Index place = __shfl_sync(all_lanes, own_place, lane);
@@ -90,7 +102,8 @@ __global__ void gather_kernel(ProductInput input, Uses uses, Destination to) {
 }  // namespace
 
 Gathered gather(const Queue& queue, const ProductInput& input, const Uses& uses, int batch_size,
-                bool quantized) {
+                WeightFormat format) {
+  const bool quantized = format == WeightFormat::e4m3;
   const Index count = input.rows * uses.per_input;
   const Index blocks = ceil_div(input.width, fp8_block);
   const Index pitch = quantized ? blocks * fp8_block * Index{sizeof(Bf16)} : input.x.pitch;
@@ -104,7 +117,7 @@ Gathered gather(const Queue& queue, const ProductInput& input, const Uses& uses,
   launch(queue, warp_for_each(input.rows), gather_kernel, input, uses,
          Destination{cursors.get(), result.batches.sorted_uses.get(),
                      reinterpret_cast<uint4*>(values.get()), result.scales.get(),
-                     result.counter.get(), static_cast<int>(pitch / chunk_bytes)});
+                     result.counter.get(), static_cast<int>(pitch / chunk_bytes), format});
   return result;
 }
 

@@ -7,15 +7,16 @@ namespace step5::cuda::kernels {
 
 struct Gathered {
   Batches batches;
-  /// A row for each place in the sorted list. When quantised, whole blocks of E4M3 values as FP16,
-  /// with the even pairs of each 16 before the odd ones.
+  /// A row for each place in the sorted list. For FP8 weights, whole blocks of E4M3 values as FP16.
+  /// For those and for NVFP4, the even pairs of each 16 stand before the odd ones, so that a lane
+  /// of the tensor cores meets four neighbouring weights.
   Operand x;
   Scratch<std::byte> values;
-  Scratch<float> scales;  ///< [block, place], when quantised
+  Scratch<float> scales;  ///< [block, place], for FP8
   Scratch<int> counter;   ///< zero, for blocks to share out work with
 };
 
 Gathered gather(const Queue& queue, const ProductInput& input, const Uses& uses, int batch_size,
-                bool quantized);
+                WeightFormat format);
 
 }  // namespace step5::cuda::kernels

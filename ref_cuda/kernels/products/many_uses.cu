@@ -1,8 +1,6 @@
 // Experts that have many uses. A tile is one batch by 256 outputs. Tiles differ in cost, so blocks
 // claim them one by one. In each block a warp claims and describes the next tile, a second keeps a
 // ring of stages on their way, and two warpgroups multiply.
-#include <type_traits>
-
 #include "ref_cuda/kernels/products/expert_tile.cuh"
 #include "ref_cuda/kernels/products/few_rows.hpp"
 #include "ref_cuda/kernels/products/gather.hpp"
@@ -15,7 +13,8 @@ namespace {
 constexpr int block_threads = (tile_groups + 1) * warpgroup_threads;
 
 template <class Stage>
-constexpr int stage_boxes = sizeof(Stage::x) / sizeof(TokenBox);
+constexpr int stage_boxes = sizeof(Stage::x) / sizeof(Stage::x[0]);
+constexpr int most_tokens = Nvfp4Stage::most_tokens;  // of any format
 
 struct Stack {
   CUtensorMap values;
@@ -100,7 +99,8 @@ __device__ void claim_tiles(const Work& work, Shared<Stage>& shared) {
       job.slot = slot;
       job.stack = claim.column / work.stack_columns;
       job.first_output = claim.column % work.stack_columns * tile_outputs;
-      const float* g = std::is_same_v<Stage, Fp8Stage> ? nullptr : work.stacks[job.stack].scales;
+      const float* g =
+          Stage::format == WeightFormat::e4m3 ? nullptr : work.stacks[job.stack].scales;
       job.g = g == nullptr ? 1.0F : g[batch.expert];
     }
     for (int token = lane_id(); token < batch.count; token += warp_size) {
@@ -145,7 +145,7 @@ __device__ void fetch_scales(const Work& work, const Job& job, int block, Fp8Sta
 
 template <class Stage>
 __device__ void fetch(const Work& work, Shared<Stage>& shared) {
-  constexpr bool is_nvfp4 = std::is_same_v<Stage, Nvfp4Stage>;
+  constexpr bool is_nvfp4 = Stage::format == WeightFormat::nvfp4;
   unsigned turn = 0;
   for_each_job(shared, [&](const Job& job, int tokens) {
     const Stack& stack = work.stacks[job.stack];
@@ -170,7 +170,7 @@ __device__ void fetch(const Work& work, Shared<Stage>& shared) {
         }
       }
       __syncwarp();
-      if constexpr (std::is_same_v<Stage, Fp8Stage>) {
+      if constexpr (Stage::format == WeightFormat::e4m3) {
         fetch_scales(work, job, done, stage, shared.stage_turns.filled(turn));
       }
     }
@@ -215,12 +215,12 @@ __device__ void store(const Sums (&totals)[group_halves][Count], const Work& wor
 template <int Tokens, class Stage>
 __device__ void multiply_tile(const Work& work, Shared<Stage>& shared, const Job& job, int tokens,
                               int group, unsigned& turn) {
-  if constexpr (Tokens < most_tokens) {
+  if constexpr (Tokens < Stage::most_tokens) {
     if (tokens > Tokens) {
       return multiply_tile<Tokens + Stage::granule>(work, shared, job, tokens, group, turn);
     }
   }
-  constexpr bool runs_on = std::is_same_v<Stage, Bf16Stage>;
+  constexpr bool runs_on = Stage::format == WeightFormat::bf16;
   Sums totals[group_halves][Tokens / b_rows] = {};
   pin(totals);
 #pragma unroll 1
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(block_threads, 1)
   auto& shared = shared_memory<Shared<Stage>>();
   if (threadIdx.x == 0) {
     shared.stage_turns.init(multiplying_warps * warp_size,
-                            std::is_same_v<Stage, Fp8Stage> ? warp_size : 0);
+                            Stage::format == WeightFormat::e4m3 ? warp_size : 0);
     shared.job_turns.init((multiplying_warps + 1) * warp_size, warp_size - 1);
   }
   __syncthreads();
@@ -267,8 +267,7 @@ __global__ void __launch_bounds__(block_threads, 1)
 template <class Stage>
 void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses,
                  std::span<const Projection> projections) {
-  const Gathered gathered =
-      gather(queue, input, uses, most_tokens, std::is_same_v<Stage, Fp8Stage>);
+  const Gathered gathered = gather(queue, input, uses, Stage::most_tokens, Stage::format);
   const Index outputs = projections[0].weights.outputs;
   const Index places = input.rows * uses.per_input;
   Work work{.slots = projections[0].weights.slots,
@@ -281,7 +280,7 @@ void multiply_as(const Queue& queue, const ProductInput& input, const Uses& uses
             .outputs = static_cast<int>(outputs),
             .stack_columns = static_cast<int>(ceil_div(outputs, tile_outputs)),
             .stages = static_cast<int>(ceil_div(input.width, stage_boxes<Stage> * box_inputs))};
-  for (int i = 0; i < most_tokens / Stage::granule; ++i) {
+  for (int i = 0; i < Stage::most_tokens / Stage::granule; ++i) {
     work.x[i] = box_map(gathered.x, places, (i + 1) * Stage::granule);
   }
   for (Stack* stack = work.stacks; const auto& [weights, y] : projections) {

@@ -171,7 +171,7 @@ class Nvfp4Strip {
   using ScaleWords = std::uint32_t[halves][warp_size];
 
   /// Widens the weights for one slab of x while the tensor cores have those for the last.
-  __device__ void add_stretch(const WeightTile& weights, const ScaleWords& scale_codes,
+  __device__ void add_stretch(const WeightTile& weights, const ScaleWords& scale_words,
                               SharedRows& x) {
     constexpr int slabs = stretch_of(format).x_slabs();
     // Each of a row's four lanes widens the scales for one slab, and they pass them round.
@@ -180,7 +180,7 @@ class Nvfp4Strip {
 #pragma unroll
     for (int half = 0; half < halves; ++half) {
       for (int pair = 0; pair < 2; ++pair)
-        scales[half][pair] = widen_scales(scale_codes[half][lane_id()], pair);
+        scales[half][pair] = scale_factors(scale_words[half][lane_id()], pair);
       for (int i = 0; i < 2; ++i) codes[half][i] = *weights.chunk(Sums::a_row(2 * half), i);
     }
 #pragma unroll

@@ -170,7 +170,7 @@ class TileProduct {
         const int row = first_row + Sums::a_row(2 * lower);
         const uint4 codes = *stage.weights.chunk(row, slice);
         const auto* words = reinterpret_cast<const std::uint32_t*>(&stage.block_scales[row]);
-        const std::uint32_t scales = widen_scales(words[slice / 2], slice % 2);
+        const std::uint32_t scales = scale_factors(words[slice / 2], slice % 2);
         widen_codes({codes.x, codes.y}, block_scale(scales, 0), as[0], lower);
         widen_codes({codes.z, codes.w}, block_scale(scales, 1), as[1], lower);
       }

@@ -61,20 +61,28 @@ __device__ inline std::uint32_t twice(std::uint32_t pair, int half) {
   return halves[half];
 }
 
-/// A scale as widen_codes() needs it: in both halves, by itself and times −48.
+// The fast way for NVFP4: a code's value v is first made the BF16 number (48 + v) · 2^120, which
+// differs from the others in its low byte alone. One exact fma then gives v · s.
+
+/// s · 2^−120 and −48 · s, each in both halves.
 struct BlockScale {
   std::uint32_t factor;
   std::uint32_t offset;
 };
 
-/// The E4M3 scales in two neighbouring bytes of a word, as BF16.
-__device__ inline std::uint32_t widen_scales(std::uint32_t codes, int pair) {
-  return widen_odd_bytes(__byte_perm(codes, 0, pair == 0 ? 0x1100 : 0x3322));
+/// Of the E4M3 scales in two neighbouring bytes of a word, s · 2^−120 as BF16. That has the same
+/// bits, subnormal or not. No scale is NaN: require_sound_scales() has seen to that.
+__device__ inline std::uint32_t scale_factors(std::uint32_t codes, int pair) {
+  std::uint32_t sign_extended;
+  asm("prmt.b32 %0, %1, 0, %2;"
+      : "=r"(sign_extended)
+      : "r"(codes), "r"(pair == 0 ? 0x9180 : 0xB3A2));
+  return sign_extended << 4 & 0x87F087F0;
 }
 
-__device__ inline BlockScale block_scale(std::uint32_t scales, int half) {
-  constexpr std::uint32_t minus_48 = 0xC240C240;
-  return {twice(scales, half), twice(fma_bf16_pair(scales, minus_48, 0), half)};
+__device__ inline BlockScale block_scale(std::uint32_t factors, int half) {
+  constexpr std::uint32_t minus_bias = 0xFE40FE40;  // −48 · 2^120
+  return {twice(factors, half), twice(fma_bf16_pair(factors, minus_bias, 0), half)};
 }
 
 /// Each of the low four nibbles picks one of eight bytes, all under 0x80, or zero by its high bit.
@@ -87,17 +95,27 @@ __device__ inline std::uint32_t look_up(std::uint64_t table, std::uint32_t nibbl
   return bytes;
 }
 
-/// This lane's code · s from a step's 16 codes, for the upper or the lower rows of an A. Exact.
-__device__ inline void widen_codes(uint2 codes, BlockScale scale, Fragment& a, int lower) {
-  // With 0x42 before it, the byte 0x40 + 4v is the BF16 value 48 + v.
-  constexpr std::uint64_t positive = 0x58504C4846444240;
+/// (48 + v) · 2^120 for each of the four codes in the low half of a word.
+__device__ inline uint2 bias_codes(std::uint32_t codes) {
+  constexpr std::uint64_t positive = 0x58504C4846444240;  // 0x40 + 4v
   constexpr std::uint64_t negative_backwards = 0x403E3C3A38343028;
-  const std::uint32_t own = __byte_perm(codes.x, codes.y, 0x40 + 0x11 * (lane_id() % 4));
+  constexpr std::uint32_t high_byte = 0x7E;
   // threadIdx.y is zero. It makes the compiler keep the tables in registers, not make them anew.
   const std::uint32_t bytes =
-      look_up(positive ^ threadIdx.y, own) + look_up(negative_backwards ^ threadIdx.y, ~own);
-  a.words[lower] = fma_bf16_pair(__byte_perm(bytes, 0x42, 0x4140), scale.factor, scale.offset);
-  a.words[lower + 2] = fma_bf16_pair(__byte_perm(bytes, 0x42, 0x4342), scale.factor, scale.offset);
+      look_up(positive ^ threadIdx.y, codes) + look_up(negative_backwards ^ threadIdx.y, ~codes);
+  return {__byte_perm(bytes, high_byte, 0x4140), __byte_perm(bytes, high_byte, 0x4342)};
+}
+
+/// Makes them this lane's code · s, in the upper or the lower rows of an A.
+__device__ inline void scale_codes(uint2 biased, BlockScale scale, Fragment& a, int lower) {
+  a.words[lower] = fma_bf16_pair(biased.x, scale.factor, scale.offset);
+  a.words[lower + 2] = fma_bf16_pair(biased.y, scale.factor, scale.offset);
+}
+
+/// Both, from all of a step's 16 codes, for a B whose inputs stand in order.
+__device__ inline void widen_codes(uint2 codes, BlockScale scale, Fragment& a, int lower) {
+  const std::uint32_t own = __byte_perm(codes.x, codes.y, 0x40 + 0x11 * (lane_id() % 4));
+  scale_codes(bias_codes(own), scale, a, lower);
 }
 
 }  // namespace step5::cuda::kernels
