@@ -285,7 +285,7 @@ Matrix Overlay::read_piece(const TensorSpec& spec, Index expert, Index rows_each
 }
 
 void Overlay::require_finite(const Piece& piece) const {
-  if (const std::lock_guard lock(mutex_); finite_.contains(&piece)) return;
+  if (const std::shared_lock lock(mutex_); finite_.contains(&piece)) return;
   for (Index row = 0; row < piece.matrix.rows; ++row) {
     Index bad = 0;
     const std::vector<float> values =

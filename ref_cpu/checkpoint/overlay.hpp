@@ -4,6 +4,7 @@
 #include <functional>
 #include <mutex>
 #include <set>
+#include <shared_mutex>
 
 #include "ref_cpu/base/error.hpp"
 #include "ref_cpu/checkpoint/model.hpp"
@@ -70,7 +71,7 @@ class Overlay : public WeightSource {
   std::vector<std::shared_ptr<const MappedFile>> files_;
   std::vector<std::string> unknown_;
   std::vector<std::string> warnings_;
-  mutable std::mutex mutex_;
+  mutable std::shared_mutex mutex_;
   mutable std::set<const Piece*> finite_;
 };
 

@@ -128,6 +128,7 @@ Matrix ShardedWeights::read(const TensorSpec& spec, Index first_row, Index rows)
 }
 
 std::shared_ptr<const SafetensorsFile> ShardedWeights::shard(const std::string& name) const {
+  if (const std::shared_lock lock(mutex_); shards_.contains(name)) return shards_.at(name);
   const std::lock_guard lock(mutex_);
   if (const auto found = shards_.find(name); found != shards_.end()) return found->second;
   refuse_unfinished(folder_, name);

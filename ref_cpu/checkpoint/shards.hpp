@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <shared_mutex>
 
 #include "ref_cpu/checkpoint/model.hpp"
 
@@ -48,7 +49,8 @@ class ShardedWeights : public WeightSource {
  private:
   Path folder_;
   ShardIndex index_;
-  mutable std::mutex mutex_;
+  /// Many threads read at once, and one that sleeps on a lock wakes too late for a decode step.
+  mutable std::shared_mutex mutex_;
   mutable std::map<std::string, std::shared_ptr<const SafetensorsFile>> shards_;
 };
 

@@ -5,12 +5,14 @@
 #include <cmath>
 #include <utility>
 
+#include "ref_cpu/base/parallel.hpp"
+
 namespace step5::cuda {
 
 int ShareSearch::next() {
   constexpr Index period = 16;
   const Index phase = ++calls_ % period;
-  return std::clamp(best_ + (phase == 0 ? 1 : phase == period / 2 ? -1 : 0), 0, whole - 1);
+  return std::clamp(best_ + (phase == 0 ? 1 : phase == period / 2 ? -1 : 0), 0, whole);
 }
 
 void ShareSearch::report(int share, double seconds_per_miss) {
@@ -40,9 +42,11 @@ void HostShare::fetch(const Tensor& x, const Tensor& ids, Index result_bytes) {
 void HostShare::send(const cpu::Nvfp4Experts& done, std::span<const Index> slots,
                      const Tensor& y) const {
   const Index bytes = y.row_bytes() / std::ssize(ids_);
+  parallel_for(std::ssize(slots), [&](Index i) {
+    encode_floats(DType::bf16, done.output(i), pinned_.as() + slots[i] * bytes);
+  });
   Index run = 0;  // of neighbouring slots, which one copy takes
   for (Index i = 0; i < std::ssize(slots); ++i) {
-    encode_floats(DType::bf16, done.output(i), pinned_.as() + slots[i] * bytes);
     ++run;
     if (i + 1 < std::ssize(slots) && slots[i + 1] == slots[i] + 1) continue;
     const Index offset = (slots[i] + 1 - run) * bytes;

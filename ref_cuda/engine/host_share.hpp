@@ -9,8 +9,8 @@
 namespace step5::cuda {
 
 /// Finds by trial how many eighths of the misses the host should take. Staging costs the host time
-/// too, so a busy link need not be the fastest way. The host never takes all, or the device would
-/// keep the prompt's experts for ever.
+/// too, so a busy link need not be the fastest way. Where the host is best left with all, the
+/// trials of seven eighths still bring the device new experts.
 class ShareSearch {
  public:
   static constexpr int whole = 8;
@@ -20,7 +20,7 @@ class ShareSearch {
   void report(int share, double seconds_per_miss);
 
  private:
-  std::array<double, whole> seconds_{};  // running means; 0 until tried
+  std::array<double, whole + 1> seconds_{};  // running means; 0 until tried
   int best_ = whole / 2;
   Index calls_ = 0;
 };

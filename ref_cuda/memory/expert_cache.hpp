@@ -3,6 +3,7 @@
 
 #include <array>
 #include <map>
+#include <unordered_map>
 
 #include "ref_cuda/memory/expert_copier.hpp"
 #include "ref_cuda/memory/slots.hpp"
@@ -69,7 +70,7 @@ class ExpertCache {
   const Stream& stream_;
   ExpertTraffic& traffic_;
   std::vector<MatrixLayout> layouts_;
-  std::map<std::string, Index> stack_named_;
+  std::unordered_map<std::string, Index> stack_named_;
   std::map<kernels::WeightFormat, Shelf> shelves_;
   std::array<Event, 64> wave_ends_;
   Index table_bytes_;

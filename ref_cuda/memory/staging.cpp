@@ -17,21 +17,26 @@ constexpr Index stages_at_once = 12;
 constexpr std::size_t ring_stages = 2 * stages_at_once;
 constexpr Index staging_tasks_per_stage = 16;
 
-/// Only the copy engine reads a stage, so it is written past the caches. That and reading from four
-/// pages at once made staging 1.4 times as fast as with memcpy. `to` is aligned to a chunk.
+/// Only the copy engine reads a stage, so it is written past the caches, and from four pages at
+/// once. To change pages after every line would be five times as slow on an AMD EPYC. `to` is
+/// aligned to a chunk.
 void copy_past_caches(std::byte* to, const std::byte* from, Index bytes) {
   Index done = 0;
 #ifdef __SSE2__
   constexpr Index line = 64;
+  constexpr Index run = 4 * line;
   constexpr Index ahead = 1024;
-  const Index quarter = bytes / (4 * line) * line;
-  for (Index first = 0; first < quarter; first += line) {
-    for (Index at = first; at < 4 * quarter; at += quarter) {
-      if (at + ahead < bytes) __builtin_prefetch(from + at + ahead, 0, 2);
-      for (Index byte = at; byte < at + line; byte += chunk_bytes) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + byte),
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + byte)));
-      }
+  const Index quarter = bytes / (4 * run) * run;
+  const auto copy_line = [&](Index at) {
+    if (at + ahead < bytes) __builtin_prefetch(from + at + ahead, 0, 2);
+    for (Index byte = at; byte < at + line; byte += chunk_bytes) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + byte),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + byte)));
+    }
+  };
+  for (Index first = 0; first < quarter; first += run) {
+    for (Index start = first; start < 4 * quarter; start += quarter) {
+      for (Index at = start; at < start + run; at += line) copy_line(at);
     }
   }
   _mm_sfence();

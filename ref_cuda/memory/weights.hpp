@@ -1,7 +1,7 @@
 #pragma once
 
-#include <map>
 #include <tuple>
+#include <unordered_map>
 
 #include "ref_cuda/memory/layout.hpp"
 #include "ref_cuda/memory/stream.hpp"
@@ -26,14 +26,25 @@ class ResidentWeights {
  private:
   using Key = std::tuple<const WeightSource*, std::string, bool>;
 
+  struct HashOfName {
+    using is_transparent = void;
+    std::size_t operator()(const auto& key) const {
+      return std::hash<std::string>{}(std::get<1>(key));
+    }
+  };
+  /// Not a tree: streamed experts empty the host's caches in every layer, and each level would
+  /// miss.
+  template <class Value>
+  using ByKey = std::unordered_map<Key, Value, HashOfName, std::equal_to<>>;
+
   struct Loaded {
     Memory memory;
     kernels::Matrices matrices;
   };
 
   const Stream& stream_;
-  std::map<Key, Memory, std::less<>> floats_;
-  std::map<Key, Loaded, std::less<>> matrices_;
+  ByKey<Memory> floats_;
+  ByKey<Loaded> matrices_;
 };
 
 }  // namespace step5::cuda

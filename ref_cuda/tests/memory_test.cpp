@@ -4,6 +4,7 @@
 #include "ref_cpu/base/scratch.hpp"
 #include "ref_cpu/checkpoint/shards.hpp"
 #include "ref_cpu/tests/support/nvfp4.hpp"
+#include "ref_cuda/engine/host_share.hpp"
 #include "ref_cuda/tests/runs.hpp"
 
 namespace step5::testing {
@@ -104,6 +105,19 @@ TEST_CASE("in decode steps the host multiplies some of the missed NVFP4 experts"
     CHECK(cuda::misses_on_host(*device) > 0);
     CHECK(cuda::misses_on_host(*device) < cuda::memory_use(*device).value().experts.misses);
   }
+}
+
+TEST_CASE("the host's share becomes the fastest one, and the device still gets some experts") {
+  const int fastest = GENERATE(0, 3, cuda::ShareSearch::whole);
+  cuda::ShareSearch search;
+  std::vector<int> shares;
+  for (int call = 0; call < 400; ++call) {
+    shares.push_back(search.next());
+    search.report(shares.back(), 1 + std::abs(shares.back() - fastest));
+  }
+  const auto late = std::span(shares).last(160);
+  CHECK(std::ranges::count(late, fastest) >= 140);
+  CHECK(std::ranges::min(late) < cuda::ShareSearch::whole);
 }
 
 TEST_CASE("keys and values on the host change no bit") {
